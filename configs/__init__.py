@@ -1,0 +1,1 @@
+"""Bundled experiments: `--config=alfworld` names `alfworld.py` in this folder."""

@@ -1,0 +1,28 @@
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.fixture(scope="session")
+def expected_dir():
+    """Other programs' recorded results, which are not ours to ship."""
+    if not (SHARED / "expected").is_dir():
+        pytest.skip("the recorded results are not at ../shared/expected")
+    return SHARED / "expected"
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """A folder that holds alfworld/, alfworld_old_grammar/ and webshop/."""
+    if not (SHARED / "data").is_dir():
+        pytest.skip("the benchmark data is not at ../shared/data")
+    folder = Path(os.environ.get("PCSD_TEST_DATA", Path(tempfile.gettempdir()) / "pcsd-test-data"))
+    subprocess.run([SHARED / "data" / "unpack", folder], check=True)
+    return folder
