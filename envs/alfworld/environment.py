@@ -1,0 +1,119 @@
+"""ALFWorld as the trainer sees it."""
+
+import logging
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from pcsd_jax.envs.alfworld.download import prepare
+from pcsd_jax.envs.alfworld.games import GameState, RawGame
+from pcsd_jax.envs.alfworld.splits import GAMES_FOLDER, SPLIT_SIZES, TYPE_LABELS, data_folder, list_tasks
+from pcsd_jax.envs.protocol import Game, Observation, Task
+from pcsd_jax.errors import UserError
+
+_BANNER = "-= Welcome to TextWorld, ALFRED! =-"
+_GOAL_MARK = "Your task is to:"
+
+logger = logging.getLogger(__name__)
+
+
+def open_game(path: str | Path, engine: str = "official") -> RawGame:
+    """A game.tw-pddl file, ready for `reset()`. Close it, so that its engine can be reused."""
+    _check_engine(engine)
+    if engine == "fast":
+        from pcsd_jax.envs.alfworld.fast import FastGame
+
+        return FastGame(path)
+    from pcsd_jax.envs.alfworld.official import OfficialGame  # TextWorld is slow to import
+
+    return OfficialGame(path)
+
+
+def _check_engine(engine: str) -> None:
+    if engine not in ("official", "fast"):
+        raise UserError(f'There is no ALFWorld engine {engine!r}. Set env.engine to "official" or "fast".')
+
+
+class AlfWorld:
+    """For games of your own, override the attributes, `default_folder` and `fill_default_folder`."""
+
+    template = Path(__file__).with_name("prompt.txt")
+    skills_dir = Path(__file__).with_name("skills")
+    validation_splits: tuple[str, ...] = ("valid_seen", "valid_unseen")
+    type_labels: Mapping[str, str] = TYPE_LABELS
+    split_sizes: Mapping[str, int] = SPLIT_SIZES  # any other number of games earns a warning
+
+    def __init__(self, data_dir: str = "", engine: str = "official") -> None:
+        _check_engine(engine)
+        self.engine = engine
+        self.folder = data_folder(data_dir) if data_dir else self.default_folder()
+        self._uses_default_folder = not data_dir
+        self._tasks: dict[str, tuple[Task, ...]] = {}
+
+    def default_folder(self) -> Path:
+        return data_folder("")
+
+    def fill_default_folder(self) -> None:
+        """Called when tasks are wanted and `self.folder`, which the user did not name, has no games."""
+        prepare(str(self.folder))
+
+    def tasks(self, split: str) -> Sequence[Task]:
+        splits = ("train", *self.validation_splits)
+        if split not in splits:
+            raise UserError(f"There is no split {split!r}. Choose one of {', '.join(splits)}.")
+        if split not in self._tasks:
+            if self._uses_default_folder and not any((self.folder / GAMES_FOLDER).glob("*")):
+                self.fill_default_folder()
+            self._tasks[split] = self._list(split)
+        return self._tasks[split]
+
+    def open(self, task: Task) -> Game:
+        return _Episode(open_game(self.folder / GAMES_FOLDER / task.id, self.engine), task)
+
+    def _list(self, split: str) -> tuple[Task, ...]:
+        command = f"python launch/prepare.py alfworld --data_dir={shlex.quote(str(self.folder))}"
+        fix = f"To download the files that are missing, run: {command}"
+        try:
+            tasks = tuple(list_tasks(self.folder, split))
+        except UserError as error:
+            raise UserError(f"{error} {fix}") from error
+        place = self.folder / GAMES_FOLDER / split
+        if not tasks:
+            raise UserError(f"There are no ALFWorld games in {place}. {fix}")
+        if len(tasks) != (size := self.split_sizes.get(split, len(tasks))):
+            logger.warning("%s holds %d games, where the benchmark has %d. %s", place, len(tasks), size, fix)
+        return tasks
+
+
+class _Episode:
+    def __init__(self, game: RawGame, task: Task) -> None:
+        self._game = game
+        self._task = task
+
+    def reset(self) -> Observation:
+        state = self._game.reset()
+        scene, mark, goal = state.text.partition(_GOAL_MARK)
+        if not mark:
+            raise UserError(f"The game {self._task.id} never says {_GOAL_MARK!r}. Mend or replace it.")
+        self._goal = goal.strip()
+        return self._observe(state, scene.replace(_BANNER, ""), accepted=True)
+
+    def step(self, action: str) -> Observation:
+        accepted = action.strip() in self._admissible
+        state = self._game.step(action)
+        return self._observe(state, state.text, accepted)
+
+    def close(self) -> None:
+        self._game.close()
+
+    def _observe(self, state: GameState, text: str, accepted: bool) -> Observation:
+        self._admissible = state.admissible
+        return Observation(
+            goal=self._goal,
+            text=text.strip(),
+            admissible=tuple(command for command in state.admissible if command != "help"),
+            accepted=accepted,
+            done=state.won,
+            won=state.won,
+            score=float(state.won),
+        )

@@ -1,0 +1,40 @@
+"""Fetches a file, whole or not at all."""
+
+import http.client
+import tempfile
+import urllib.request
+from pathlib import Path
+
+from tqdm import tqdm
+
+from pcsd_jax.errors import UserError
+
+MAX_BYTES = 8 << 30
+_SILENCE_SECONDS = 60
+
+
+def download(url: str, destination: str | Path) -> None:
+    """Saves `url` as the file `destination`, which is untouched unless every byte arrived."""
+    destination = Path(destination)
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".download-") as folder:
+            partial = Path(folder) / destination.name
+            _fetch(url, partial)
+            partial.replace(destination)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise UserError(
+            f"Cannot download {url} to {destination}: {error}. Check the connection and the disk, and try again."
+        ) from error
+
+
+def _fetch(url: str, path: Path) -> None:
+    with urllib.request.urlopen(url, timeout=_SILENCE_SECONDS) as response, path.open("wb") as file:
+        expected = int(response.headers.get("Content-Length", 0))
+        with tqdm(desc=path.name, total=expected or None, unit="B", unit_scale=True) as bar:
+            while chunk := response.read(1 << 16):
+                bar.update(file.write(chunk))
+                if max(expected, file.tell()) > MAX_BYTES:
+                    raise ValueError(f"it is over the limit of {MAX_BYTES:,} bytes")
+        if file.tell() < expected:
+            raise ValueError(f"it was cut off after {file.tell():,} of {expected:,} bytes")

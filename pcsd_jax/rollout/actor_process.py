@@ -1,0 +1,141 @@
+"""One actor: the program that it runs, and the handle by which the trainer talks to it.
+
+The actor answers every request, in order. So when it fails, the oldest unanswered request is at fault.
+"""
+
+import contextlib
+import ctypes
+import os
+import pickle
+import selectors
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from io import BufferedReader
+from multiprocessing.connection import Connection
+from typing import Any
+
+from pcsd_jax.envs.protocol import Game, load_environment
+from pcsd_jax.errors import UserError
+
+_NO_ACCELERATOR = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+_PR_SET_PDEATHSIG = 1
+
+
+class ActorFailure(Exception):
+    """The actor crashed, hung or raised. The message says which, as in "crashed with exit status 1"."""
+
+
+class ActorProcess:
+    """A fresh interpreter. Unlike multiprocessing's, it does not run the trainer's main module again."""
+
+    def __init__(self) -> None:
+        its_requests, requests = os.pipe()
+        replies, its_replies = os.pipe()
+        os.set_blocking(requests, False)
+        self._requests = os.fdopen(requests, "wb", buffering=0)
+        self._replies = Connection(replies, writable=False)
+        self._unsent = bytearray()
+        self._selector = selectors.PollSelector()
+        self._selector.register(self._replies, selectors.EVENT_READ)
+        # Linux ties a child to the thread that started it, and only the main thread lasts as long as we do.
+        tied = sys.platform == "linux" and threading.current_thread() is threading.main_thread()
+        arguments = (its_requests, its_replies, os.getpid() if tied else 0)
+        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=(its_requests, its_replies),
+                env={**os.environ, **_NO_ACCELERATOR, "PYTHONPATH": search_path},
+                start_new_session=True,  # Ctrl-C reaches the trainer alone
+            )
+        finally:
+            os.close(its_requests)
+            os.close(its_replies)
+
+    def send(self, verb: str, number: int, argument: Any) -> None:
+        """Never blocks: what the pipe cannot take now is sent during `receive`."""
+        self._unsent += pickle.dumps((verb, number, argument))
+        self._flush()
+
+    def receive(self, timeout: float) -> Any:
+        """The reply to the oldest unanswered request."""
+        deadline = time.monotonic() + timeout
+        self._flush()
+        while not self._selector.select(0.001 if self._unsent else min(timeout, 1.0)):
+            if time.monotonic() > deadline:
+                raise ActorFailure(f"made no progress for {timeout:g} s")
+            self._flush()
+        try:
+            reply = self._replies.recv()
+        except (EOFError, OSError):
+            self.stop(grace=1.0)
+            raise ActorFailure(f"crashed with exit status {self._process.returncode}") from None
+        if isinstance(reply, str):
+            raise ActorFailure(f"raised an exception:\n{reply}")
+        return reply
+
+    def hang_up(self) -> None:
+        """Makes a healthy actor close its games and exit."""
+        self._requests.close()
+        self._replies.close()
+
+    def stop(self, grace: float) -> None:
+        self.hang_up()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(grace)
+        self._process.kill()
+        self._process.wait()
+
+    def _flush(self) -> None:
+        if self._unsent:
+            try:
+                del self._unsent[: self._requests.write(self._unsent) or 0]
+            except BrokenPipeError:  # `receive` reports the crash
+                self._unsent.clear()
+
+
+def _serve(requests: BufferedReader, replies: Connection, games: dict[int, Game]) -> None:
+    """A reply is an Observation, None, a UserError, or the text of another exception's traceback."""
+    while requests.peek(1):
+        reply: Any = None
+        try:
+            verb, number, argument = pickle.load(requests)
+            if verb == "load":
+                environment = load_environment(*argument)
+            elif verb == "start":
+                games[number] = environment.open(argument)
+                reply = games[number].reset()
+            elif verb == "act":
+                reply = games[number].step(argument)
+            else:
+                games.pop(number).close()
+            message = pickle.dumps(reply)
+        except UserError as error:
+            message = pickle.dumps(error)
+        except Exception:
+            message = pickle.dumps(traceback.format_exc().rstrip())
+        replies.send_bytes(message)
+
+
+def _main(requests: int, replies: int, parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if parent:  # closed pipes end an actor too, but not one that is stuck
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            return
+    for pipe in (requests, replies):
+        os.set_inheritable(pipe, False)  # an environment's own children must not hide our exit
+    games: dict[int, Game] = {}
+    with contextlib.suppress(BrokenPipeError):
+        _serve(os.fdopen(requests, "rb"), Connection(replies, readable=False), games)
+    for game in games.values():
+        game.close()
+
+
+if __name__ == "__main__":
+    _main(*map(int, sys.argv[1:]))
