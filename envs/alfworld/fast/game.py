@@ -1,0 +1,242 @@
+"""The rules and the wording of ALFWorld, over a set of facts."""
+
+import collections
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TypeAlias
+
+from pcsd_jax.envs.alfworld.fast.dialects import recognise
+from pcsd_jax.envs.alfworld.fast.goal import Goal
+from pcsd_jax.envs.alfworld.fast.pddl import Refused
+from pcsd_jax.envs.alfworld.fast.problem import Fact, Problem, read_problem
+from pcsd_jax.envs.alfworld.games import GameState, read_game
+from pcsd_jax.errors import UserError
+
+# A method that changes the facts and says what happened, and the ids to call it with.
+_Action: TypeAlias = tuple[Callable[..., str], tuple[str, ...]]
+
+# verb → the fact that it makes true of the object, and the one that it makes false
+_TREATMENTS = {"clean": ("isclean", None), "heat": ("ishot", "iscool"), "cool": ("iscool", "ishot")}
+
+
+class FastGame:
+    """One `game.tw-pddl` file. Play goes on after a win, which can be undone, as in the official engine."""
+
+    def __init__(self, path: str | Path) -> None:
+        game = read_game(path)
+        try:
+            self._dialect, self._task = recognise(game["pddl_domain"], game["grammar"])
+            problem = read_problem(game["pddl_problem"])
+            self._goal = Goal(problem)
+            self._lay_out(problem)
+        except Refused as reason:
+            raise UserError(
+                f"The fast engine cannot play {path}: {reason}. "
+                "Replace the file if it is damaged; otherwise set env.engine=official."
+            ) from None
+        self.reset()
+
+    def _lay_out(self, problem: Problem) -> None:
+        self._names = problem.names
+        self._first_facts = problem.facts
+        # The official engine lists things in the order of their ids.
+        self._objects = sorted(id_ for id_ in problem.names if problem.kinds[id_] == "object")
+        self._types: dict[str, list[str]] = collections.defaultdict(list)
+        for predicate, *ids in problem.facts:
+            if predicate in ("objecttype", "receptacletype"):
+                self._types[ids[0]].append(ids[1])
+        places = sorted((fact[1], fact[2]) for fact in problem.facts if fact[0] == "receptacleatlocation")
+        self._location_of = dict(places)
+        if len(self._location_of) != len(places):
+            raise Refused("a receptacle stands at two locations")
+        starts = [fact[1:] for fact in problem.facts if fact[0] == "atlocation"]
+        if len(starts) != 1 or list(problem.kinds.values()).count("agent") != 1:
+            raise Refused("it does not have one agent at one location")
+        self._agent, self._start = starts[0]
+
+    def reset(self) -> GameState:
+        self._facts: set[Fact] = set(self._first_facts)
+        self._location = self._start
+        view = self._look() if self._facing() else self._survey(self._location_of)
+        return self._observe(f"-= Welcome to TextWorld, ALFRED! =-\n\n{view}\n\n{self._task}")
+
+    def step(self, command: str) -> GameState:
+        action = self._actions.get(command.strip())
+        if action is None:
+            return GameState(text="Nothing happens.", admissible=self._state.admissible, won=self._state.won)
+        method, ids = action
+        return self._observe(method(self, *ids))
+
+    def close(self) -> None:
+        """There is nothing to free but memory."""
+
+    def _observe(self, text: str) -> GameState:
+        self._actions = self._admissible()
+        won = self._goal.is_met(self._facts)
+        self._state = GameState(text=text, admissible=tuple(sorted(self._actions)), won=won)
+        return self._state
+
+    # What can be done. The methods are stored unbound: a cycle would keep finished games in memory.
+
+    def _admissible(self) -> dict[str, _Action]:
+        names, facts, held = self._names, self._facts, self._held()
+        actions: dict[str, _Action] = {"look": (FastGame._look, ()), "inventory": (FastGame._inventory, ())}
+        if self._dialect.help is not None:
+            actions["help"] = FastGame._help, ()
+        for receptacle, location in self._location_of.items():
+            if location == self._location:
+                actions.update(self._admissible_at(receptacle, held))
+            else:
+                actions[f"go to {names[receptacle]}"] = FastGame._go_to, (receptacle,)
+        for tool in held:
+            # Only what is held: a stray comma in the domain disables examining things where they lie.
+            actions[f"examine {names[tool]}"] = FastGame._examine, (tool,)
+            if "knifetype" in self._types[tool] or "butterknifetype" in self._types[tool]:
+                for thing in self._lying_here():  # even in a closed receptacle
+                    if ("sliceable", thing) in facts:
+                        actions[f"slice {names[thing]} with {names[tool]}"] = FastGame._slice, (thing, tool)
+        return actions
+
+    def _admissible_at(self, receptacle: str, held: list[str]) -> Iterable[tuple[str, _Action]]:
+        names, facts, types = self._names, self._facts, self._types[receptacle]
+        place, closed = names[receptacle], self._is_closed(receptacle)
+        yield f"examine {place}", (FastGame._describe, (receptacle,))
+        if closed:
+            yield f"open {place}", (FastGame._open, (receptacle,))
+        elif ("openable", receptacle) in facts:
+            yield f"close {place}", (FastGame._shut, (receptacle,))
+        can_take = not closed and ("holdsany", self._agent) not in facts
+        for thing in self._contents(receptacle):
+            if can_take and ("pickupable", thing) in facts:
+                yield f"take {names[thing]} from {place}", (FastGame._take, (thing, receptacle))
+            if ("toggleable", thing) in facts:
+                yield f"use {names[thing]}", (FastGame._use, (thing,))
+        appliances = {"clean": self._dialect.cleaners, "heat": ("microwavetype",), "cool": ("fridgetype",)}
+        for thing in held:
+            if not closed and any(("cancontain", a, b) in facts for a in types for b in self._types[thing]):
+                yield self._putting(names[thing], place), (FastGame._put, (thing, receptacle))
+            for verb, able in appliances.items():  # a closed one works too
+                if (f"{verb}able", thing) in facts and any(type_ in able for type_ in types):
+                    yield f"{verb} {names[thing]} with {place}", (FastGame._treat, (verb, thing, receptacle))
+
+    # The actions
+
+    def _go_to(self, receptacle: str) -> str:
+        self._facts.remove(("atlocation", self._agent, self._location))
+        self._location = self._location_of[receptacle]
+        self._facts.add(("atlocation", self._agent, self._location))
+        place = self._location if self._dialect.old_wording else receptacle
+        return f"You arrive at {self._names[place]}. {self._describe(receptacle)}"
+
+    def _open(self, receptacle: str) -> str:
+        self._facts.add(("opened", receptacle))
+        return f"You open the {self._names[receptacle]}. {self._describe(receptacle)}"
+
+    def _shut(self, receptacle: str) -> str:
+        self._facts.remove(("opened", receptacle))
+        return f"You close the {self._names[receptacle]}."
+
+    def _take(self, thing: str, receptacle: str) -> str:
+        # A thing can start in two receptacles, and then stays in the other.
+        self._facts -= {("inreceptacle", thing, receptacle), ("objectatlocation", thing, self._location)}
+        self._facts |= {("holds", self._agent, thing), ("holdsany", self._agent), ("left", thing, receptacle)}
+        return f"You pick up the {self._names[thing]} from the {self._names[receptacle]}."
+
+    def _put(self, thing: str, receptacle: str) -> str:
+        self._facts |= {("inreceptacle", thing, receptacle), ("objectatlocation", thing, self._location)}
+        self._facts -= {("holds", self._agent, thing), ("holdsany", self._agent), ("left", thing, receptacle)}
+        return f"You {self._putting(f'the {self._names[thing]}', f'the {self._names[receptacle]}')}."
+
+    def _treat(self, verb: str, thing: str, receptacle: str) -> str:
+        gained, lost = _TREATMENTS[verb]
+        self._facts.add((gained, thing))
+        if lost:
+            self._facts.discard((lost, thing))
+        return f"You {verb} the {self._names[thing]} using the {self._names[receptacle]}."
+
+    def _use(self, thing: str) -> str:
+        self._facts ^= {("ison", thing)}
+        self._facts.add(("istoggled", thing))  # the text follows this, so nothing is ever turned off
+        return f"You turn on the {self._names[thing]}."
+
+    def _slice(self, thing: str, knife: str) -> str:
+        self._facts.add(("issliced", thing))
+        return f"You sliced the {self._names[thing]} with the {self._names[knife]}."
+
+    def _help(self) -> str:
+        return self._dialect.help or ""
+
+    def _inventory(self) -> str:
+        if ("holdsany", self._agent) not in self._facts:
+            return "You are not carrying anything."
+        return f"You are carrying: {self._list(self._held())}."
+
+    def _look(self) -> str:
+        facing = self._facing()
+        if not facing:
+            return self._survey([])  # only the introduction lists the room
+        # "Next to it" is whatever was taken from a receptacle here and lies here now, once for each.
+        moved = [thing for thing in self._lying_here() for at in facing if ("left", thing, at) in self._facts]
+        return (
+            f"You are facing the {self._list(facing, article='')}. Next to it, you see {self._list(moved)}."
+        )
+
+    def _survey(self, receptacles: Iterable[str]) -> str:
+        return (
+            f"You are in the middle of a room. Looking quickly around you, you see {self._list(receptacles)}."
+        )
+
+    def _describe(self, receptacle: str) -> str:
+        name = self._names[receptacle]
+        if self._is_closed(receptacle):
+            return f"The {name} is closed."
+        contents = self._list(self._contents(receptacle))
+        if ("openable", receptacle) in self._facts:
+            return f"The {name} is open. In it, you see {contents}."
+        return f"On the {name}, you see {contents}."
+
+    def _examine(self, thing: str) -> str:
+        name, facts = self._names[thing], self._facts
+        if ("isreceptacleobject", thing) in facts:
+            inner = [it for it in self._objects if it != thing and ("inreceptacleobject", it, thing) in facts]
+            return f"This is a normal {name}. In it, you see {self._list(inner)}."
+        clean, hot, cool, sliced = (
+            (f"is{state}", thing) in facts for state in ("clean", "hot", "cool", "sliced")
+        )
+        states = ["hot"] if hot else ["cool" if clean or sliced else "cold"] if cool else []
+        states += ["clean"] if clean else []
+        if states:
+            return f"This is a {' and '.join(states)}{' sliced' if sliced else ''} {name}."
+        if ("toggleable", thing) in facts and ("istoggled", thing) in facts:
+            return f"This {name} is on."
+        if ("sliceable", thing) in facts and sliced:
+            return f"This is a sliced {name}."
+        return f"There's nothing special about {name}."
+
+    # Questions about the state, and shared wording
+
+    def _held(self) -> list[str]:
+        return [thing for thing in self._objects if ("holds", self._agent, thing) in self._facts]
+
+    def _contents(self, receptacle: str) -> list[str]:
+        return [thing for thing in self._objects if ("inreceptacle", thing, receptacle) in self._facts]
+
+    def _lying_here(self) -> list[str]:
+        return [
+            thing for thing in self._objects if ("objectatlocation", thing, self._location) in self._facts
+        ]
+
+    def _facing(self) -> list[str]:
+        return [receptacle for receptacle, at in self._location_of.items() if at == self._location]
+
+    def _is_closed(self, receptacle: str) -> bool:
+        return ("openable", receptacle) in self._facts and ("opened", receptacle) not in self._facts
+
+    def _putting(self, thing: str, place: str) -> str:
+        return f"put {thing} in/on {place}" if self._dialect.old_wording else f"move {thing} to {place}"
+
+    def _list(self, ids: Iterable[str], article: str = "a ") -> str:
+        items = [article + self._names[id_] for id_ in ids]
+        if len(items) > 1:
+            items[-1] = f"and {items[-1]}"
+        return ", ".join(items) or "nothing"

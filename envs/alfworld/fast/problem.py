@@ -1,0 +1,90 @@
+"""Reads a game's PDDL problem: what is in the room, what it is called, and how it starts."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
+
+from pcsd_jax.envs.alfworld.fast.pddl import Expression, Refused, parse, quote, typed_names, words
+
+Fact: TypeAlias = tuple[str, ...]  # a predicate, then its arguments
+
+MAX_CHARACTERS = 2_000_000
+
+_OF_AN_OBJECT = (
+    *("pickupable", "moveable", "cleanable", "heatable", "coolable", "sliceable", "toggleable"),
+    *("isclean", "ishot", "iscool", "issliced", "istoggled", "ison"),
+    *("isreceptacleobject", "isreceptacleobjectfull"),
+)
+# predicate → the kinds of its arguments
+SIGNATURES: Mapping[str, tuple[str, ...]] = {
+    **dict.fromkeys(_OF_AN_OBJECT, ("object",)),
+    **dict.fromkeys(("openable", "opened", "full"), ("receptacle",)),
+    **dict.fromkeys(("inreceptacle", "wasinreceptacle"), ("object", "receptacle")),
+    **dict.fromkeys(("holdsany", "holdsanyreceptacleobject"), ("agent",)),
+    "atlocation": ("agent", "location"),
+    "cancontain": ("rtype", "otype"),
+    "holds": ("agent", "object"),
+    "inreceptacleobject": ("object", "object"),
+    "objectatlocation": ("object", "location"),
+    "objecttype": ("object", "otype"),
+    "receptacleatlocation": ("receptacle", "location"),
+    "receptacletype": ("receptacle", "rtype"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    kinds: Mapping[str, str]  # id → "object", "receptacle", "location", "agent", "otype" or "rtype"
+    names: Mapping[str, str]  # id → what the player calls it, for all that a fact mentions
+    facts: frozenset[Fact]  # at the start
+    goal: Expression
+
+
+def read_problem(text: str) -> Problem:
+    if len(text) > MAX_CHARACTERS:
+        raise Refused(f"its problem has over {MAX_CHARACTERS:,} characters")
+    sections = parse(text)
+    if sections[-1:] == [[":metric", "minimize", ["total-cost"]]]:  # only a planner needs it
+        sections.pop()
+    match sections:
+        case [
+            "define",
+            ["problem", _],
+            [":domain", "alfred"],
+            [":objects", *ids],
+            [":init", *init],
+            [":goal", goal],
+        ]:
+            kinds = typed_names(ids)
+            facts = frozenset(words(fact) for fact in init if not _is_cost(fact))
+        case _:
+            raise Refused("its problem is not a name, :domain, :objects, :init and :goal, in that order")
+    for fact in facts:
+        if tuple(map(kinds.get, fact[1:])) != SIGNATURES.get(fact[0]):
+            raise Refused(f"the fact {quote(fact)} has an unknown predicate or the wrong arguments")
+    names = _name({argument for fact in facts for argument in fact[1:]})
+    for id_, kind in kinds.items():
+        if id_ in names and kind in ("object", "receptacle", "location") and "_bar_" not in id_:
+            raise Refused(f"the id {quote(id_)} is not of the form Name_bar_Position")
+    return Problem(kinds, names, facts, goal)
+
+
+def _is_cost(fact: Expression) -> bool:
+    return len(fact) == 3 and fact[0] == "=" and isinstance(fact[2], str) and fact[2].isdigit()
+
+
+def _name(ids: Iterable[str]) -> dict[str, str]:
+    """Numbers the things of each name from the last id to the first, so lists count down."""
+    counts: collections.Counter[str] = collections.Counter()
+    names = {}
+    for id_ in sorted(ids, reverse=True):
+        name, has_position, _ = id_.partition("_bar_")
+        if not name.isalnum():
+            raise Refused(f"the id {quote(id_)} does not start with a plain name")
+        if has_position:
+            name += "basin" if "basin" in id_ else ""
+            counts[name] += 1
+            name += f" {counts[name]}"
+        names[id_] = name
+    return names
