@@ -24,7 +24,7 @@ def download(url: str, destination: str | Path) -> None:
             partial.replace(destination)
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise UserError(
-            f"Cannot download {url} to {destination}: {error}. Check the connection and the disk, and try again."
+            f"Cannot download {url} to {destination}: {error}. Check the network and the disk, then retry."
         ) from error
 
 

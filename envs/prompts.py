@@ -47,7 +47,7 @@ class Template:
         observation: str,
         admissible: Sequence[str],
     ) -> str:
-        """`steps` counts the actions taken so far; `history` holds the (observation, action) pairs to show."""
+        """`steps` counts the actions so far; `history` holds the (observation, action) pairs to show."""
         values = {
             "task": task,
             "steps": str(steps),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import mementos.core
 import textworld
 from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
 from textworld.envs.pddl import PddlEnv, logic
@@ -22,6 +23,8 @@ class OfficialGame:
     def __init__(self, path: str | Path) -> None:
         game = read_game(path)
         self._path = path
+        # TextWorld keeps every fact that it has ever made. Facts compare by value, so they can be forgotten.
+        mementos.core._memento_cache.clear()
         self._engine: Any = _idle_engines.pop() if _idle_engines else _new_engine()
         try:
             with self._loading():

@@ -76,7 +76,7 @@ class ActorProcess:
             self.stop(grace=1.0)
             raise ActorFailure(f"crashed with exit status {self._process.returncode}") from None
         if isinstance(reply, str):
-            raise ActorFailure(f"raised an exception:\n{reply}")
+            raise ActorFailure(f"raised {reply}")
         return reply
 
     def hang_up(self) -> None:
@@ -100,7 +100,7 @@ class ActorProcess:
 
 
 def _serve(requests: BufferedReader, replies: Connection, games: dict[int, Game]) -> None:
-    """A reply is an Observation, None, a UserError, or the text of another exception's traceback."""
+    """A reply is an Observation, None, a UserError, or another exception as text."""
     while requests.peek(1):
         reply: Any = None
         try:
@@ -117,8 +117,8 @@ def _serve(requests: BufferedReader, replies: Connection, games: dict[int, Game]
             message = pickle.dumps(reply)
         except UserError as error:
             message = pickle.dumps(error)
-        except Exception:
-            message = pickle.dumps(traceback.format_exc().rstrip())
+        except Exception as error:
+            message = pickle.dumps(f"{error!r}\n{traceback.format_exc().rstrip()}")
         replies.send_bytes(message)
 
 

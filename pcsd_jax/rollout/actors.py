@@ -91,7 +91,7 @@ class _Actor:
         if failures >= MAX_FAILURES:
             raise UserError(
                 f"An actor failed {failures} times while {work}. Mend the environment or its data, "
-                f"or raise the actors' timeout if it is only slow. The last time, it {failure}"
+                f"or raise the actors' timeout if it is only slow. The last time, it {str(failure).splitlines()[0]}."
             )
         logger.warning("Replacing an actor and replaying its games. While %s, it %s", work, failure)
         self._launch()

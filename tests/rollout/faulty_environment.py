@@ -1,0 +1,60 @@
+"""An environment whose games echo their actions, and fail when told to."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+from pcsd_jax.envs.protocol import Observation
+from pcsd_jax.errors import UserError
+
+
+def fail(fault):
+    if fault == "crash":
+        os._exit(9)
+    if fault == "hang":
+        re.match("(a+)+b", "a" * 99)  # holds the interpreter lock, as a stuck extension would
+    if fault == "raise":
+        raise RuntimeError("boom")
+    if fault == "refuse":
+        raise UserError("Mend your data.")
+
+
+class Echo:
+    def __init__(self, folder, fault=""):
+        fail(fault)
+        self.folder = Path(folder)
+
+    def open(self, task):
+        return EchoGame(self.folder, task)
+
+
+class EchoGame:
+    def __init__(self, folder, task):
+        self.folder, self.task, self.log = folder, task, [task.id]
+
+    def reset(self):
+        return self.observe()
+
+    def step(self, action):
+        fault, _, how_often = action.partition(" ")
+        if how_often == "always":
+            fail(fault)
+        if how_often == "once" and not (self.folder / "failed").exists():
+            (self.folder / "failed").touch()
+            fail(fault)
+        if action == "pid":
+            action = str(os.getpid())
+        if action == "devices":
+            action = repr(
+                (os.environ["JAX_PLATFORMS"], os.environ["CUDA_VISIBLE_DEVICES"], "jax" in sys.modules)
+            )
+        self.log.append(action)
+        return self.observe()
+
+    def close(self):
+        if self.task.type == "leaves a mark":
+            (self.folder / f"closed {self.task.id}").touch()
+
+    def observe(self):
+        return Observation(goal="", text="|".join(self.log), admissible=())

@@ -1,0 +1,199 @@
+import collections
+import concurrent.futures
+import contextlib
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from pcsd_jax.envs.protocol import Task
+from pcsd_jax.errors import UserError
+from pcsd_jax.rollout.actors import Actors
+
+ECHO = f"{Path(__file__).with_name('faulty_environment.py')}:Echo"
+
+
+def echo_actors(folder, processes=1, timeout=60.0, **options):
+    return Actors(ECHO, {"folder": str(folder), **options}, processes, timeout)
+
+
+def start(actors, key, task_type="echo"):
+    actors.start(key, Task(str(key), task_type))
+    return actors.result(key).text
+
+
+def step(actors, key, action):
+    actors.act(key, action)
+    return actors.result(key).text
+
+
+def pid_of(actors, key):
+    return int(step(actors, key, "pid").rpartition("|")[2])
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def is_gone(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_a_thousand_large_requests_may_be_outstanding(tmp_path):
+    keys = [("game", index) for index in range(1000)]
+    with echo_actors(tmp_path, processes=2) as actors:
+        for key in keys:
+            actors.start(key, Task(str(key), "echo"))
+            actors.act(key, "x" * 5000)
+        for key in reversed(keys):
+            assert actors.result(key).text == str(key)
+            assert actors.result(key).text == f"{key}|{'x' * 5000}"
+        assert list(collections.Counter(pid_of(actors, key) for key in keys).values()) == [500, 500]
+
+
+def test_a_finished_game_is_closed_and_its_key_is_free(tmp_path):
+    with echo_actors(tmp_path) as actors:
+        start(actors, "a", "leaves a mark")
+        with pytest.raises(ValueError, match="no reply pending"):
+            actors.result("a")
+        with pytest.raises(ValueError, match="already open"):
+            start(actors, "a")
+        actors.act("a", "never read")
+        actors.finish("a")
+        assert start(actors, "a") == "a"
+        assert (tmp_path / "closed a").exists()
+
+
+@pytest.mark.parametrize(
+    ("fault", "warning"), [("crash", "exit status 9"), ("hang", "no progress for 1 s"), ("raise", "boom")]
+)
+def test_a_failed_actor_is_replaced_and_its_games_go_on(tmp_path, caplog, fault, warning):
+    with echo_actors(tmp_path, timeout=1.0 if fault == "hang" else 60.0) as actors:
+        for key in ("before", "culprit", "after", "idle"):
+            start(actors, key)
+            step(actors, key, "1")
+        actors.act("before", "2")
+        actors.act("culprit", f"{fault} once")
+        actors.act("after", "2")
+        assert actors.result("after").text == "after|1|2"
+        assert actors.result("before").text == "before|1|2"
+        assert actors.result("culprit").text == f"culprit|1|{fault} once"
+        assert step(actors, "idle", "2") == "idle|1|2"
+    assert "the task culprit" in caplog.text and warning in caplog.text
+
+
+@pytest.mark.parametrize("fault", ["crash", "raise"])
+def test_repeated_failure_names_the_task_at_fault(tmp_path, caplog, fault):
+    with echo_actors(tmp_path) as actors:
+        start(actors, "innocent")
+        start(actors, "culprit")
+        actors.act("culprit", f"{fault} always")
+        assert step(actors, "innocent", "1") == "innocent|1"
+        with pytest.raises(UserError, match="3 times while playing the task culprit") as error:
+            actors.result("culprit")
+    assert "Traceback" not in str(error.value)
+    assert len(caplog.records) == 2
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP])
+def test_an_actor_that_stops_reading_cannot_block_the_trainer(tmp_path, caplog, signal_number):
+    with echo_actors(tmp_path, timeout=1.0) as actors:
+        start(actors, "probe")
+        start(actors, "a")
+        pid = pid_of(actors, "probe")
+        actors.finish("probe")
+        step(actors, "a", "1")
+        os.kill(pid, signal_number)
+        assert step(actors, "a", "x" * 500_000) == "a|1|" + "x" * 500_000
+        assert not psutil.pid_exists(pid)
+    assert "Replacing an actor" in caplog.text
+
+
+def test_time_spent_elsewhere_is_not_a_hang(tmp_path, caplog):
+    with echo_actors(tmp_path, timeout=0.5) as actors:
+        start(actors, "a")
+        actors.act("a", "1")
+        time.sleep(0.6)
+        assert actors.result("a").text == "a|1"
+    assert not caplog.records
+
+
+def test_a_replay_that_goes_differently_is_an_error(tmp_path):
+    with echo_actors(tmp_path) as actors:
+        start(actors, "a")
+        pid_of(actors, "a")
+        with pytest.raises(UserError, match="task a went differently when it was replayed, at step 1"):
+            step(actors, "a", "crash once")
+
+
+def test_a_user_error_comes_through_as_it_is(tmp_path, caplog):
+    with echo_actors(tmp_path) as actors:
+        start(actors, "a")
+        with pytest.raises(UserError, match=r"^Mend your data\.$"):
+            step(actors, "a", "refuse always")
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [("refuse", r"^Mend your data\.$"), ("raise", "3 times while loading.*boom")]
+)
+def test_an_environment_that_cannot_load_is_reported(tmp_path, fault, message):
+    with echo_actors(tmp_path, fault=fault) as actors, pytest.raises(UserError, match=message):
+        start(actors, "a")
+
+
+def test_actors_ignore_ctrl_c_and_see_no_accelerator(tmp_path, caplog, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with echo_actors(tmp_path) as actors:
+        start(actors, "a")
+        os.kill(pid_of(actors, "a"), signal.SIGINT)
+        assert step(actors, "a", "devices").endswith("('cpu', '', False)")
+    assert not caplog.records
+
+
+def test_actors_outlive_the_thread_that_started_them(tmp_path, caplog):
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        actors = thread.submit(echo_actors, tmp_path).result()
+        start(actors, "a")
+    with actors:
+        assert [step(actors, "a", "1") for _ in range(100)][-1] == "a" + "|1" * 100
+    assert not caplog.records
+
+
+def test_closing_leaves_no_process_and_no_open_file(tmp_path):
+    open_files = psutil.Process().num_fds()
+    with echo_actors(tmp_path, processes=2) as actors:
+        start(actors, "healthy", "leaves a mark")
+        start(actors, "stuck")
+        pids = [pid_of(actors, key) for key in ("healthy", "stuck")]
+        actors.act("stuck", "hang always")
+    assert not any(map(psutil.pid_exists, pids))
+    assert psutil.Process().num_fds() <= open_files
+    assert (tmp_path / "closed healthy").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can kill a stuck child with its parent")
+def test_actors_die_with_a_killed_parent_even_when_stuck(tmp_path):
+    script = f"""
+from pcsd_jax.envs.protocol import Task
+from pcsd_jax.rollout.actors import Actors
+actors = Actors({ECHO!r}, {{"folder": {str(tmp_path)!r}}}, 2, 60)
+actors.start(0, Task("0", "echo"))
+actors.act(0, "hang once")
+actors.result(0), actors.result(0)
+"""
+    with psutil.Popen([sys.executable, "-c", script]) as parent:
+        wait_until((tmp_path / "failed").exists)
+        children = parent.children()
+        parent.kill()
+    assert len(children) == 2
+    wait_until(lambda: all(is_gone(child.pid) for child in children))
