@@ -1,0 +1,183 @@
+import dataclasses
+import itertools
+import re
+from pathlib import Path
+
+import pytest
+
+from pcsd_jax.envs.alfworld import AlfWorld
+from pcsd_jax.envs.alfworld.generate import generate_games
+from pcsd_jax.envs.conformance import check_environment
+from pcsd_jax.envs.protocol import Task, load_environment
+from pcsd_jax.envs.webshop import WebShop
+from pcsd_jax.errors import UserError
+from pcsd_jax.import_paths import import_file
+
+DOCS = Path(__file__).parents[2] / "docs"
+EXAMPLE = DOCS / "examples" / "guess" / "environment.py"
+example = import_file(EXAMPLE)
+
+
+def test_webshop_conforms(tmp_path):
+    folder = import_file(Path(__file__).with_name("webshop_catalogue.py")).write_catalogue(tmp_path)
+    assert check_environment(WebShop(str(folder)), games_per_split=10, steps=30) is None
+
+
+def test_alfworld_conforms(tmp_path):
+    generate_games(tmp_path, 0, {"train": 6, "valid_seen": 2, "valid_unseen": 2})
+    assert check_environment(AlfWorld(str(tmp_path), engine="fast")) is None
+
+
+def test_the_example_conforms():
+    assert check_environment(load_environment(f"{EXAMPLE}:Guess", {})) is None
+
+
+def test_the_examples_skill_wins_within_four_guesses():
+    environment = example.Guess()
+    for task in environment.tasks("valid"):
+        game = environment.open(task)
+        left = game.reset().admissible
+        for _ in range(4):
+            middle = len(left) // 2
+            seen = game.step(left[middle])
+            if seen.done:
+                break
+            left = left[middle + 1 :] if "higher" in seen.text else left[:middle]
+        assert seen.won
+
+
+def test_the_page_shows_the_example_as_it_is():
+    page = (DOCS / "environments.md").read_text()
+    files = [path for path in EXAMPLE.parent.rglob("*.*") if path.suffix != ".pyc"]
+    assert len(files) == 5
+    assert [path.name for path in files if path.read_text().strip() not in page] == []
+
+
+def test_the_pages_check_runs(monkeypatch):
+    monkeypatch.chdir(DOCS.parent)
+    blocks = re.findall(r"```python\n(.*?)```", (DOCS / "environments.md").read_text(), re.DOTALL)
+    (check,) = [block for block in blocks if "check_environment(" in block]
+    exec(check, {})
+
+
+def breaks(rule, environment, detail=""):
+    with pytest.raises(UserError, match=f'breaks the rule "{rule}".*{detail}'):
+        check_environment(environment)
+
+
+def guess_with(**members):
+    environment = example.Guess()
+    vars(environment).update(members)
+    return environment
+
+
+def playing(game_class):
+    return guess_with(open=lambda task: game_class(*map(int, task.id.split("-"))))
+
+
+def test_protocol():
+    breaks("protocol", object(), "no `template`")
+    breaks("protocol", guess_with(validation_splits="valid"), "tuple")
+    breaks("protocol", guess_with(validation_splits=("test",)), "KeyError")
+    breaks("protocol", guess_with(tasks=lambda split: []), "one Task or more")
+    with pytest.raises(UserError, match="1 or more"):
+        check_environment(example.Guess(), games_per_split=0)
+
+
+def test_task_rules():
+    counter = itertools.count()
+    breaks("stable tasks", guess_with(tasks=lambda split: [Task(str(next(counter)), "guess")]))
+    breaks("unique task ids", guess_with(tasks=lambda split: [Task(split, "guess")] * 2), "'train' 2 times")
+    breaks("disjoint splits", guess_with(tasks=lambda split: [Task("1-2", "guess")]), "'1-2'")
+    breaks("labelled types", guess_with(type_labels={}), "'guess'")
+
+
+def test_template_and_skills(tmp_path):
+    (tmp_path / "prompt.txt").write_text("{task} {observation} {inventory}")
+    breaks("template loads", guess_with(template=tmp_path / "prompt.txt"), "inventory")
+    breaks("skills for every task", guess_with(skills_dir=tmp_path), "skill_mapping.json")
+    odd_one_out = guess_with(
+        tasks=lambda split: [*example.Guess().tasks(split), Task(split, "riddle")],
+        type_labels={"guess": "Guess", "riddle": "Riddle"},
+    )
+    breaks("skills for every task", odd_one_out, "riddle")
+
+
+@pytest.mark.parametrize(
+    ("rule", "change"),
+    [
+        ("score range", {"score": 10.0}),
+        ("score range", {"score": -0.1}),
+        ("score range", {"score": float("nan")}),
+        ("a win ends the game", {"won": True}),
+        ("playable", {"done": True}),
+        ("protocol", {"text": None}),
+        ("protocol", {"admissible": "guess 1"}),
+        ("listed actions are accepted", {"admissible": ("give up",)}),
+        ("nonsense is harmless", {"accepted": True}),
+    ],
+)
+def test_observation_rules(rule, change):
+    class Game(example.GuessGame):
+        def observe(self, *args, **kwargs):
+            return dataclasses.replace(super().observe(*args, **kwargs), **change)
+
+    breaks(rule, playing(Game))
+
+
+def test_a_game_that_cannot_open():
+    breaks("playable", guess_with(open=lambda task: 1 / 0), "ZeroDivisionError")
+
+
+def test_replay():
+    counter = itertools.count()
+
+    class Unseeded(example.GuessGame):
+        def reset(self):
+            return self.observe(str(next(counter)))
+
+    class Remembers(example.GuessGame):
+        text = "Fresh."
+
+        def reset(self):
+            seen, self.text = self.observe(self.text), "Used."
+            return seen
+
+    breaks("replay", playing(Unseeded), "a new game")
+    breaks("replay", playing(Remembers), "a game that was reset")
+
+
+def test_games_that_share_state():
+    guesses = []
+
+    class Game(example.GuessGame):
+        def reset(self):
+            guesses.clear()
+            return super().reset()
+
+        def step(self, action):
+            guesses.append(action)
+            return dataclasses.replace(super().step(action), text=f"{len(guesses)} guesses")
+
+    breaks("independent games", playing(Game))
+
+
+def test_harmful_nonsense():
+    class RaisesOnEmpty(example.GuessGame):
+        def step(self, action):
+            return super().step(action[0] + action[1:])
+
+    class Forfeits(example.GuessGame):
+        def step(self, action):
+            seen = super().step(action)
+            return dataclasses.replace(seen, done=seen.done or not seen.accepted)
+
+    class MovesTheSecret(example.GuessGame):
+        def step(self, action):
+            if action not in self.guesses:
+                self.secret = -1
+            return super().step(action)
+
+    breaks("nonsense is harmless", playing(RaisesOnEmpty), "IndexError")
+    breaks("nonsense is harmless", playing(Forfeits), "for an action")
+    breaks("nonsense is harmless", playing(MovesTheSecret), "after nonsense")
