@@ -89,9 +89,10 @@ class _Actor:
             self._load_failures += 1
             failures, work = self._load_failures, f"loading {self._name}"
         if failures >= MAX_FAILURES:
+            summary = str(failure).splitlines()[0]  # the warnings have shown any traceback
             raise UserError(
                 f"An actor failed {failures} times while {work}. Mend the environment or its data, "
-                f"or raise the actors' timeout if it is only slow. The last time, it {str(failure).splitlines()[0]}."
+                f"or raise the actors' timeout if it is only slow. The last time, it {summary}."
             )
         logger.warning("Replacing an actor and replaying its games. While %s, it %s", work, failure)
         self._launch()

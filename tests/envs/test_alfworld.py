@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import random
 import subprocess
 import sys
 
@@ -65,6 +66,19 @@ def test_a_partial_folder_points_to_prepare(tmp_path, file, content, cause):
     path.write_text(content) if content else path.unlink()
     with pytest.raises(UserError, match=f"{cause}.*prepare.py alfworld --data_dir={tmp_path}"):
         AlfWorld(str(tmp_path)).tasks("train")
+
+
+def test_a_mangled_game_file_is_read_or_refused(paths, tmp_path):
+    rng, original, refused = random.Random(0), paths[0].read_bytes(), 0
+    for _ in range(300):
+        at = rng.choice([0, rng.randrange(len(original)), len(original) - rng.randrange(200)])
+        insert = rng.choice([b"", b'"', b"\\", b"[", b"\xff\xfe", rng.randbytes(3)])
+        (tmp_path / "game").write_bytes(original[:at] + insert + original[at + rng.choice([0, 3, 10**6]) :])
+        try:
+            assert isinstance(read_game(tmp_path / "game")["pddl_problem"], str)
+        except UserError:
+            refused += 1
+    assert 0 < refused < 300
 
 
 def test_unknown_names_are_refused(folder):

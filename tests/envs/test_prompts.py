@@ -80,7 +80,7 @@ PIECES = st.sampled_from(["<action>", "</action>", "<think>", "</think>", "<", "
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)
-@given(st.lists(PIECES | PIECES | st.text(max_size=3), max_size=20).map("".join))
+@given(st.lists(PIECES | PIECES | st.text("<>/a{İß\0\r\u2028😀", max_size=3), max_size=20).map("".join))
 def test_any_response_parses_as_a_regular_expression_would(text):
     action = re.search("<action>(.*?)</action>", text, re.DOTALL)
     thought = re.search("<think>.*</think>", text, re.DOTALL)
