@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -44,8 +45,12 @@ def read_json(path: Path, kind: type[T]) -> T:
         raise UserError(f"{path} is damaged: {error}. {how_to_replace(path)}") from error
 
 
+def prepare_command(folder: Path) -> str:
+    return f"`python launch/prepare.py webshop --data_dir={shlex.quote(str(folder))}`"
+
+
 def how_to_replace(path: Path) -> str:
-    return f"Delete it and run `python launch/prepare.py webshop --data_dir={path.parent}`."
+    return f"Delete it and run {prepare_command(path.parent)}."
 
 
 def read_products(folder: Path) -> dict[str, Product]:
@@ -61,7 +66,7 @@ def read_products(folder: Path) -> dict[str, Product]:
         except ValueError as error:
             raise UserError(
                 f"Product {number} in {folder / PRODUCTS_FILE} and {INSTRUCTIONS_FILE} is damaged: {error}. "
-                f"Mend it, or delete both and run `python launch/prepare.py webshop --data_dir={folder}`."
+                f"Mend it, or delete both and run {prepare_command(folder)}."
             ) from error
     if not products:
         raise UserError(f"{folder / PRODUCTS_FILE} has no products. {how_to_replace(folder / PRODUCTS_FILE)}")

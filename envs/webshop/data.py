@@ -15,6 +15,7 @@ from pcsd_jax.envs.webshop.catalogue import (
     PRODUCTS_FILE,
     Product,
     how_to_replace,
+    prepare_command,
     read_json,
     read_products,
     strings,
@@ -24,7 +25,8 @@ from pcsd_jax.errors import UserError
 DEFAULT_DIR = "~/.cache/pcsd/webshop"
 NOUNS_FILE = "title_nouns.json"
 SPACY_MODEL = "en_core_web_sm"
-SOURCES = {  # file → its address, from the original's set-up script, and its top-level JSON type
+# File → its address, from the original's set-up script, and its top-level JSON type.
+SOURCES: dict[str, tuple[str, type]] = {
     PRODUCTS_FILE: ("https://drive.google.com/uc?id=1EgHdxQ_YxqIQlvvq5iKlCrkEKR6-j0Ib", list),
     INSTRUCTIONS_FILE: ("https://drive.google.com/uc?id=1IduG0xl544V_A_jv3tHXC0kyFi7PnyBu", dict),
 }
@@ -36,8 +38,8 @@ def prepared_folder(data_dir: str | Path) -> Path:
     missing = _missing(folder)
     if missing and data_dir:
         raise UserError(
-            f"{folder} lacks WebShop's {', '.join(missing)}. Check env.data_dir, or run "
-            f"`python launch/prepare.py webshop --data_dir={shlex.quote(str(folder))}`."
+            f"{folder} lacks WebShop's {', '.join(missing)}. "
+            f"Check env.data_dir, or run {prepare_command(folder)}."
         )
     return prepare() if missing else folder
 
