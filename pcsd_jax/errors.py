@@ -1,4 +1,4 @@
-"""The one exception that commands show without a traceback."""
+"""The exceptions that end a command without a traceback."""
 
 
 class UserError(Exception):
@@ -11,3 +11,10 @@ class DoesNotFit(UserError):
     """The run needs more memory than the hardware has."""
 
     exit_status = 3
+
+
+class Stopped(Exception):
+    """Raised on all hosts at one point, after a signal to any of them."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal_number

@@ -1,0 +1,20 @@
+"""The paper's ALFWorld experiment: Qwen2.5-3B-Instruct, 16 tasks × 8 episodes, 150 updates.
+
+    python launch/train.py --config=configs/alfworld.py
+
+Fits a TPU v5e-8 or v6e-4, as compiled by launch/fit.py.
+"""
+
+from ml_collections import ConfigDict
+
+from pcsd_jax.configs import base
+
+
+def get_config() -> ConfigDict:
+    config = base.get_config()
+    config.model.path = "Qwen/Qwen2.5-3B-Instruct"
+    config.env.name = "pcsd_jax.envs.alfworld:AlfWorld"
+    with config.unlocked():
+        config.env.data_dir = ""  # empty for $ALFWORLD_DATA or ~/.cache/alfworld, downloaded if need be
+        config.env.engine = "official"  # or fast
+    return config

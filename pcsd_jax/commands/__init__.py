@@ -1,0 +1,69 @@
+"""The commands. Each module has `add_flags` and `run`, and imports JAX only once its flags are read."""
+
+import argparse
+import importlib
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from pcsd_jax.errors import Stopped, UserError
+
+COMMANDS = ("train", "evaluate", "prepare", "play", "export", "fit", "sweep", "report", "analyze")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """`pcsd COMMAND ...`"""
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="pcsd", epilog="`pcsd COMMAND --help` lists a command's flags.")
+    parser.add_argument("command", choices=COMMANDS)
+    launch(parser.parse_args(argv[:1]).command, argv[1:])
+
+
+def launch(name: str, argv: Sequence[str] | None = None) -> None:
+    """Runs a command, and shows the user's mistakes without a traceback."""
+    command = importlib.import_module(f"{__name__}.{name}")
+    parser = argparse.ArgumentParser(
+        command_line(name),
+        description=command.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    command.add_flags(parser)
+    flags, rest = parser.parse_known_args(argv)
+    if rest and "overrides" not in flags:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    flags.overrides = rest
+    _show_logs()
+    try:
+        command.run(flags)
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except Stopped as stop:
+        sys.exit(128 + stop.signal_number)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def command_line(name: str) -> str:
+    """How to call a command, in the way that this one was called."""
+    script = Path(sys.argv[0])
+    return f"python {script.with_name(name + '.py')}" if script.parent.name == "launch" else f"pcsd {name}"
+
+
+class _Terminal(logging.Handler):
+    """Progress goes to standard output, warnings to standard error."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
+        else:
+            print(record.getMessage(), flush=True)
+
+
+def _show_logs() -> None:
+    logger = logging.getLogger("pcsd_jax")
+    logger.handlers, logger.propagate = [_Terminal()], False
+    logger.setLevel(logging.INFO)

@@ -1,0 +1,14 @@
+"""Downloads a benchmark's data."""
+
+import argparse
+import importlib
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("benchmark", choices=("alfworld", "webshop"))
+    parser.add_argument("--data_dir", default="", metavar="DIR", help="where it goes (default: under ~/.cache)")
+
+
+def run(flags: argparse.Namespace) -> None:
+    folder = importlib.import_module(f"pcsd_jax.envs.{flags.benchmark}").prepare(flags.data_dir)
+    print(f"The {flags.benchmark} data is ready in {folder}")

@@ -1,0 +1,1 @@
+"""How work is laid over devices and hosts, and whether it fits."""

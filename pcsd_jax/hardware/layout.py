@@ -1,0 +1,97 @@
+"""Runs one device's work on every device: by `jax.pmap` on replicated state, or `shard_map` on shards."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from pcsd_jax.hardware.cpu import compiler_options
+
+AXIS = "devices"
+EACH = "each"  # an argument or result with a leading device axis, of which a device sees its own slice
+SAME = P()
+
+
+class Layout:
+    def __init__(self, devices: Sequence[Any], parallel: str) -> None:
+        self.devices = sorted(devices, key=lambda device: device.process_index)
+        self.parallel = parallel
+        self.platform = self.devices[0].platform
+        self.mesh = Mesh(np.array(self.devices), (AXIS,))
+        self.each = NamedSharding(self.mesh, P(AXIS))
+        self.same = NamedSharding(self.mesh, SAME)
+
+    def specs(self, tree: Any) -> Any:
+        """Under fsdp each matrix is split along its first axis that divides evenly. Vectors stay whole."""
+
+        def spec(path: Any, leaf: Any) -> P:
+            first = int("['layers']" in jax.tree_util.keystr(path))  # the scan needs the layer axis whole
+            if self.parallel == "fsdp" and leaf.ndim - first == 2:
+                for axis in (first, first + 1):
+                    if leaf.shape[axis] % len(self.devices) == 0:
+                        return P(*[None] * axis, AXIS)
+            return SAME
+
+        return jax.tree.map_with_path(spec, tree)
+
+    def targets(self, tree: Any, dtype: Any = None) -> Any:
+        """The shapes of `tree`, each with the sharding that it gets here."""
+
+        def target(leaf: Any, spec: P) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(leaf.shape, dtype or leaf.dtype, sharding=NamedSharding(self.mesh, spec))
+
+        return jax.tree.map(target, tree, self.specs(tree))
+
+    def create(self, build: Callable[..., Any], *args: Any) -> Any:
+        """`build(*args)`, born sharded."""
+        shardings = jax.tree.map(lambda x: x.sharding, self.targets(jax.eval_shape(build, *args)))
+        return jax.jit(build, out_shardings=shardings)(*args)
+
+    def distribute(self, tree: Any) -> Any:
+        """Puts host arrays [devices, ...], which every host holds whole, on their devices."""
+        return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, self.each, x.__getitem__), tree)
+
+    def map(self, work: Callable[..., tuple], inputs: tuple, outputs: tuple, donate: tuple[int, ...] = ()) -> "Program":
+        """Maps `work` over AXIS. Each of its inputs and outputs is EACH, SAME or a tree of `specs`."""
+        if self.parallel == "pmap":
+            in_axes, out_axes = (tuple(0 if x is EACH else None for x in side) for side in (inputs, outputs))
+            mapped = jax.pmap(
+                work, AXIS, in_axes=in_axes, out_axes=out_axes, devices=self.devices, donate_argnums=donate
+            )
+            return Program(mapped, self.platform)
+
+        def on_each(change: Callable, values: tuple, kinds: tuple) -> tuple:
+            pairs = zip(values, kinds, strict=True)
+            return tuple(jax.tree.map(change, value) if kind is EACH else value for value, kind in pairs)
+
+        def on_shards(*args: Any) -> tuple:
+            return on_each(lambda x: x[None], work(*on_each(lambda x: x[0], args, inputs)), outputs)
+
+        on_shards.__name__ = work.__name__
+        in_specs, out_specs = (tuple(P(AXIS) if x is EACH else x for x in side) for side in (inputs, outputs))
+        sharded = jax.shard_map(on_shards, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+        return Program(jax.jit(sharded, donate_argnums=donate), self.platform)
+
+
+class Program:
+    """A mapped function, compiled once for each shape.
+
+    Compiling explicitly lets pmap take compiler options, and return arrays that span hosts as jit does.
+    """
+
+    def __init__(self, mapped: Any, platform: str) -> None:
+        self._mapped, self._platform = mapped, platform
+        self._compiled: dict[Any, Any] = {}
+
+    def compile(self, *args: Any) -> Any:
+        leaves, structure = jax.tree.flatten(args)
+        key = structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        if key not in self._compiled:
+            self._compiled[key] = self._mapped.lower(*args).compile(compiler_options(self._platform))
+        return self._compiled[key]
+
+    def __call__(self, *args: Any) -> Any:
+        return self.compile(*args)(*args)

@@ -1,0 +1,54 @@
+"""A quick estimate of a run's memory, made before anything is downloaded or compiled."""
+
+import math
+from typing import Any
+
+import jax
+import psutil
+from ml_collections import ConfigDict
+
+from pcsd_jax.errors import DoesNotFit
+from pcsd_jax.hardware.layout import Layout
+from pcsd_jax.model.spec import ModelSpec
+from pcsd_jax.model.weights import param_shapes
+
+GIB = 2**30
+ADVICE = (
+    "Use more devices with --config.parallel=fsdp, train adapters with --config.model.lora_rank=32, lower "
+    "rollout.slots or train.micro_tokens, or choose a smaller model.path"
+)
+
+
+def device_memory(device: Any) -> float:
+    """Bytes; a CPU's devices share the host's memory."""
+    if device.platform == "cpu":
+        return psutil.virtual_memory().total / jax.local_device_count()
+    return (device.memory_stats() or {}).get("bytes_limit", math.inf)
+
+
+def estimate(config: ConfigDict, spec: ModelSpec, layout: Layout, itemsize: int, slots: int) -> dict[str, float]:
+    """Bytes on a device while sampling and in a step. It errs low; `launch/fit.py` gives exact figures."""
+    params = sum(leaf.size for leaf in jax.tree.leaves(param_shapes(spec)))
+    held = params / (len(layout.devices) if layout.parallel == "fsdp" else 1)
+    trained = 0 if config.model.lora_rank else held
+    resident = held * itemsize + trained * 12  # the frozen copy; float32 weights and two moments
+    positions = slots * (config.rollout.max_prompt_tokens + config.rollout.max_response_tokens)
+    cache = positions * spec.layers * 2 * spec.kv_heads * spec.head_size * itemsize
+    return {"sampling": resident + params * itemsize + cache, "a step": resident + trained * 8}
+
+
+def check_fit(needs: dict[str, float], device: Any) -> None:
+    phase, limit = max(needs, key=needs.__getitem__), device_memory(device)
+    if needs[phase] > limit:
+        laptop = " On a CPU, start with `make quickstart` (--config=quickstart)." * (device.platform == "cpu")
+        raise DoesNotFit(
+            f"This run needs at least {needs[phase] / GIB:.1f} GiB on each device for {phase}, and a "
+            f"{device.device_kind} here has {limit / GIB:.1f} GiB. {ADVICE}.{laptop}"
+        )
+
+
+def choose_remat(config: ConfigDict, spec: ModelSpec, itemsize: int, spare_bytes: float) -> str:
+    """Keeps the projections' outputs for the backward pass if they take under half of the spare memory."""
+    tokens = max(config.train.micro_tokens, config.rollout.max_prompt_tokens + config.rollout.max_response_tokens)
+    kept = 2 * spec.width + 2 * spec.mlp_width + (spec.heads + 2 * spec.kv_heads) * spec.head_size
+    return "light" if tokens * spec.layers * kept * itemsize < spare_bytes / 2 else "full"

@@ -1,0 +1,1 @@
+"""The language model: its shape, layers, attention, log-probs, weights and tokenizer."""

@@ -1,0 +1,123 @@
+"""One decoder for Qwen2, Qwen3 and Llama. Its weights have their Hugging Face names."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pcsd_jax.model.layers import Compute, Linear, RMSNorm, Table
+from pcsd_jax.model.spec import ModelSpec
+
+# (queries, keys, values, a layer's memory) → (output, new memory). The memory is the caller's
+# business: a skills prefix when scoring, the KV cache when decoding.
+Attend = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
+Rotation = tuple[Array, Array]
+
+REMAT_POLICIES = {
+    "full": jax.checkpoint_policies.nothing_saveable,
+    "light": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+}
+
+
+def rotation_at(positions: Array, spec: ModelSpec) -> Rotation:
+    exponents = np.arange(0, spec.head_size, 2, dtype=np.float32) / spec.head_size
+    angles = positions[..., None, None] * (1 / np.float32(spec.rope_base) ** exponents)
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+def rotate(x: Array, rotation: Rotation) -> Array:
+    cos, sin = rotation
+    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+
+
+class Attention(nn.Module):
+    spec: ModelSpec
+    compute: Compute
+    attend: Attend
+
+    @nn.compact
+    def __call__(self, x: Array, memory: Any, rotation: Rotation) -> tuple[Array, Any]:
+        spec, compute = self.spec, self.compute
+
+        def heads(name: str, count: int) -> Array:
+            projected = Linear(compute, count * spec.head_size, spec.qkv_bias, name=name)(x)
+            return projected.reshape(*x.shape[:-1], count, spec.head_size)
+
+        q, k, v = heads("q_proj", spec.heads), heads("k_proj", spec.kv_heads), heads("v_proj", spec.kv_heads)
+        if spec.qk_norm:
+            q = RMSNorm(compute, spec.norm_eps, name="q_norm")(q)
+            k = RMSNorm(compute, spec.norm_eps, name="k_norm")(k)
+        mixed, memory = self.attend(rotate(q, rotation), rotate(k, rotation), v, memory)
+        return Linear(compute, spec.width, name="o_proj")(mixed.reshape(*x.shape[:-1], -1)), memory
+
+
+class Mlp(nn.Module):
+    spec: ModelSpec
+    compute: Compute
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        gate = Linear(self.compute, self.spec.mlp_width, name="gate_proj")(x)
+        up = Linear(self.compute, self.spec.mlp_width, name="up_proj")(x)
+        return Linear(self.compute, self.spec.width, name="down_proj")(nn.silu(gate) * up)
+
+
+class Block(nn.Module):
+    spec: ModelSpec
+    compute: Compute
+    attend: Attend
+
+    @nn.compact
+    def __call__(self, x: Array, memory: Any, rotation: Rotation) -> tuple[Array, Any]:
+        spec, compute = self.spec, self.compute
+        normed = RMSNorm(compute, spec.norm_eps, name="input_layernorm")(x)
+        mixed, memory = Attention(spec, compute, self.attend, name="self_attn")(normed, memory, rotation)
+        x += mixed
+        normed = RMSNorm(compute, spec.norm_eps, name="post_attention_layernorm")(x)
+        return x + Mlp(spec, compute, name="mlp")(normed), memory
+
+
+class Output(NamedTuple):
+    hidden: Array  # [rows, length, width]
+    head: Array  # [vocab, width]; logits are left to the caller, who needs few of them
+    memory: Any
+
+
+class Decoder(nn.Module):
+    """Scans over stacked layers and their stacked memory.
+
+    The sampler's copy of the weights has its layers apart (see `weights.unstack`), and runs unrolled with
+    a list of memories: a scan would copy every weight for every token.
+    """
+
+    spec: ModelSpec
+    compute: Compute
+    attend: Attend
+
+    @nn.compact
+    def __call__(self, ids: Array, positions: Array, memory: Any = None) -> Output:
+        spec, compute = self.spec, self.compute
+        embedding = Table(compute, name="embed_tokens")(spec.vocab, spec.width)
+        x, rotation = embedding[ids], rotation_at(positions, spec)
+        if self.has_variable("params", "layers_0"):
+            memory = list(memory or [None] * spec.layers)
+            for index in range(spec.layers):
+                block = Block(spec, compute, self.attend, name=f"layers_{index}")
+                x, memory[index] = block(x, memory[index], rotation)
+        else:
+            stack = nn.scan(
+                nn.remat(Block, policy=REMAT_POLICIES[compute.remat], prevent_cse=False),
+                variable_axes={"params": 0, "lora": 0},
+                split_rngs={"params": True},
+                in_axes=(0, nn.broadcast),
+                length=spec.layers,
+                check_constancy_invariants=False,  # nothing is broadcast, and the check traces twice
+            )
+            x, memory = stack(spec, compute, self.attend, name="layers")(x, memory, rotation)
+        head = embedding if spec.tied else Table(compute, name="lm_head")(spec.vocab, spec.width)
+        return Output(RMSNorm(compute, spec.norm_eps, name="norm")(x), head, memory)

@@ -1,0 +1,102 @@
+"""Layers that hold weights. Each casts its own, and gathers it if this device has only a shard."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pcsd_jax.hardware.layout import AXIS
+
+
+@dataclasses.dataclass(frozen=True)
+class Compute:
+    """How the model is run, as opposed to what it is."""
+
+    dtype: Any = jnp.float32
+    kernel: str = "xla"  # see attention.py
+    remat: str = "full"  # "light" keeps the projections' outputs for the backward pass
+    logit_chunk: int = 128  # tokens whose logits exist at one time
+    lora_rank: int = 0
+    lora_scale: float = 1.0
+
+
+def matmul(subscripts: str, left: Array, right: Array, out_dtype: Any = None) -> Array:
+    """An einsum in which float32 means float32: accelerators would otherwise round the inputs."""
+    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
+    return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=out_dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _gather(shard: Array, axis: int, dtype: Any) -> Array:
+    """Gathers in the compute dtype, to move fewer bytes, but sums the gradient in float32."""
+    return lax.all_gather(shard.astype(dtype), AXIS, axis=axis, tiled=True)
+
+
+_gather.defvjp(
+    lambda shard, axis, dtype: (_gather(shard, axis, dtype), None),
+    lambda axis, dtype, _, grad: (
+        lax.psum_scatter(grad.astype(jnp.float32), AXIS, scatter_dimension=axis, tiled=True),
+    ),
+)
+
+
+class Weighted(nn.Module):
+    compute: Compute
+
+    def whole(self, value: Array, shape: tuple[int, ...]) -> Array:
+        for axis, size in enumerate(shape):
+            if value.shape[axis] != size:
+                return _gather(value, axis, self.compute.dtype)
+        return value.astype(self.compute.dtype)
+
+    def weight(self, name: str, shape: tuple[int, ...], init: Callable[..., Array]) -> Array:
+        # Not self.param, which would reject a shard for its shape.
+        stored = self.variable("params", name, lambda: init(self.make_rng("params"), shape))
+        return self.whole(stored.value, shape)
+
+
+class Table(Weighted):
+    """The embedding or the output head, [vocab, width]."""
+
+    @nn.compact
+    def __call__(self, vocab: int, width: int) -> Array:
+        return self.weight("weight", (vocab, width), nn.initializers.normal(0.02))
+
+
+class RMSNorm(Weighted):
+    eps: float
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        x = x.astype(jnp.float32)
+        x = x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps)
+        return x.astype(self.compute.dtype) * self.weight("weight", x.shape[-1:], nn.initializers.ones)
+
+
+class Linear(Weighted):
+    """Stored [out, in], as checkpoints are. Adds an adapter where the "lora" collection has one."""
+
+    features: int
+    bias: bool = False
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        inputs, rank = x.shape[-1], self.compute.lora_rank
+        y = project(x, self.weight("weight", (self.features, inputs), nn.initializers.normal(0.02)))
+        if self.bias:
+            y += self.weight("bias", (self.features,), nn.initializers.zeros)
+        if self.has_variable("lora", "a"):
+            a = self.whole(self.get_variable("lora", "a"), (rank, inputs))
+            b = self.whole(self.get_variable("lora", "b"), (self.features, rank))
+            y += self.compute.lora_scale * project(project(x, a), b)
+        return y
+
+
+def project(x: Array, weight: Array, out_dtype: Any = None) -> Array:
+    """x Wᵀ, for x [..., in] and W [out, in]."""
+    return matmul("...i,oi->...o", x, weight, out_dtype)

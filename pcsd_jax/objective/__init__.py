@@ -1,0 +1,1 @@
+"""The maths: advantages, token losses and the methods made of them. No I/O."""

@@ -1,0 +1,1 @@
+"""Tasks → actors ⇄ sampler → episodes. Actor processes import this file: no JAX here."""

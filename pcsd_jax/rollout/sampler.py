@@ -1,0 +1,190 @@
+"""The host's side of sampling: puts requests into decode slots and collects their responses.
+
+Each of a host's devices holds a whole copy of the weights and its own slots, so sampling needs no
+collectives. What happens depends only on the order of requests, never on time.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec as P
+
+from pcsd_jax.hardware.cpu import compiler_options
+from pcsd_jax.hardware.layout import AXIS, SAME, Layout
+from pcsd_jax.model.buckets import bucket
+from pcsd_jax.model.logprobs import Model, Variables
+from pcsd_jax.model.weights import unstack
+from pcsd_jax.rollout import decoding
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    tag: int
+    prompt: np.ndarray
+    seed: tuple[int, ...]  # with the position, this alone decides each token's randomness
+    max_tokens: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Response:
+    tag: int
+    ids: np.ndarray  # up to and including the first end token
+    logp: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class SamplerShape:
+    slots: int  # on each device
+    max_prompt: int
+    max_response: int
+    sync_tokens: int = 8  # decoded between visits to the host
+    length_step: int = 64
+
+    @property
+    def capacity(self) -> int:
+        longest = max(self.max_prompt + self.max_response, bucket(self.max_prompt, self.length_step))
+        return longest + -longest % decoding.CACHE_BLOCK
+
+
+class Sampler:
+    """The compiled programs. `local` is this host's part of `layout`."""
+
+    def __init__(
+        self, model: Model, end_ids: tuple[int, ...], shape: SamplerShape, layout: Layout, local: Layout
+    ) -> None:
+        self.model, self.shape, self.local = model, shape, local
+        self.slots = shape.slots * len(local.devices)
+
+        def program(work: Any, specs: tuple, cache_at: int, options: dict | None = None) -> Any:
+            mapped = jax.shard_map(work, mesh=local.mesh, in_specs=specs, out_specs=P(AXIS), check_vma=False)
+            return jax.jit(mapped, donate_argnums=cache_at, compiler_options=options)
+
+        split = (P(AXIS),) * 3
+        decode = functools.partial(decoding.decode, model, end_ids, shape.sync_tokens)
+        prefill = functools.partial(decoding.prefill, model)
+        self.publish = jax.jit(functools.partial(unstack, compute=model.compute), out_shardings=layout.same)
+        self.empty_cache = jax.jit(self._empty_cache, out_shardings=local.each)
+        self.prefill = program(prefill, (SAME, *split), 1, compiler_options(local.platform))
+        self.copy = program(decoding.copy, split, 0)
+        self.decode = program(decode, (SAME, *split), 1)
+
+    def _empty_cache(self) -> decoding.Cache:
+        spec, dtype = self.model.spec, self.model.compute.dtype
+        shape = self.slots, spec.kv_heads, self.shape.capacity, spec.head_size
+        return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(spec.layers)]
+
+    @contextlib.contextmanager
+    def open(self, variables: Variables, temperature: float) -> Iterator["Stream"]:
+        """A stream that holds a copy of the weights and a cache, and frees both on leaving."""
+
+        def on_this_host(x: jax.Array) -> jax.Array:
+            copies = [shard.data for shard in x.addressable_shards]
+            return jax.make_array_from_single_device_arrays(x.shape, self.local.same, copies)
+
+        stream = Stream(self, jax.tree.map(on_this_host, self.publish(variables)), temperature)
+        try:
+            yield stream
+        finally:
+            del stream.params, stream.cache
+
+
+class Stream:
+    """Call `submit` at any time, and `launch` and `collect` in turn; the devices work between those two."""
+
+    def __init__(self, sampler: Sampler, params: dict, temperature: float) -> None:
+        self.sampler, self.params, self.cache = sampler, params, sampler.empty_cache()
+        self.prefilled_prompts = 0
+        count = sampler.slots
+        self._temperature = np.full(count, temperature, np.float32)
+        self._waiting: collections.deque[Request] = collections.deque()
+        self._state: Any = decoding.Slots(*np.zeros((3, count), np.int32), np.zeros((count, 2), np.uint32))  # type: ignore[call-arg, arg-type]
+        self._free = list(range(count))  # the longest idle first
+        self._held = [b""] * count  # each slot's prompt, which outlives its response
+        self._busy: dict[int, tuple[int, list[int], list[float]]] = {}
+        self._launched: Any = None
+
+    def submit(self, request: Request) -> None:
+        shape = self.sampler.shape
+        if not (0 < len(request.prompt) <= shape.max_prompt and 0 < request.max_tokens <= shape.max_response):
+            raise ValueError(f"{len(request.prompt)} + {request.max_tokens} tokens do not fit {shape}")
+        self._waiting.append(request)
+
+    def launch(self) -> None:
+        self._admit([self._waiting.popleft() for _ in range(min(len(self._waiting), len(self._free)))])
+        if self._busy:
+            self.cache, *self._launched = self.sampler.decode(self.params, self.cache, self._state, self._temperature)
+
+    def collect(self) -> list[Response]:
+        """The responses that ended since `launch`."""
+        if not self._busy:
+            return []
+        self._state, new_ids, new_logps = jax.tree.map(np.array, jax.device_get(self._launched))
+        responses = []
+        for slot, (tag, ids, logps) in list(self._busy.items()):
+            sampled = new_ids[slot] >= 0
+            ids += new_ids[slot, sampled].tolist()
+            logps += new_logps[slot, sampled].tolist()
+            if self._state.budget[slot] == 0:
+                responses.append(Response(tag, np.array(ids, np.int32), np.array(logps, np.float32)))
+                del self._busy[slot]
+                self._free.append(slot)
+        return responses
+
+    def _admit(self, requests: Sequence[Request]) -> None:
+        """Reuses a slot that holds the prompt, else copies from one on the same device, else prefills."""
+        sampler, per_device = self.sampler, self.sampler.shape.slots
+        unplaced = []
+        for request in requests:
+            prompt = request.prompt.tobytes()
+            slot = next((slot for slot in self._free if self._held[slot] == prompt), None)
+            if slot is None:
+                unplaced.append(request)
+            else:
+                self._occupy(slot, request)
+        prefills, copies = collections.defaultdict(list), []
+        for request in unplaced:
+            prompt = request.prompt.tobytes()
+            holders = {slot // per_device: slot for slot in self._busy if self._held[slot] == prompt}
+            room = collections.Counter(slot // per_device for slot in self._free)
+            slot = max(self._free, key=lambda slot: (slot // per_device in holders, room[slot // per_device]))
+            if slot // per_device in holders:
+                copies.append((slot, holders[slot // per_device] % per_device))
+            else:
+                length = bucket(len(request.prompt), sampler.shape.length_step)
+                prefills[length].append((slot, np.pad(request.prompt, (0, length - len(request.prompt)))))
+            self._occupy(slot, request)
+        for _, jobs in sorted(prefills.items()):
+            self.cache = sampler.prefill(self.params, self.cache, *self._by_device(jobs))
+            self.prefilled_prompts += len(jobs)
+        if copies:
+            self.cache = sampler.copy(self.cache, *self._by_device(copies))
+
+    def _occupy(self, slot: int, request: Request) -> None:
+        # Decoding starts from the prompt's last token, so prefill needs no logits and a copy needs only KV.
+        key = np.random.SeedSequence(request.seed).generate_state(2)
+        values = request.prompt[-1], len(request.prompt) - 1, request.max_tokens, key
+        for field, value in zip(self._state, values, strict=True):
+            field[slot] = value
+        self._free.remove(slot)
+        self._held[slot] = request.prompt.tobytes()
+        self._busy[slot] = request.tag, [], []
+
+    def _by_device(self, jobs: Sequence[tuple[int, Any]]) -> tuple[np.ndarray, np.ndarray]:
+        """(slot, value) pairs as arrays in which each device finds its own, in order, then slot −1."""
+        per_device = self.sampler.shape.slots
+        values = np.zeros((self.sampler.slots, *np.shape(jobs[0][1])), np.int32)
+        slots = np.full(self.sampler.slots, -1, np.int32)
+        used: collections.Counter[int] = collections.Counter()
+        for slot, value in jobs:
+            device = slot // per_device
+            index = device * per_device + used[device]
+            values[index], slots[index] = value, slot % per_device
+            used[device] += 1
+        return values, slots

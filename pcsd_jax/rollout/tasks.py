@@ -1,0 +1,46 @@
+"""Which episodes are played, and with which randomness. Nothing here depends on hardware or batch sizes."""
+
+import dataclasses
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from pcsd_jax.envs.protocol import Task
+
+# Each use of a seed has a stream of its own.
+TASK_ORDER, TRAINING, PANEL, VALIDATION, ROW_ORDER = range(1, 6)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """An episode to play."""
+
+    task: Task
+    group: int
+    seed: tuple[int, ...]  # the turn and the position are added to it
+
+
+def training_jobs(tasks: Sequence[Task], seed: int, update: int, count: int, group_size: int) -> list[Job]:
+    """Updates, counted from 1, go through the tasks in an order that is shuffled again for each epoch."""
+    jobs = []
+    for group in range(count):
+        epoch, place = divmod((update - 1) * count + group, len(tasks))
+        task = tasks[shuffled(len(tasks), (TASK_ORDER, seed, epoch))[place]]
+        jobs += [Job(task, group, (TRAINING, seed, update, group, member)) for member in range(group_size)]
+    return jobs
+
+
+def validation_jobs(tasks: Sequence[Task], seed: int, episodes: int) -> list[Job]:
+    """The panel is the same in every run. Beyond the split's size, tasks repeat evenly."""
+    order, jobs = shuffled(len(tasks), (PANEL,)), []
+    for index in range(episodes):
+        repeat, place = divmod(index, len(tasks))
+        task = tasks[order[place]]
+        jobs.append(Job(task, place, (VALIDATION, seed, zlib.crc32(task.id.encode()), repeat)))
+    return jobs
+
+
+def shuffled(count: int, seed: tuple[int, ...]) -> np.ndarray:
+    """A permutation from raw bits, which unlike `Generator.permutation` NumPy promises never to change."""
+    return np.argsort(np.random.PCG64(seed).random_raw(count), kind="stable")

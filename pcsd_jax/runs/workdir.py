@@ -1,0 +1,133 @@
+"""A run's folder, on disk or in a bucket. Buckets cannot append, so every file is written whole."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import json
+import platform
+import subprocess
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+from etils import epath
+from ml_collections import ConfigDict
+
+from pcsd_jax import __version__
+from pcsd_jax.errors import UserError
+from pcsd_jax.settings.checks import FREE_ON_RESUME, fixed_fields
+from pcsd_jax.settings.loading import restore_config
+
+FORMAT = 1  # of the whole folder, checkpoints included
+PACKAGES = ("jax", "flax", "optax", "orbax-checkpoint", "transformers", "numpy", "alfworld", "textworld")
+
+
+def default_workdir(config_name: str, config: ConfigDict) -> str:
+    digest = hashlib.sha256(json.dumps(fixed_fields(config), sort_keys=True).encode()).hexdigest()[:6]
+    return f"runs/{Path(config_name).stem}-{config.method.rpartition(':')[2]}-seed{config.seed}-{digest}"
+
+
+def check_format(stored: Mapping[str, Any], file: epath.Path) -> None:
+    if stored.get("format") != FORMAT:
+        raise UserError(f"{file} has format {stored.get('format')}, and this release reads {FORMAT}. Upgrade it.")
+
+
+class Workdir:
+    def __init__(self, path: str | Path | epath.Path) -> None:
+        self.is_remote = "://" in str(path)
+        self.path = epath.Path(path) if self.is_remote else epath.Path(path).expanduser()
+
+    def write(self, name: str, content: bytes) -> None:
+        """Leaves either the old file or the whole new one."""
+        file = self.path / name
+        partial = file if self.is_remote else file.parent / f".{file.name}.partial"  # uploads are atomic
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(content)
+            if not self.is_remote:
+                partial.replace(file)
+        except OSError as error:
+            raise UserError(f"Cannot write {file}: {error}. Mend that, then run the command again.") from error
+
+    def write_json(self, name: str, content: Mapping[str, Any]) -> None:
+        self.write(name, json.dumps({"format": FORMAT, **content}, indent=1).encode())
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        file = self.path / name
+        try:
+            content = dict(json.loads(file.read_text()))
+        except (OSError, TypeError, ValueError) as error:
+            raise UserError(f"Cannot read {file}: {error}. Check that this is a run's folder.") from error
+        check_format(content, file)
+        return content
+
+    def config(self) -> ConfigDict:
+        return restore_config(self.read_json("config.json")["config"])
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Keeps a second run out. The system drops the lock when its process dies."""
+        if self.is_remote:
+            yield
+            return
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout as error:
+            raise UserError(f"Another run is using {self.path}. Stop it, or give another --workdir.") from error
+        except OSError as error:
+            raise UserError(f"Cannot use {self.path} as a workdir: {error}. Give another --workdir.") from error
+        with lock:
+            yield
+
+    def check_unchanged(self, config: ConfigDict, fingerprints: Mapping[str, str]) -> None:
+        """Refuses to mix two experiments in one folder."""
+        if not (self.path / "config.json").exists():
+            return
+        before, now = fixed_fields(self.config()), json.loads(json.dumps(fixed_fields(config)))
+        changes = [
+            f"config.{name}: {before.get(name)!r} → {now.get(name)!r}"
+            for name in sorted(before | now)
+            if before.get(name) != now.get(name)
+        ]
+        stored = self.read_json("config.json")["fingerprints"]
+        changes += [f"the contents of the {name}" for name, value in fingerprints.items() if stored[name] != value]
+        if changes:
+            raise UserError(
+                f"{self.path} holds a run with other settings:\n  " + "\n  ".join(changes) + "\n"
+                f"Undo that, or give another --workdir. A resume may change only: {', '.join(sorted(FREE_ON_RESUME))}."
+            )
+
+    def record(self, config: ConfigDict, fingerprints: Mapping[str, str], hardware: str) -> None:
+        versions = {name: importlib.metadata.version(name) for name in PACKAGES}
+        self.write_json(
+            "config.json",
+            {
+                "config": config.to_dict(),
+                "fingerprints": fingerprints,
+                "versions": {"pcsd-jax": __version__, "python": platform.python_version(), **versions},
+                "commit": _commit(),
+                "hardware": hardware,
+            },
+        )
+
+
+def _commit() -> str | None:
+    """Of the checkout, or of the git URL that the package was installed from."""
+    root = Path(__file__).resolve().parents[2]
+    with contextlib.suppress(OSError, subprocess.CalledProcessError, importlib.metadata.PackageNotFoundError):
+        if (root / ".git").exists():
+            describe = [
+                "git",
+                "--no-optional-locks",
+                "describe",
+                "--always",
+                "--dirty",
+                "--abbrev=40",
+                "--exclude=*",
+            ]
+            return subprocess.run(describe, cwd=root, check=True, capture_output=True, text=True).stdout.strip()
+        origin = importlib.metadata.distribution("pcsd-jax").read_text("direct_url.json") or "{}"
+        return json.loads(origin).get("vcs_info", {}).get("commit_id")
+    return None

@@ -1,0 +1,1 @@
+"""From flags to a checked config, and the inputs that it names."""

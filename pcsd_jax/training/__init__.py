@@ -1,0 +1,1 @@
+"""Episodes → padded batch → frozen scores → step → state and metrics."""
