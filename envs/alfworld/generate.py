@@ -13,6 +13,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pcsd_jax.envs.alfworld.games import GAME_FILE
+from pcsd_jax.envs.alfworld.splits import GAMES_FOLDER, TRAJECTORY_FILE
 from pcsd_jax.errors import UserError
 
 FORMAT_VERSION = 1  # raised whenever the same settings would give other games
@@ -128,19 +130,19 @@ def generate_games(
     settings = json.dumps(
         {"version": FORMAT_VERSION, "seed": seed, **counts, **dataclasses.asdict(household)}
     )
-    root = Path(folder) / "json_2.1.1"
+    root = Path(folder).expanduser() / GAMES_FOLDER
+    record = root / "generated.json"
     try:
-        if not root.exists():
+        if not any(root.glob("*")):
             root.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".generating-", dir=root.parent) as scratch:
                 draft = Path(scratch) / root.name
                 _write_splits(draft, seed, counts, household)
-                (draft / "generated.json").write_bytes(settings.encode())
+                (draft / record.name).write_bytes(settings.encode())
                 draft.rename(root)
     except OSError as error:
-        if not root.is_dir():  # otherwise another process finished first
+        if not record.is_file():  # otherwise another process finished first
             raise UserError(f"Cannot write games to {root}: {error}. Choose another folder.") from error
-    record = root / "generated.json"
     if not record.is_file() or record.read_bytes() != settings.encode():
         raise UserError(
             f"{root} holds games other than those asked for. Choose another folder, or remove it."
@@ -192,8 +194,8 @@ def _write_splits(root: Path, seed: int, counts: Mapping[str, int], household: H
                 "solvable": True,
                 "walkthrough": scene.walkthrough(),
             }
-            _write_json(trial / "game.tw-pddl", game)
-            _write_json(trial / "traj_data.json", {"task_id": f"{split}_{trial.name}", "task_type": type_})
+            _write_json(trial / GAME_FILE, game)
+            _write_json(trial / TRAJECTORY_FILE, {"task_id": f"{split}_{trial.name}", "task_type": type_})
 
 
 def _tasks(furniture: Sequence[str], type_: str) -> list[tuple[str, str]]:

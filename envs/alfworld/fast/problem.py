@@ -10,6 +10,7 @@ from pcsd_jax.envs.alfworld.fast.pddl import Expression, Refused, parse, quote, 
 Fact: TypeAlias = tuple[str, ...]  # a predicate, then its arguments
 
 MAX_CHARACTERS = 2_000_000
+MAX_IDS = 2_000  # the largest real game has 363
 
 _OF_AN_OBJECT = (
     *("pickupable", "moveable", "cleanable", "heatable", "coolable", "sliceable", "toggleable"),
@@ -60,6 +61,8 @@ def read_problem(text: str) -> Problem:
             facts = frozenset(words(fact) for fact in init if not _is_cost(fact))
         case _:
             raise Refused("its problem is not a name, :domain, :objects, :init and :goal, in that order")
+    if len(kinds) > MAX_IDS:
+        raise Refused(f"its problem declares over {MAX_IDS:,} ids")
     for fact in facts:
         if tuple(map(kinds.get, fact[1:])) != SIGNATURES.get(fact[0]):
             raise Refused(f"the fact {quote(fact)} has an unknown predicate or the wrong arguments")
