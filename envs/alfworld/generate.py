@@ -68,19 +68,12 @@ _TASK_TYPES = {
         "(holds agent1 ?o) (exists (?lamp - object ?l - location) (and (objectType ?lamp {target}Type)"
         " (isToggled ?lamp) (inReceptacle ?lamp ?r) (receptacleAtLocation ?r ?l) (atLocation agent1 ?l)))",
     ),
-    "pick_clean_then_place_in_recep": _TaskType(
-        "put a clean {object} in {target}", f"{_PLACED} (isClean ?o)", "clean"
-    ),
-    "pick_heat_then_place_in_recep": _TaskType(
-        "put a hot {object} in {target}", f"{_PLACED} (isHot ?o)", "heat"
-    ),
-    "pick_cool_then_place_in_recep": _TaskType(
-        "put a cool {object} in {target}", f"{_PLACED} (isCool ?o)", "cool"
-    ),
+    "pick_clean_then_place_in_recep": _TaskType("put a clean {object} in {target}", f"{_PLACED} (isClean ?o)", "clean"),
+    "pick_heat_then_place_in_recep": _TaskType("put a hot {object} in {target}", f"{_PLACED} (isHot ?o)", "heat"),
+    "pick_cool_then_place_in_recep": _TaskType("put a cool {object} in {target}", f"{_PLACED} (isCool ?o)", "cool"),
     "pick_two_obj_and_place": _TaskType(
         "put two {object} in {target}",
-        _PLACED
-        + " (exists (?p - object) (and (objectType ?p {object}Type) (not (= ?o ?p)) (inReceptacle ?p ?r)))",
+        _PLACED + " (exists (?p - object) (and (objectType ?p {object}Type) (not (= ?o ?p)) (inReceptacle ?p ?r)))",
         count=2,
     ),
 }
@@ -98,17 +91,13 @@ class Household:
         for name, low, high in (("receptacles", 6, 100), ("objects", 2, 200)):
             value = getattr(self, name)
             if not isinstance(value, int) or not low <= value <= high:
-                raise UserError(
-                    f"A household's {name} is {value!r}. Give a whole number from {low} to {high}."
-                )
+                raise UserError(f"A household's {name} is {value!r}. Give a whole number from {low} to {high}.")
         for name in ("closed_share", "stray_share"):
             value = getattr(self, name)
             if not isinstance(value, int | float) or not 0 <= value <= 1:
                 raise UserError(f"A household's {name} is {value!r}. Give a number from 0 to 1.")
         if not self.task_types or not set(self.task_types) <= set(_TASK_TYPES):
-            raise UserError(
-                f"A household's task_types are {self.task_types!r}. Give some of {', '.join(_TASK_TYPES)}."
-            )
+            raise UserError(f"A household's task_types are {self.task_types!r}. Give some of {', '.join(_TASK_TYPES)}.")
 
 
 def generate_games(
@@ -127,9 +116,7 @@ def generate_games(
     if counts.get("valid_seen") and not counts.get("train"):
         raise UserError("valid_seen uses the rooms of the training games. Ask for at least one of those.")
     counts = {split: counts.get(split, 0) for split in SPLITS}
-    settings = json.dumps(
-        {"version": FORMAT_VERSION, "seed": seed, **counts, **dataclasses.asdict(household)}
-    )
+    settings = json.dumps({"version": FORMAT_VERSION, "seed": seed, **counts, **dataclasses.asdict(household)})
     root = Path(folder).expanduser() / GAMES_FOLDER
     record = root / "generated.json"
     try:
@@ -144,9 +131,7 @@ def generate_games(
         if not record.is_file():  # otherwise another process finished first
             raise UserError(f"Cannot write games to {root}: {error}. Choose another folder.") from error
     if not record.is_file() or record.read_bytes() != settings.encode():
-        raise UserError(
-            f"{root} holds games other than those asked for. Choose another folder, or remove it."
-        )
+        raise UserError(f"{root} holds games other than those asked for. Choose another folder, or remove it.")
 
 
 class _Dice:
@@ -204,9 +189,7 @@ def _tasks(furniture: Sequence[str], type_: str) -> list[tuple[str, str]]:
         return [(wanted, LAMP) for wanted in _ALL_OBJECTS]
     verb = _TASK_TYPES[type_].verb
     objects = _ABILITIES[f"{verb}able"] if verb else _ALL_OBJECTS
-    return [
-        (it, target) for it in objects for target in dict.fromkeys(furniture) if _GROUP[it] != _GROUP[target]
-    ]
+    return [(it, target) for it in objects for target in dict.fromkeys(furniture) if _GROUP[it] != _GROUP[target]]
 
 
 @dataclasses.dataclass(frozen=True)

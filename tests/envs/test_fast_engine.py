@@ -165,9 +165,7 @@ def test_games_share_nothing_and_reset_fully(games):
 
 
 def test_plays_without_textworld(games):
-    script = (
-        "import sys; from pcsd_jax.envs.alfworld import open_game; open_game(sys.argv[1], 'fast').reset()"
-    )
+    script = "import sys; from pcsd_jax.envs.alfworld import open_game; open_game(sys.argv[1], 'fast').reset()"
     script += "; assert not {'textworld', 'alfworld', 'fast_downward', 'jax'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script, games[0]], check=True)
 
@@ -241,9 +239,7 @@ def test_a_mangled_file_is_refused_or_plays(games, tmp_path):
     rng, original, path, refused = random.Random(0), games[0].read_bytes(), tmp_path / "game.tw-pddl", 0
     for _ in range(150):
         at = rng.randrange(len(original))
-        path.write_bytes(
-            original[:at] + rng.randbytes(rng.randrange(3)) + original[at + rng.choice([1, 9, 10**6]) :]
-        )
+        path.write_bytes(original[:at] + rng.randbytes(rng.randrange(3)) + original[at + rng.choice([1, 9, 10**6]) :])
         try:
             explore(path, rng, 5)
         except UserError:

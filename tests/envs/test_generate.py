@@ -88,9 +88,7 @@ def test_objects_usually_lie_on_their_own_furniture(folder):
 
 def digest(folder):
     """Of everything but the alfworld package's own text."""
-    games = [
-        (path.relative_to(folder).as_posix(), json.loads(path.read_text())) for path in game_files(folder)
-    ]
+    games = [(path.relative_to(folder).as_posix(), json.loads(path.read_text())) for path in game_files(folder)]
     parts = [(name, game["pddl_problem"], game["walkthrough"]) for name, game in games]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:12]
 

@@ -23,9 +23,7 @@ def test_replays_the_official_transcripts(expected_dir, real_data):
         game = FastGame(real_data / FOLDERS[episode["grammar"]] / episode["game"])
         for step in episode["steps"]:
             state = game.reset() if step["action"] is None else game.step(step["action"])
-            assert state == GameState(step["observation"], tuple(step["admissible"]), step["won"]), episode[
-                "game"
-            ]
+            assert state == GameState(step["observation"], tuple(step["admissible"]), step["won"]), episode["game"]
 
 
 @pytest.mark.parametrize(("dialect", "count"), [("current", 3827), ("old", 134)])

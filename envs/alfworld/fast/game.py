@@ -177,14 +177,10 @@ class FastGame:
             return self._survey([])  # only the introduction lists the room
         # "Next to it" is whatever was taken from a receptacle here and lies here now, once for each.
         moved = [thing for thing in self._lying_here() for at in facing if ("left", thing, at) in self._facts]
-        return (
-            f"You are facing the {self._list(facing, article='')}. Next to it, you see {self._list(moved)}."
-        )
+        return f"You are facing the {self._list(facing, article='')}. Next to it, you see {self._list(moved)}."
 
     def _survey(self, receptacles: Iterable[str]) -> str:
-        return (
-            f"You are in the middle of a room. Looking quickly around you, you see {self._list(receptacles)}."
-        )
+        return f"You are in the middle of a room. Looking quickly around you, you see {self._list(receptacles)}."
 
     def _describe(self, receptacle: str) -> str:
         name = self._names[receptacle]
@@ -200,9 +196,7 @@ class FastGame:
         if ("isreceptacleobject", thing) in facts:
             inner = [it for it in self._objects if it != thing and ("inreceptacleobject", it, thing) in facts]
             return f"This is a normal {name}. In it, you see {self._list(inner)}."
-        clean, hot, cool, sliced = (
-            (f"is{state}", thing) in facts for state in ("clean", "hot", "cool", "sliced")
-        )
+        clean, hot, cool, sliced = ((f"is{state}", thing) in facts for state in ("clean", "hot", "cool", "sliced"))
         states = ["hot"] if hot else ["cool" if clean or sliced else "cold"] if cool else []
         states += ["clean"] if clean else []
         if states:
@@ -222,9 +216,7 @@ class FastGame:
         return [thing for thing in self._objects if ("inreceptacle", thing, receptacle) in self._facts]
 
     def _lying_here(self) -> list[str]:
-        return [
-            thing for thing in self._objects if ("objectatlocation", thing, self._location) in self._facts
-        ]
+        return [thing for thing in self._objects if ("objectatlocation", thing, self._location) in self._facts]
 
     def _facing(self) -> list[str]:
         return [receptacle for receptacle, at in self._location_of.items() if at == self._location]

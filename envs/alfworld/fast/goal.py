@@ -89,9 +89,7 @@ class _Query:
         """The conditions that have no variables but these."""
         return [(fact, holds) for fact, holds in conditions if self.variables.keys() & fact <= bound]
 
-    def _allowed(
-        self, choices: list[dict[str, str]], conditions: list[tuple[Fact, bool]]
-    ) -> list[dict[str, str]]:
+    def _allowed(self, choices: list[dict[str, str]], conditions: list[tuple[Fact, bool]]) -> list[dict[str, str]]:
         for pattern, holds in conditions:
             choices = [choice for choice in choices if self._is_true(_fill(pattern, choice)) == holds]
         return choices
