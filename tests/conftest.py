@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).resolve().parents[1] / ".pytest_cache/compiled"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -26,3 +29,10 @@ def real_data():
     folder = Path(os.environ.get("PCSD_TEST_DATA", Path(tempfile.gettempdir()) / "pcsd-test-data"))
     subprocess.run([SHARED / "data" / "unpack", folder], check=True)
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tiny import write_model
+
+    return write_model(tmp_path_factory.mktemp("model"))

@@ -67,7 +67,7 @@ def decode(
         filled = jnp.max(jnp.where(busy, slots.position, 0)) + 1
         decoder = Decoder(model.spec, model.compute, functools.partial(_attend_cache, slots.position, filled))
         hidden, head, cache = decoder.apply({"params": params}, slots.token, slots.position, cache)  # type: ignore[misc]
-        logits = model.logits(hidden, head, jnp.where(temperature > 0, temperature, 1))
+        logits = model.logits(hidden, head, jnp.where(temperature > 0, temperature, 1)[:, None])
         token, logp = jax.vmap(_draw)(logits, slots.key, slots.position, temperature)
         ended = jnp.isin(token, jnp.array(end_ids, jnp.int32))
         slots = Slots(token, slots.position + busy, jnp.where(busy & ~ended, slots.budget - 1, 0), slots.key)

@@ -1,0 +1,41 @@
+"""Writes weights as a Hugging Face folder."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from flax.traverse_util import flatten_dict
+
+from pcsd_jax.model.spec import ModelSpec
+from pcsd_jax.model.weights import tensor_names
+
+
+def hf_config(spec: ModelSpec) -> dict[str, Any]:
+    return {
+        "architectures": [f"{spec.family.capitalize()}ForCausalLM"],
+        "model_type": spec.family,
+        "num_hidden_layers": spec.layers,
+        "hidden_size": spec.width,
+        "intermediate_size": spec.mlp_width,
+        "num_attention_heads": spec.heads,
+        "num_key_value_heads": spec.kv_heads,
+        "head_dim": spec.head_size,
+        "vocab_size": spec.vocab,
+        "tie_word_embeddings": spec.tied,
+        "rope_theta": spec.rope_base,
+        "rms_norm_eps": spec.norm_eps,
+    }
+
+
+def save_model(folder: Path, config: Mapping[str, Any], params: dict) -> None:
+    """Writes config.json, and stacked `params` as model.safetensors."""
+    spec, tensors = ModelSpec.from_hf(config), {}
+    for path, value in flatten_dict(params).items():
+        parts = np.asarray(value) if path[0] == "layers" else [np.asarray(value)]
+        tensors |= dict(zip(tensor_names(path, spec), map(np.ascontiguousarray, parts), strict=True))
+    folder.mkdir(parents=True, exist_ok=True)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config, indent=1) + "\n")

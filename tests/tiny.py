@@ -1,0 +1,65 @@
+"""A tiny random model and a tiny environment, for tests of the machinery."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import tokenizers
+
+from pcsd_jax.model.saving import hf_config, save_model
+from pcsd_jax.model.spec import ModelSpec
+from pcsd_jax.model.weights import param_shapes
+from pcsd_jax.settings.loading import load_config
+
+ROOT = Path(__file__).resolve().parents[1]
+CONTROLS = ["<|end|>", "<|user|>", "<|assistant|>"]
+WORDS = ["<unk>", "<think>", "</think>", "<action>", "</action>", "left", "right", "wait", "secret", "hint", "task"]
+
+
+def tiny_spec(family="qwen3", tied=True):
+    return ModelSpec(family, 2, 32, 48, 4, 2, 8 if family != "qwen3" else 16, vocab=20, tied=tied, rope_base=1e4)
+
+
+def noisy_params(spec, seed=0):
+    """Biases and norms are random too, so that leaving one out shows."""
+    rng = np.random.default_rng(seed)
+
+    def draw(path, leaf):
+        return ("norm" in jax.tree_util.keystr(path)) + 0.15 * rng.standard_normal(leaf.shape, np.float32)
+
+    return jax.tree.map_with_path(draw, param_shapes(spec))
+
+
+def write_model(folder, spec=None, seed=0):
+    """A Hugging Face folder with a word-level tokenizer, which is smaller than the embedding."""
+    spec = spec or tiny_spec()
+    save_model(folder, hf_config(spec) | {"eos_token_id": 0}, noisy_params(spec, seed))
+    vocabulary = {word: index for index, word in enumerate(CONTROLS + WORDS)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(CONTROLS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": "<|end|>",
+        "chat_template": "<|user|>{{ messages[0].content }}<|end|>{% if add_generation_prompt %}<|assistant|>{% endif %}",
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def tiny_config(model_folder, **overrides):
+    """tests/corridor's config. In `overrides`, two underscores stand for a dot."""
+    fields = {name.replace("__", "."): value for name, value in overrides.items()}
+    return load_config(str(ROOT / "tests/corridor/config.py"), {"model.path": str(model_folder)} | fields)
+
+
+def launch(command, *flags, **options):
+    """Runs a launch script as a user would, on one device."""
+    arguments = [sys.executable, ROOT / "launch" / f"{command}.py", *map(str, flags)]
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+    return subprocess.run(arguments, **{"capture_output": True, "text": True, "env": env, "timeout": 300} | options)
