@@ -1,0 +1,98 @@
+"""What the benchmarks of the model share. Tunix's environment imports this too, so it needs no pcsd_jax."""
+
+import collections
+import concurrent.futures
+import contextlib
+import math
+import multiprocessing
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Clock:
+    """Seconds by phase. An inner phase's time is not its outer phase's.
+
+    `wait` returns once the device is idle. It is called at every change of phase, so that work which was
+    started in one phase is never charged to another.
+    """
+
+    def __init__(self, wait: Callable[[], Any]) -> None:
+        self.seconds: dict[str, float] = collections.defaultdict(float)
+        self._wait, self._since = wait, 0.0
+        self._open: list[str] = []
+
+    def enter(self, name: str) -> None:
+        if self._open[-1:] != [name]:
+            self._charge()
+        self._open.append(name)
+
+    def leave(self) -> None:
+        if self._open[-2:-1] != self._open[-1:]:
+            self._charge()
+        self._open.pop()
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        self.enter(name)
+        yield
+        self.leave()
+
+    def _charge(self) -> None:
+        self._wait()
+        now = time.perf_counter()
+        if self._open:
+            self.seconds[self._open[-1]] += now - self._since
+        self._since = now
+
+
+def jax_clock() -> Clock:
+    """A clock on which JAX's tracing, lowering and compiling are the phase "compile", so no warm-up is needed."""
+    import jax
+
+    clock = Clock(lambda: jax.block_until_ready(jax.live_arrays()))
+
+    def listener(action: Callable[[], None]) -> Callable[..., None]:
+        return lambda event, *_, **__: action() if event.startswith("/jax/core/compile/") else None
+
+    # Each such event reports a scalar as it begins, and a duration as it ends.
+    jax.monitoring.register_scalar_listener(listener(lambda: clock.enter("compile")))
+    jax.monitoring.register_event_duration_secs_listener(listener(clock.leave))
+    return clock
+
+
+def in_new_process(function: Callable[..., T], *args: Any) -> T:
+    """So that no contender inherits another's heap, threads or hold on an accelerator."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def peak_host_bytes() -> int:
+    """The largest resident size of this process so far."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def matmul_rate(multiplier: Callable[[int], Callable[[], Any]], on_cpu: bool) -> float:
+    """The best FLOP/s seen. `multiplier(n)` gives a function that multiplies two n × n matrices, and waits."""
+    rates = []
+    for size in (1024, 2048) if on_cpu else (4096, 8192):
+        multiply = multiplier(size)
+        for _ in range(8):
+            start = time.perf_counter()
+            multiply()
+            rates.append(2 * size**3 / (time.perf_counter() - start))
+    return max(rates)
+
+
+def response_lengths(count: int, mean: float, most: int) -> np.ndarray:
+    """Log-normal, and the same in every run. A mean of 130 has a standard deviation of 40."""
+    variance = math.log(1 + (40 / 130) ** 2)
+    drawn = np.random.RandomState(0).lognormal(math.log(mean) - variance / 2, math.sqrt(variance), count)
+    return drawn.round().clip(1, most).astype(int)

@@ -1,0 +1,44 @@
+"""The update benchmark runs, and its two sides do the same work."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from tiny import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_baseline_finds_our_loss_and_gradient_norm(tiny_model, real_data):
+    pytest.importorskip("torch")
+    # Two large steps and large coefficients, so that AdamW, the ratio, the KL term and the teacher all count.
+    fields = {
+        "model.path": tiny_model,
+        "rollout.max_response_tokens": 32,
+        "train.length_step": 512,
+        "train.minibatch_rows": 5,
+        "train.learning_rate": 0.01,
+        "loss.kl_coef": 1,
+        "loss.entropy_coef": 0.1,
+        "pcsd.coef": 1,
+    }
+    flags = ["--turns", "2", "3", "--mean_tokens=12", *(f"--config.{name}={x}" for name, x in fields.items())]
+    done = subprocess.run(
+        [sys.executable, ROOT / "benchmarks/update.py", *flags],
+        env=os.environ | {"ALFWORLD_DATA": str(real_data / "alfworld")},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout.splitlines()[-1])
+    ours, baseline = result["ours"], result["baseline"]
+    assert result["turns"] == 10
+    assert result["distinct_prompts"] > 2 * 3  # what is left if a group's episodes never diverge
+    assert ours["grad_norm"] > 0.01
+    assert baseline["loss"] == pytest.approx(ours["loss"], rel=1e-4)
+    assert baseline["grad_norm"] == pytest.approx(ours["grad_norm"], rel=1e-4)
+    assert result["compile_seconds"] > 0
+    assert result["speedup"] == baseline["seconds"]["total"] / ours["seconds"]["total"]
