@@ -1,0 +1,135 @@
+"""How fast are responses of uneven lengths sampled: by ours, by transformers' `generate`, and by Tunix?
+
+    python benchmarks/sampling.py [--tunix_python=VENV/bin/python] [--requests=16] [--config.a.b=VALUE ...]
+
+All three run SmolLM2-135M in float32, with 8 rows in flight and distinct prompts of one length. The other two take
+the requests in order, 8 at a time, and each batch ends with its longest response. Prefill counts; compiling does
+not. Tunix needs an environment of its own: python3.12 -m venv VENV && VENV/bin/pip install google-tunix
+"""
+
+import argparse
+import dataclasses
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from measuring import SMALL_MODEL, in_new_process, jax_clock, response_lengths
+
+from pcsd_jax.errors import UserError
+from pcsd_jax.model.folder import find_folder, read_spec
+from pcsd_jax.settings.loading import load_config, parse_overrides, restore_config
+
+Batches = list[tuple[list[list[int]], int]]  # each batch's prompts, and its longest response
+
+
+def run_ours(fields: dict, prompts: np.ndarray, lengths: np.ndarray) -> tuple[dict[str, float], str]:
+    """Seconds by phase, and the platform. Making the sampler's copy of the weights counts as sampling."""
+    import jax
+
+    from pcsd_jax.experiment import Experiment
+    from pcsd_jax.hardware.start import start_jax
+    from pcsd_jax.rollout.sampler import Request, Sampler
+
+    start_jax()
+    experiment = Experiment(restore_config(fields), jax.devices()[:1])
+    shape = experiment.sampler_shape(prompts.shape[1])
+    sampler = Sampler(experiment.model, (), shape, experiment.layout, experiment.local)
+    variables, clock, written = experiment.load_frozen(), jax_clock(), {}
+    with clock.phase("sampling"), sampler.open(variables, temperature=1.0) as stream:
+        for tag, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
+            stream.submit(Request(tag, prompt, (tag,), int(length)))
+        while len(written) < len(prompts):
+            stream.launch()
+            written |= {response.tag: len(response.ids) for response in stream.collect()}
+    if written != dict(enumerate(lengths)):
+        raise RuntimeError(f"ours wrote {written} tokens instead of {lengths}")
+    return dict(clock.seconds), experiment.layout.platform
+
+
+def run_transformers(folder: Path, batches: Batches, platform: str) -> dict[str, float]:
+    import torch
+    from torch_model import generate, load, start_torch
+
+    device, clock = start_torch(platform)
+    model = load(folder, torch.float32, device)
+    generate(model, [prompt[:16] for prompt in batches[0][0]], 3)  # a warm-up
+    with clock.phase("sampling"):
+        for prompts, tokens in batches:
+            generate(model, prompts, tokens)
+    return dict(clock.seconds)
+
+
+def run_tunix(python: str, folder: Path, batches: Batches, platform: str) -> dict[str, float]:
+    here = Path(__file__).resolve().parent
+    job = {"folder": str(folder), "batches": batches, "platform": platform}
+    done = subprocess.run(
+        [python, here / "sampling_tunix.py"],
+        input=json.dumps(job | {"spec": dataclasses.asdict(read_spec(str(folder)))}),
+        env=os.environ | {"PYTHONPATH": str(here.parent)},  # for our allocator setting
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    if done.returncode:
+        raise UserError(f"Tunix failed, as shown above. Check that {python} has google-tunix.")
+    *notes, seconds = done.stdout.splitlines()
+    print(*notes, sep="\n")
+    return json.loads(seconds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--tunix_python", help="the Python of an environment with google-tunix")
+    parser.add_argument("--ours_only", action="store_true")
+    parser.add_argument("--requests", type=int, default=16)
+    parser.add_argument("--rows", type=int, default=8, help="in flight")
+    parser.add_argument("--prompt_tokens", type=int, default=500)
+    parser.add_argument("--mean_tokens", type=int, default=130, help="of a response")
+    flags, rest = parser.parse_known_args()
+    if min(flags.requests, flags.rows, flags.prompt_tokens, flags.mean_tokens) < 1:
+        parser.error("the numbers must be positive")
+    if flags.tunix_python and not shutil.which(flags.tunix_python):
+        parser.error(f"--tunix_python={flags.tunix_python} is not a program")
+    if not flags.ours_only and not importlib.util.find_spec("torch"):
+        raise UserError("transformers needs PyTorch. Run `make install-dev`, or pass --ours_only.")
+    fixed = {"model.dtype": "float32", "rollout.slots": flags.rows, "rollout.tasks": flags.requests}
+    config = load_config("alfworld", {"model.path": SMALL_MODEL} | parse_overrides(rest) | fixed)
+    folder, vocabulary = find_folder(config.model.path), read_spec(config.model.path).vocab
+    prompts = np.random.RandomState(0).randint(1, vocabulary, (flags.requests, flags.prompt_tokens), np.int32)
+    lengths = response_lengths(flags.requests, flags.mean_tokens, config.rollout.max_response_tokens)
+    config.rollout.max_response_tokens = int(lengths.max())
+    chunks = [slice(start, start + flags.rows) for start in range(0, flags.requests, flags.rows)]
+    batches = [(prompts[chunk].tolist(), int(lengths[chunk].max())) for chunk in chunks]
+    print(f"{flags.requests} prompts of {flags.prompt_tokens} tokens. Response lengths: {lengths.tolist()}")
+    rates = {}
+
+    def note(name: str, seconds: dict[str, float]) -> None:
+        rates[name] = lengths.sum() / seconds["sampling"]
+        compiling = f" (and {seconds['compile']:.1f} s compiling)" if "compile" in seconds else ""
+        print(f"{name:13}{rates[name]:7.1f} useful tokens/s in {seconds['sampling']:.1f} s{compiling}", flush=True)
+
+    seconds, platform = in_new_process(run_ours, config.to_dict(), prompts, lengths)
+    note("ours", seconds)
+    if platform == "tpu":
+        print("transformers was left out: PyTorch has no device on a TPU.")
+    elif not flags.ours_only:
+        note("transformers", in_new_process(run_transformers, folder, batches, platform))
+    if flags.tunix_python and not flags.ours_only:
+        note("tunix", run_tunix(flags.tunix_python, folder, batches, platform))
+    else:
+        print("Tunix was left out: it runs only with --tunix_python, and not with --ours_only.")
+    ratios = {f"speedup_over_{name}": rates["ours"] / rate for name, rate in rates.items() if name != "ours"}
+    print(json.dumps({"platform": platform, "useful_tokens": int(lengths.sum()), "tokens_per_second": rates} | ratios))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except UserError as error:
+        sys.exit(f"error: {error}")
