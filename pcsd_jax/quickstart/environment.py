@@ -1,0 +1,71 @@
+"""Generated households, shown so that one short prompt holds all that the agent needs."""
+
+import dataclasses
+import os
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from pcsd_jax.envs.alfworld.environment import AlfWorld
+from pcsd_jax.envs.alfworld.generate import FORMAT_VERSION, Household, generate_games
+from pcsd_jax.envs.protocol import Game, Observation, Task
+
+SEED = 0
+SPLIT_SIZES = {"train": 1200, "valid_seen": 128, "valid_unseen": 128}
+HOUSEHOLD = Household(receptacles=6, objects=3)
+ADJECTIVES = {"clean": "clean", "heat": "hot", "cool": "cool"}  # what each treatment makes an object
+USEFUL_VERBS = ("go to", "take", "move", "use", *ADJECTIVES)
+
+
+class Quickstart(AlfWorld):
+    template = Path(__file__).with_name("prompt.txt")
+    skills_dir = Path(__file__).with_name("skills")
+    split_sizes = SPLIT_SIZES
+
+    def __init__(self, data_dir: str = "", engine: str = "fast") -> None:
+        super().__init__(data_dir, engine)
+
+    def default_folder(self) -> Path:
+        """Named for the settings, so that another version's games are never in the way."""
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        settings = repr((FORMAT_VERSION, SEED, SPLIT_SIZES, HOUSEHOLD))
+        return caches / "pcsd-jax" / f"quickstart-games-{zlib.crc32(settings.encode()):08x}"
+
+    def tasks(self, split: str) -> Sequence[Task]:
+        generate_games(self.folder, SEED, SPLIT_SIZES, HOUSEHOLD)  # keeps games that are there already
+        return super().tasks(split)
+
+    def open(self, task: Task) -> Game:
+        return _CompactGame(super().open(task))
+
+
+class _CompactGame:
+    """Says what the agent carries, which spares the prompt a history, and lists only commands of use."""
+
+    def __init__(self, game: Game) -> None:
+        self._game = game
+
+    def reset(self) -> Observation:
+        self._held = ""
+        self._treated: dict[str, str] = {}  # an object → its latest adjective, and a space
+        return self._compact(self._game.reset())
+
+    def step(self, action: str) -> Observation:
+        seen = self._game.step(action)
+        if seen.accepted:
+            verb, *words = action.split()
+            if verb == "take":
+                self._held = " ".join(words[:2])
+            elif verb == "move":
+                self._held = ""
+            elif verb in ADJECTIVES:
+                self._treated[self._held] = f"{ADJECTIVES[verb]} "
+        return self._compact(seen)
+
+    def close(self) -> None:
+        self._game.close()
+
+    def _compact(self, seen: Observation) -> Observation:
+        carried = f" You carry a {self._treated.get(self._held, '')}{self._held}." if self._held else ""
+        useful = tuple(command for command in seen.admissible if command.startswith(USEFUL_VERBS))
+        return dataclasses.replace(seen, text=seen.text + carried, admissible=useful)
