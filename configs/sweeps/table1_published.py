@@ -1,0 +1,19 @@
+"""The paper's Table 1 as published: `turn` advantages, and a live teacher for every method but PCSD.
+
+That is how SDAR's code, the source of the baselines, runs them. So more than the weighting differs here.
+
+python launch/sweep.py --sweep=table1_published                       both benchmarks with both models
+python launch/sweep.py --sweep=table1_published --config=webshop      one of the four
+"""
+
+import dataclasses
+
+from pcsd_jax.configs.sweeps import table1_controlled
+
+sweep = dataclasses.replace(
+    table1_controlled.sweep,
+    settings={
+        name: {"method": name, "advantage": "turn", "teacher": "frozen" if name == "pcsd" else "live"}
+        for name in table1_controlled.METHODS
+    },
+)

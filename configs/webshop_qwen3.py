@@ -1,0 +1,15 @@
+"""The paper's WebShop experiment with its second model, Qwen3-1.7B.
+
+python launch/train.py --config=configs/webshop_qwen3.py
+"""
+
+from ml_collections import ConfigDict
+
+from pcsd_jax.configs import webshop
+
+
+def get_config() -> ConfigDict:
+    config = webshop.get_config()
+    config.model.path = "Qwen/Qwen3-1.7B"
+    config.rollout.slots = 8  # half of alfworld_qwen3's, since prompts may be twice as long
+    return config

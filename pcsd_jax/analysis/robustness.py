@@ -1,0 +1,216 @@
+"""The paper's two robustness analyses, on saved episodes: spikes in the gaps, and a worse teacher."""
+
+import functools
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+from scipy import stats
+
+from pcsd_jax.analysis import figures
+from pcsd_jax.analysis.intervals import Estimate, mean_interval
+from pcsd_jax.analysis.tables import Table, cell
+from pcsd_jax.analysis.viewer import padded, updates_to_read
+from pcsd_jax.errors import UserError
+from pcsd_jax.experiment import Experiment
+from pcsd_jax.objective.methods import persistent_gate, token_gate
+from pcsd_jax.rollout.episodes import Episode, groups_of
+from pcsd_jax.runs.episode_log import as_episode, read_records
+from pcsd_jax.runs.workdir import Workdir
+from pcsd_jax.settings.checks import fixed_fields
+from pcsd_jax.settings.loading import override
+from pcsd_jax.training.scoring import Scorer
+
+SPIKE, SHARES, DRAWS = 3.0, (0.01, 0.05, 0.1), 100
+WEIGHTINGS = {"PCSD": persistent_gate, "SDAR": token_gate}
+NO_SKILLS, OTHER_SKILLS = "skills removed", "another type's skills"
+
+Groups = list[list[Episode]]
+Weigh = Callable[[np.ndarray, np.ndarray], dict[str, np.ndarray]]
+Changes = dict[str, dict[str, tuple[np.ndarray, np.ndarray]]]  # teacher → weighting → each turn's (ΔQ, ΔW)
+
+
+def write_analyses(
+    runs: Sequence[Workdir], out: Workdir, update: int | None = None, overrides: Mapping[str, Any] | None = None
+) -> str:
+    """Writes robustness.md and .json and two figures, for seeds of one setting. Returns the Markdown."""
+    config = override(_shared_config(runs), overrides or {})
+    saved = [_read_groups(run, update) for run in runs]
+    gaps = [padded([turn.gap for *_, turn in _scored_turns(groups)]) for groups in saved]
+    weigh = weigher(config)
+    sizes = {
+        "runs": [str(run.path) for run in runs],
+        "updates": sorted({number for run in runs for number in updates_to_read(run, update)}),
+        "turns": sum(len(mask) for _, mask in gaps),
+        "tokens": sum(int(mask.sum()) for _, mask in gaps),
+    }
+    source = (
+        f"{sizes['turns']} turns ({sizes['tokens']} tokens) saved at updates {', '.join(map(str, sizes['updates']))} "
+        f"of {len(runs)} run{'s' * (len(runs) > 1)} of {config.method}."
+    )
+    interval = f"95% t interval over {'the runs' if len(runs) > 1 else 'the draws'}"
+    spikes = _summarise_spikes([spike_correlations(gap, mask, weigh) for gap, mask in gaps])
+    numbers = {**sizes, "spikes": _as_json(spikes)}
+    pictures = {"spikes": figures.spikes({name: spikes[name] for name in WEIGHTINGS}, f"Mean and {interval}")}
+    text = _spike_table(spikes, f"{source} ± is the {interval}.").markdown() + "\n"
+    if config.teacher == "live":
+        text += "Teacher quality is not analysed: a live teacher's weights were not kept.\n"
+    else:
+        changes = list(map(Rescorer(config, runs, weigh).changes, saved))
+        fits = _summarise_changes(changes)
+        numbers["teacher_quality"] = _as_json(fits)
+        pictures["teacher_quality"] = figures.teacher_quality(jax.tree.map(lambda *x: np.concatenate(x), *changes))
+        text += _teacher_table(fits, source + f" ± is the {interval}." * (len(runs) > 1)).markdown()
+        if OTHER_SKILLS not in fits:
+            text += "\nAll tasks have the same skills, so no other type's could be tried.\n"
+    out.write_json("robustness.json", numbers)
+    for name, picture in pictures.items():
+        out.write(f"{name}.png", picture)
+    out.write("robustness.md", (text + "".join(f"\n![{name}]({name}.png)\n" for name in pictures)).encode())
+    return text
+
+
+def weigher(config: ConfigDict) -> Weigh:
+    """Both weightings, with the run's own parameters."""
+    weigh = jax.jit(lambda gap, mask: {name: gate(gap, mask, config) * mask for name, gate in WEIGHTINGS.items()})
+    return lambda gap, mask: jax.device_get(weigh(gap, mask))
+
+
+def spike_correlations(gap: np.ndarray, mask: np.ndarray, weigh: Weigh) -> dict[str, np.ndarray]:
+    """Spearman's correlation of all tokens' weights before and after spikes, [share, draw] for each weighting."""
+    rng, before, tokens = np.random.default_rng(0), weigh(gap, mask), np.flatnonzero(mask)
+    correlations = {name: np.zeros((len(SHARES), DRAWS)) for name in WEIGHTINGS}
+    for row, draw in np.ndindex(len(SHARES), DRAWS):
+        spiked = gap.copy()
+        spiked.flat[rng.choice(tokens, max(1, round(SHARES[row] * len(tokens))), replace=False)] += SPIKE
+        for name, after in weigh(spiked, mask).items():
+            correlations[name][row, draw] = _spearman(before[name][mask], after[mask])
+    return correlations
+
+
+class Rescorer:
+    """Scores saved turns again with the frozen teacher, given worse skills."""
+
+    def __init__(self, config: ConfigDict, runs: Sequence[Workdir], weigh: Weigh) -> None:
+        self.experiment = experiment = Experiment(config)
+        now = {"skills": experiment.inputs.fingerprints()["skills"], "model": experiment.tensors.fingerprint()}
+        for run in runs:
+            for name, fingerprint in now.items():
+                if run.read_json("config.json")["fingerprints"][name] != fingerprint:
+                    raise UserError(f"The contents of the {name} have changed since {run.path} ran. Restore them.")
+        self.weigh, self.frozen = weigh, experiment.load_frozen()
+        self.scorer = Scorer(experiment.model, experiment.layout, experiment.batcher, self.frozen)
+
+    def changes(self, groups: Groups) -> Changes:
+        """The student's log-probs at each turn's step stay as they were, so a gap moves as the teacher's does."""
+        inputs = self.experiment.inputs
+        gap, mask = padded([turn.gap for *_, turn in _scored_turns(groups)])
+
+        def other_skills(episode: Episode) -> str:
+            others = [text for text in inputs.skill_texts if text != inputs.skills_for(episode.task)]
+            return others[zlib.crc32(episode.task.id.encode()) % len(others)]
+
+        worse: dict[str, Callable[[Episode], str]] = {NO_SKILLS: lambda episode: ""}
+        if len(inputs.skill_texts) > 1:
+            worse[OTHER_SKILLS] = other_skills
+        own, before = self.teacher_logp(groups, lambda episode: inputs.skills_for(episode.task)), self.weigh(gap, mask)
+        changes = {}
+        for teacher, skills in worse.items():
+            shift = (self.teacher_logp(groups, skills) - own)[:, : mask.shape[1]] * mask
+            changes[teacher] = {
+                name: (shift.sum(1) / mask.sum(1), (after - before[name]).sum(1) / mask.sum(1))
+                for name, after in self.weigh(gap + shift, mask).items()
+            }
+        return changes
+
+    def teacher_logp(self, groups: Groups, skills: Callable[[Episode], str]) -> np.ndarray:
+        experiment, rows = self.experiment, _scored_turns(groups)
+        context = experiment.inputs.method.context
+        assert context  # the turns have gaps
+        read = functools.partial(self.scorer.read_prefix, self.frozen, padded_to=experiment.longest_skills)
+        contexts = [context(episode, group, skills(episode)) for group, episode, _ in rows]
+        turns = [turn for *_, turn in rows]
+        return self.scorer.score(self.frozen, turns, contexts, lambda text: read(experiment.chat.prefix(text)))
+
+
+def _shared_config(runs: Sequence[Workdir]) -> ConfigDict:
+    first, *others = (fixed_fields(run.config()) | {"seed": 0} for run in runs)
+    for run, fields in zip(runs[1:], others, strict=True):
+        if differing := [name for name in first | fields if first.get(name) != fields.get(name)]:
+            raise UserError(f"{runs[0].path} and {run.path} differ in {differing[0]}. Give seeds of one setting.")
+    if len({run.config().seed for run in runs}) < len(runs):
+        raise UserError("Two of these runs share their seed, and would count twice. Give only one of them.")
+    return runs[0].config()
+
+
+def _read_groups(run: Workdir, update: int | None) -> Groups:
+    saved = ([as_episode(record) for record in read_records(run, number)] for number in updates_to_read(run, update))
+    groups = [group for episodes in saved for group in groups_of(episodes)]
+    if not _scored_turns(groups):
+        raise UserError(f"{run.path} saved no gaps. Give a run of a method with a teacher, such as pcsd or sdar.")
+    return groups
+
+
+def _scored_turns(groups: Groups) -> list[tuple]:
+    """(group, episode, turn). A turn whose step was skipped has no gap."""
+    return [(group, x, turn) for group in groups for x in group for turn in x.turns if turn.gap is not None]
+
+
+def _spearman(x: np.ndarray, y: np.ndarray) -> float:
+    return float(stats.spearmanr(x, y).statistic) if np.ptp(x) > 0 and np.ptp(y) > 0 else np.nan
+
+
+def _summarise_spikes(runs: Sequence[dict[str, np.ndarray]]) -> dict[str, dict[str, Estimate]]:
+    samples = {name: np.stack([run[name] for run in runs], 1) for name in WEIGHTINGS}  # [share, run, draw]
+    samples["PCSD minus SDAR"] = samples["PCSD"] - samples["SDAR"]
+    return {
+        name: {
+            f"{share:.0%}": mean_interval(x.mean(1) if len(runs) > 1 else x[0])
+            for share, x in zip(SHARES, values, strict=True)
+        }
+        for name, values in samples.items()
+    }
+
+
+def _summarise_changes(runs: Sequence[Changes]) -> dict[str, dict[str, dict[str, Estimate]]]:
+    def fit(quality: np.ndarray, weight: np.ndarray) -> dict[str, float]:
+        slope, intercept = np.polyfit(quality, weight, 1) if np.ptp(quality) > 0 else (np.nan, np.nan)
+        means = {"mean ΔQ": quality.mean(), "mean ΔW": weight.mean()}
+        return means | {"Spearman": _spearman(quality, weight), "slope": slope, "intercept": intercept}
+
+    def over_runs(fits: Sequence[dict[str, float]]) -> dict[str, Estimate]:
+        return {name: mean_interval([fit[name] for fit in fits]) for name in fits[0]}
+
+    return {x: {name: over_runs([fit(*run[x][name]) for run in runs]) for name in WEIGHTINGS} for x in runs[0]}
+
+
+def _spike_table(spikes: dict[str, dict[str, Estimate]], source: str) -> Table:
+    rows = [[name, *(cell(value, 1, ".3f") for value in by_share.values())] for name, by_share in spikes.items()]
+    caption = (
+        f"Spearman correlation of the weights before and after adding {SPIKE} to that share of the gaps; "
+        f"{DRAWS} draws for each run, the same for both weightings. {source}"
+    )
+    return Table("Spikes", caption, ["Weighting", *spikes["PCSD"]], rows)
+
+
+def _teacher_table(fits: dict[str, dict[str, dict[str, Estimate]]], source: str) -> Table:
+    rows = [
+        [f"{name}, {teacher}", *(cell(value, 1, ".3f") for value in fit.values())]
+        for teacher, by_weighting in fits.items()
+        for name, fit in by_weighting.items()
+    ]
+    caption = (
+        "For each turn, ΔQ is the change in the teacher's mean log-prob and ΔW the change in the mean weight. "
+        f"The correlation and the line are those of ΔW against ΔQ. {source}"
+    )
+    return Table("Teacher quality", caption, ["Weighting and teacher", *fits[NO_SKILLS]["PCSD"]], rows)
+
+
+def _as_json(value: Any) -> Any:
+    """What is undefined, such as the correlation of a constant, becomes null."""
+    if isinstance(value, Estimate):
+        return {name: None if x is None or np.isnan(x) else x for name, x in value._asdict().items()}
+    return {name: _as_json(x) for name, x in value.items()}

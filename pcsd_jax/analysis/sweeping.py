@@ -1,0 +1,140 @@
+"""Works through a sweep's runs in one process. Several processes may share the same runs."""
+
+import contextlib
+import gc
+import logging
+from collections.abc import Iterator, Sequence
+
+import filelock
+
+from pcsd_jax.analysis.evaluation import evaluate, save_result
+from pcsd_jax.analysis.report import write_report
+from pcsd_jax.analysis.results import SWEEP_FILE, last_update
+from pcsd_jax.analysis.robustness import write_analyses
+from pcsd_jax.analysis.sweeps import PlannedRun
+from pcsd_jax.errors import UserError
+from pcsd_jax.experiment import Experiment
+from pcsd_jax.hardware import hosts, memory
+from pcsd_jax.objective.advantages import ADVANTAGES
+from pcsd_jax.objective.methods import METHODS, pcsd_config
+from pcsd_jax.runs.workdir import Workdir
+from pcsd_jax.settings.inputs import _choose
+from pcsd_jax.training.loop import train
+
+log = logging.getLogger(__name__)
+
+
+def check(runs: Sequence[PlannedRun], in_full: bool) -> None:
+    """Finds now what would stop a later run. Only `in_full` needs the data, the model and the hardware."""
+    for run in runs:
+        config = run.config
+        try:
+            run.workdir.check_unchanged(config, {})
+            if run.trains and (reached := last_update(run.workdir)) > run.update:
+                raise UserError(f"{run.workdir.path} has reached update {reached}. Raise train.updates to that.")
+            if config.seed == 0:
+                pcsd_config(config)
+                _choose("method", config.method, METHODS)
+                _choose("advantage", config.advantage, ADVANTAGES)
+                if in_full:
+                    _check_inputs(run, [x.workdir for x in runs if x.name == run.name])
+        except (UserError, ValueError) as error:
+            kind = type(error) if isinstance(error, UserError) else UserError
+            raise kind(f"In the setting {run.name!r}: {error}") from error
+
+
+def is_finished(run: PlannedRun) -> bool:
+    file = run.workdir.path / SWEEP_FILE
+    return file.exists() and run.workdir.read_json(SWEEP_FILE)["finished_update"] == run.update
+
+
+def work_through(runs: Sequence[PlannedRun]) -> list[str]:
+    """Finishes every run that no other process holds. Returns what went wrong; one failure stops no other run."""
+    failures: dict[str, str] = {}
+    for _ in range(2):  # the second pass takes over from a process that has died
+        for number, run in enumerate(runs, 1):
+            if (path := str(run.workdir.path)) in failures:
+                continue
+            with contextlib.ExitStack() as stack:
+                mine = hosts.is_leader() and stack.enter_context(_claimed(run.workdir)) and not is_finished(run)
+                if not hosts.exchange(mine)[0]:
+                    continue
+                log.info("\n=== Run %d of %d: %s, seed %d ===", number, len(runs), run.name, run.config.seed)
+                try:
+                    _finish(run)
+                except UserError as error:
+                    log.warning("%s failed: %s", path, error)
+                    failures[path] = str(error)
+            gc.collect()  # a run's arrays and compiled programs are held in cycles
+    return [f"{path}: {message}" for path, message in failures.items()]
+
+
+def conclude(runs: Sequence[PlannedRun], analyze: str | None) -> None:
+    """Writes the report and the analyses, once all runs have finished."""
+    if not hosts.is_leader():
+        return
+    folder = runs[0].workdir.path.parent
+    if waiting := sum(not is_finished(run) for run in runs):
+        log.info("%d of the runs in %s are not finished. The process that ends last reports.", waiting, folder)
+        return
+    out = Workdir(folder / "report")
+    with _claimed(out) as mine:
+        if mine:
+            log.info("\n%s", write_report([str(folder)], out))
+            if analyzed := [run.workdir for run in runs if run.name == analyze]:
+                log.info("%s", write_analyses(analyzed, out))
+            log.info("The tables and figures are in %s", out.path)
+
+
+def _check_inputs(run: PlannedRun, seeds: Sequence[Workdir]) -> None:
+    experiment = Experiment(run.config)
+    if run.trains:
+        memory.check_fit(experiment.memory_needs, experiment.local.devices[0])
+    inputs = experiment.inputs
+    for split in inputs.environment.validation_splits:
+        for task in inputs.tasks(split):
+            if any(run.skills) or inputs.method.student_sees_skills:
+                inputs.skills_for(task)
+    fingerprints = _fingerprints(experiment)
+    for workdir in seeds:
+        if (workdir.path / "config.json").exists():
+            workdir.check_unchanged(workdir.config(), fingerprints)
+
+
+def _finish(run: PlannedRun) -> None:
+    def note(finished_update: int | None) -> None:
+        facts = {"name": run.name, "place": run.place, "trains": run.trains, "is_baseline": run.is_baseline}
+        if hosts.is_leader():
+            run.workdir.write_json(SWEEP_FILE, facts | {"finished_update": finished_update})
+
+    note(None)
+    if run.trains:
+        train(run.config, str(run.workdir.path))
+        gc.collect()  # frees the optimiser's state before the checkpoint is loaded
+    elif hosts.is_leader():
+        run.workdir.record(run.config, _fingerprints(Experiment(run.config)), "")
+    for result in evaluate(run.config, run.workdir, skills=run.skills, update=run.update):
+        save_result(run.workdir, result)
+        overall = result["summary"]["Overall"]
+        shown = " with skills" * result["skills"]
+        log.info("%s%s: %.1f%% of %d episodes", result["split"], shown, 100 * overall["success"], overall["episodes"])
+    note(run.update)
+
+
+def _fingerprints(experiment: Experiment) -> dict[str, str]:
+    return experiment.inputs.fingerprints() | {"model": experiment.tensors.fingerprint()}
+
+
+@contextlib.contextmanager
+def _claimed(workdir: Workdir) -> Iterator[bool]:
+    """Whether this process got the folder. Training takes the folder's own lock, so a sweep holds one inside it."""
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(Workdir(workdir.path / ".sweep").claim())
+            with workdir.claim():  # the train command may be at work there
+                free = True
+        except UserError as error:
+            if not isinstance(error.__cause__, filelock.Timeout):
+                raise
+            free = False
+        yield free

@@ -1,0 +1,106 @@
+"""What a sweep is, and the runs that it stands for."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from pcsd_jax.errors import UserError
+from pcsd_jax.import_paths import import_file
+from pcsd_jax.runs.workdir import Workdir
+from pcsd_jax.settings.checks import check_config, suggestion
+from pcsd_jax.settings.loading import BUNDLED, load_config
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """Every setting with every seed on every config. Each config gets a folder and a report of its own."""
+
+    configs: Sequence[str]  # files, or bundled names
+    settings: Mapping[str, Mapping[str, Any]]  # a row's name → the fields that it sets
+    seeds: int = 5  # counted from 0
+    untrained: Mapping[str, bool] = dataclasses.field(default_factory=dict)  # a row's name → is it shown skills?
+    against: Sequence[str] = ()  # the rows that the others are compared with
+    analyze: str | None = None  # the setting whose episodes get the robustness analyses
+
+
+@dataclasses.dataclass(frozen=True)
+class PlannedRun:
+    name: str
+    config: ConfigDict
+    workdir: Workdir
+    trains: bool
+    skills: tuple[bool, ...]  # how it is evaluated; empty for as it was trained
+    place: int  # of its row in the tables
+    is_baseline: bool
+
+    @property
+    def update(self) -> int:
+        return self.config.train.updates if self.trains else 0
+
+
+def load_sweep(name: str) -> Sweep:
+    """`name` is a Python file that defines `sweep`, or a bundled one such as "table2"."""
+    bundled = {file.stem: file for file in sorted((BUNDLED / "sweeps").glob("[!_]*.py"))}
+    file = bundled.get(name, Path(name).expanduser())
+    if not file.is_file():
+        raise UserError(
+            f"There is no sweep {name!r}.{suggestion(Path(name).stem, bundled)} Give a file, or one of: "
+            f"{', '.join(bundled)}."
+        )
+    try:
+        sweep = getattr(import_file(file.resolve()), "sweep", None)
+    except TypeError as error:  # how the dataclass rejects a field
+        raise UserError(f"Mend {file}: {error}") from error
+    if not isinstance(sweep, Sweep):
+        raise UserError(f"{file} does not define sweep = Sweep(...). See {bundled['table2']} for one.")
+    return sweep
+
+
+def plan(sweep: Sweep, folder: str, overrides: Mapping[str, Any], only: Sequence[str] = ()) -> list[list[PlannedRun]]:
+    """Each config's runs, seed by seed, so that an unfinished sweep is balanced."""
+    _check(sweep, overrides, only)
+    rows = [(place, name) for place, name in enumerate([*sweep.untrained, *sweep.settings]) if not only or name in only]
+
+    def run(base: str, seed: int, place: int, name: str) -> PlannedRun:
+        try:
+            config = load_config(base, {**overrides, **sweep.settings.get(name, {}), "seed": seed})
+            check_config(config)
+        except UserError as error:
+            raise UserError(f"In the setting {name!r}: {error}") from error
+        workdir = Workdir(Workdir(folder).path / Path(base).stem / f"{_folder_name(name)}-seed{seed}")
+        skills = (sweep.untrained[name],) if name in sweep.untrained else ()
+        return PlannedRun(name, config, workdir, name in sweep.settings, skills, place, name in sweep.against)
+
+    return [[run(base, seed, *row) for seed in range(sweep.seeds) for row in rows] for base in sweep.configs]
+
+
+def _check(sweep: Sweep, overrides: Mapping[str, Any], only: Sequence[str]) -> None:
+    if isinstance(sweep.configs, str) or not sweep.configs:
+        raise UserError('The sweep needs a list of configs. Write configs=["alfworld"].')
+    settings = sweep.settings
+    if not isinstance(settings, Mapping) or not all(isinstance(x, Mapping) for x in settings.values()):
+        raise UserError('The sweep needs settings by name. Write settings={"grpo": {"method": "grpo"}, ...}.')
+    names = [*sweep.untrained, *settings]
+    if not names or not isinstance(sweep.seeds, int) or sweep.seeds < 1:
+        raise UserError("The sweep has no runs. Give it a setting, and a number of seeds above 0.")
+    for folders in ([_folder_name(name) for name in names], [Path(base).stem for base in sweep.configs]):
+        if twice := [folder for folder in folders if folders.count(folder) > 1]:
+            raise UserError(f"Two of the sweep's settings or configs would share the folder {twice[0]}. Rename one.")
+    for name in [*sweep.against, *only, *([sweep.analyze] if sweep.analyze else [])]:
+        if name not in names:
+            raise UserError(
+                f"The sweep has no setting {name!r}.{suggestion(name, names)} Choose from {', '.join(names)}."
+            )
+    if any("seed" in fields for fields in [overrides, *settings.values()]):
+        raise UserError("The sweep sets each run's seed. Give their number as --seeds=N instead.")
+    for name, fields in settings.items():
+        if both := sorted(fields.keys() & overrides.keys()):
+            raise UserError(f"The setting {name!r} sets {both[0]} itself. Drop --config.{both[0]}, or edit the sweep.")
+
+
+def _folder_name(name: str) -> str:
+    return re.sub(r"[^\w.=+]+", "_", name).lstrip(".").lower()

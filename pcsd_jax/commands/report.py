@@ -1,0 +1,21 @@
+"""Compares runs: tables in Markdown, CSV and LaTeX, with 95% intervals and paired differences, and figures."""
+
+import argparse
+
+from pcsd_jax.commands.flags import positive
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a folder of runs")
+    parser.add_argument("--out", metavar="DIR", help="default: report/ in the one RUN, or beside the first of many")
+    parser.add_argument("--update", type=positive, help="which checkpoint (default: each run's last)")
+    parser.add_argument("--against", action="append", default=[], metavar="NAME", help="a row to subtract; repeatable")
+
+
+def run(flags: argparse.Namespace) -> None:
+    from pcsd_jax.analysis.report import write_report
+    from pcsd_jax.analysis.results import output_folder
+
+    out = output_folder(flags.runs, flags.out)
+    print(write_report(flags.runs, out, flags.update, flags.against))
+    print(f"The tables and figures are in {out.path}")

@@ -1,0 +1,53 @@
+"""Trains settings × seeds, evaluates each run in full, and writes the report.
+
+Running the same command again skips finished runs and resumes broken ones. Running it twice at once shares the work.
+"""
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+from pcsd_jax.commands.flags import add_config_flags, positive
+from pcsd_jax.errors import UserError
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--sweep", required=True, metavar="FILE", help="a sweep file, or a bundled one such as study")
+    add_config_flags(parser, required=False)
+    parser.add_argument("--workdir", metavar="DIR", help="the folder of all its runs (default: runs/SWEEP)")
+    parser.add_argument("--seeds", type=positive, metavar="N", help="seeds 0 to N - 1 (default: the sweep's number)")
+    parser.add_argument("--only", action="append", default=[], metavar="NAME", help="a setting; may be repeated")
+    parser.add_argument("--dry-run", action="store_true", help="check the settings, list the runs and write nothing")
+
+
+def run(flags: argparse.Namespace) -> None:
+    from pcsd_jax.analysis.sweeps import load_sweep, plan
+    from pcsd_jax.settings.loading import parse_overrides
+
+    sweep = load_sweep(flags.sweep)
+    configs = [flags.config] if flags.config else sweep.configs
+    sweep = dataclasses.replace(sweep, configs=configs, seeds=flags.seeds or sweep.seeds)
+    by_config = plan(
+        sweep, flags.workdir or f"runs/{Path(flags.sweep).stem}", parse_overrides(flags.overrides), flags.only
+    )
+
+    from pcsd_jax.analysis import sweeping
+    from pcsd_jax.hardware.start import start_jax
+
+    if not flags.dry_run:
+        start_jax()
+    for runs in by_config:
+        sweeping.check(runs, in_full=not flags.dry_run)
+    failures = []
+    for runs in by_config:
+        if flags.dry_run:
+            for run in runs:
+                state = "finished" if sweeping.is_finished(run) else "begun" if run.workdir.path.exists() else "new"
+                fields = " ".join(f"{name}={value}" for name, value in sweep.settings.get(run.name, {}).items())
+                print(f"{state:9}{run.workdir.path}  {fields if run.trains else '(untrained)'}")
+        elif failed := sweeping.work_through(runs):
+            failures += failed
+        else:
+            sweeping.conclude(runs, sweep.analyze)
+    if failures:
+        raise UserError("These runs failed. The others are kept, and can be reported:\n  " + "\n  ".join(failures))

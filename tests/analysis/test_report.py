@@ -1,0 +1,167 @@
+import csv
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from pcsd_jax.analysis.intervals import mean_interval, success_interval
+from pcsd_jax.analysis.report import Report
+from pcsd_jax.analysis.results import compare
+from pcsd_jax.analysis.tables import Table, csv_text
+from pcsd_jax.errors import UserError
+from pcsd_jax.runs.workdir import Workdir
+from pcsd_jax.settings.loading import load_config
+
+HOSTILE = "=_a|b <i> $\\frac$ 50% & #1\n"
+
+
+def write_run(folder, wins, fields=None, update=10, name=None, tasks="t", repeats=1, skills=False, score=None):
+    """A run that wins the first `wins` of 20 tasks, or has no evaluation if that is None."""
+    run = Workdir(folder)
+    stored = {"fingerprints": {"tasks": tasks, "model": "m", "skills": "s"}, "commit": "c", "hardware": "h"}
+    run.write_json("config.json", {"config": load_config("alfworld", fields).to_dict(), **stored})
+    rows = [{"update": x, "val/success": x / 20, "val/score": x / 20} for x in range(0, update + 1, 5)]
+    run.write("metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows).encode())
+    if name:
+        run.write_json("sweep.json", {"name": name})
+    if wins is not None:
+        episodes = [
+            {"task": f"{x:02}", "type": "abcd"[x % 4], "won": x < wins, "score": score or float(x < wins)}
+            for x in [*range(20)] * repeats
+        ]
+        result = {
+            "split": "seen",
+            "skills": skills,
+            "repeats": repeats,
+            "type_labels": {"b": "B"},
+            "episodes": episodes,
+        }
+        run.write_json(f"evaluations/seen-update{update}-x{repeats}{'-skills' * skills}.json", result)
+
+
+def report_of(folder, update=None, against=()):
+    return Report(compare([str(folder)], update), update, against)
+
+
+def number(report, setting, minus="", kind="Overall", measure="success"):
+    rows = csv.DictReader(csv_text(report.csv_rows()).splitlines())
+    (row,) = (x for x in rows if (x["setting"], x["minus"], x["type"], x["measure"]) == (setting, minus, kind, measure))
+    return row
+
+
+def ends(row):
+    return pytest.approx((float(row["low"]), float(row["high"])))
+
+
+def test_intervals_match_literal_numbers():
+    assert mean_interval([1, 2, 3, 4, 5]) == pytest.approx((3, 1.03676, 4.96324), abs=1e-5)
+    assert mean_interval([0.4]) == (0.4, None, None)
+    wins = np.arange(128)[:, None] < 96
+    assert success_interval(wins) == pytest.approx((0.6684, 0.8170), abs=1e-4)
+    assert success_interval(np.repeat(wins, 4, axis=1)) == pytest.approx(success_interval(wins))
+
+
+def test_means_and_differences_are_over_seeds_and_paired_by_seed(tmp_path):
+    grpo, pcsd = {0: 4, 1: 10, 2: 15, 3: 1}, {2: 16, 0: 6, 1: 13}
+    for method, by_seed in (("grpo", grpo), ("pcsd", pcsd)):
+        for place, (seed, wins) in enumerate(by_seed.items()):
+            write_run(tmp_path / f"{method}{place}", wins, {"method": method, "seed": seed, "eval.every": place})
+    report = report_of(tmp_path)
+    rates = np.array(list(grpo.values())) / 20
+    assert tuple(stats.ttest_1samp(rates, 0).confidence_interval()) == ends(number(report, "grpo"))
+    paired = stats.ttest_rel(np.array([6, 13, 16]) / 20, rates[:3]).confidence_interval()
+    assert tuple(paired) == ends(number(report, "pcsd", "grpo"))
+    assert report.difference_table(report.baselines[0]).rows == [["pcsd", "10", "3", "+10.0 ± 12.4"]]
+    table = report.split_table("seen")
+    assert table.header == ["Setting", "Update", "Seeds", "B (5)", "a (5)", "c (5)", "d (5)", "Overall (20)"]
+    assert table.rows[0][3].startswith("40.0 ±") and "last checkpoint" in table.caption
+
+
+def test_one_seed_gets_an_interval_over_tasks_and_says_so(tmp_path):
+    write_run(tmp_path / "a", 5, {"method": "grpo"}, score=0.5)
+    write_run(tmp_path / "b", 9)
+    report = report_of(tmp_path)
+    assert tuple(stats.binomtest(5, 20).proportion_ci(method="wilson")) == ends(number(report, "grpo"))
+    paired = stats.ttest_rel(1.0 * (np.arange(20) < 9), 1.0 * (np.arange(20) < 5)).confidence_interval()
+    assert tuple(paired) == ends(number(report, "pcsd", "grpo"))
+    assert number(report, "grpo", measure="score")["mean"] == "0.5"
+    assert "leaves out how training varies by seed" in report.split_table("seen").caption
+
+
+def test_the_last_checkpoint_counts_and_checkpoints_are_never_averaged(tmp_path):
+    write_run(tmp_path / "a", 19, update=5)
+    write_run(tmp_path / "a", 2, update=10)
+    write_run(tmp_path / "b", 7, {"seed": 1}, update=5)
+    assert number(report_of(tmp_path), "pcsd update=10")["mean"] == "0.1"
+    assert number(report_of(tmp_path), "pcsd update=5")["seeds"] == "1"
+    assert float(number(report_of(tmp_path, update=5), "pcsd")["mean"]) == pytest.approx(0.65)
+
+
+def test_rows_are_named_by_what_differs(tmp_path):
+    write_run(tmp_path / "a", 1)
+    write_run(tmp_path / "b", 1, {"pcsd.gamma": 0.0})
+    write_run(tmp_path / "b", 2, {"pcsd.gamma": 0.0}, skills=True)
+    write_run(tmp_path / "c", 1, {"method": "sdar"}, name="mine")
+    write_run(tmp_path / "d", 1, {"method": "sdar", "teacher": "live", "seed": 1}, name="mine")
+    assert [setting.name for setting in report_of(tmp_path).settings] == [
+        "pcsd pcsd.gamma=0.3 teacher=frozen",
+        "pcsd pcsd.gamma=0.0 teacher=frozen",
+        "pcsd pcsd.gamma=0.0 teacher=frozen with skills",
+        "mine teacher=frozen",
+        "mine teacher=live",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ({"fields": {"seed": 1}, "tasks": "other"}, "different tasks"),
+        ({"fields": {"seed": 1}, "repeats": 2}, "same --repeats"),
+        ({}, "share settings and seed"),
+    ],
+)
+def test_runs_that_cannot_be_compared_are_refused(tmp_path, second, message):
+    write_run(tmp_path / "a", 1)
+    write_run(tmp_path / "b", 1, **second)
+    with pytest.raises(UserError, match=message):
+        report_of(tmp_path)
+
+
+def test_the_most_repeats_that_all_have_are_used(tmp_path):
+    for name, seed, counts in (("a", 0, (1, 2, 4)), ("b", 1, (1, 2))):
+        for repeats in counts:
+            write_run(tmp_path / name, 5, {"seed": seed}, repeats=repeats)
+    assert number(report_of(tmp_path), "pcsd")["episodes"] == "40"
+
+
+def test_runs_without_an_evaluation_are_named_and_never_mixed_in(tmp_path):
+    write_run(tmp_path / "a", None)
+    report = report_of(tmp_path)
+    row = number(report, "pcsd")
+    assert (row["split"], row["episodes"], row["mean"], row["low"]) == ("validation panel", "128", "0.5", "")
+    assert "No run is evaluated in full" in report.comparison.notes[0]
+    write_run(tmp_path / "b", 4, {"seed": 1})
+    report = report_of(tmp_path)
+    assert number(report, "pcsd")["mean"] == "0.2" and "a (update 10)" in report.comparison.notes[0]
+    with pytest.raises(UserError, match="no row 'pscd'"):
+        report_of(tmp_path, against=["pscd"])
+
+
+def test_names_stay_text():
+    table = Table("t", "c", ["name", "x"], [[HOSTILE, "1 ± 2"], ["[step_mean", ""]])
+    assert r"| =\_a\|b \<i\> \$\\frac\$ 50% \& \#1  | 1 ± 2 |" in table.markdown()
+    assert r"| \[step_mean " in table.markdown()
+    latex = r"=\_a\textbar{}b \textless{}i\textgreater{} \$\textbackslash{}frac\$ 50\% \& \#1  & 1 $\pm$ 2 \\"
+    assert latex + "\n{[}step\\_mean" in table.latex()
+    assert csv_text([["=1+1", 'a,"b', -0.5]]) == '\'=1+1,"a,""b",-0.5\r\n'
+
+
+def test_the_command_writes_every_file_without_jax(tmp_path):
+    write_run(tmp_path / "a", 3, name=HOSTILE)  # as mathematics, its $\frac$ would stop matplotlib
+    code = "import sys; from pcsd_jax.commands import main; main(); assert 'jax' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code, "report", tmp_path], check=True, capture_output=True)
+    files = sorted(file.name for file in (tmp_path / "report").iterdir())
+    assert files == ["bars.png", "curves.png", "radar.png", "report.csv", "report.md", "report.tex"]

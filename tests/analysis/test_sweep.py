@@ -1,0 +1,143 @@
+import json
+import shutil
+
+import pytest
+from tiny import ROOT
+
+from pcsd_jax.analysis import sweeping
+from pcsd_jax.analysis.sweeps import Sweep, load_sweep, plan
+from pcsd_jax.commands import launch
+from pcsd_jax.errors import UserError
+from pcsd_jax.runs.workdir import Workdir
+from pcsd_jax.settings.checks import flatten
+
+CORRIDOR = str(ROOT / "tests/corridor/config.py")
+TWO = {"a": {"method": "grpo"}, "b": {"method": "sdar"}}
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """Notes the runs that a sweep trains, in place of training and evaluating them."""
+    names = []
+    monkeypatch.setattr(sweeping, "train", lambda config, workdir: names.append(Workdir(workdir).path.name))
+    monkeypatch.setattr(sweeping, "evaluate", lambda *args, **options: [])
+    return names
+
+
+def two_by_two(folder, **overrides):
+    return plan(Sweep([CORRIDOR], TWO, seeds=2), str(folder), overrides)[0]
+
+
+def test_every_run_is_evaluated_on_every_split_and_reported(swept):
+    _, folder = swept
+    files = {run.name: sorted(x.name for x in run.glob("evaluations/*")) for run in folder.glob("*-seed0")}
+    assert files == {
+        "pcsd-seed0": ["unseen-update1-x1.json", "valid-update1-x1.json"],
+        "own-seed0": ["unseen-update1-x1.json", "valid-update1-x1.json"],
+        "skill_prompt-seed0": ["unseen-update0-x1-skills.json", "valid-update0-x1-skills.json"],
+    }
+    assert not (folder / "skill_prompt-seed0/checkpoints").exists()
+    report = (folder / "report/report.md").read_text()
+    assert "Differences from pcsd" in report and "| skill_prompt |      0 |" in report
+    assert json.loads((folder / "report/robustness.json").read_text())["runs"] == [str(folder / "pcsd-seed0")]
+
+
+def test_a_finished_sweep_trains_nothing_and_refuses_other_settings(swept, trained, monkeypatch, capsys):
+    flags, _ = swept
+    monkeypatch.setattr(sweeping, "conclude", lambda *args: None)
+    launch("sweep", flags)
+    launch("sweep", [*flags, "--dry-run", "--seeds=2", "--only=pcsd"])
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["finished", "new"]
+    with pytest.raises(SystemExit):
+        launch("sweep", [*flags, "--seeds=2", "--config.train.learning_rate=0.5"])
+    assert "config.train.learning_rate: 0.001 → 0.5" in capsys.readouterr().err
+    assert trained == []
+
+
+def test_a_run_broken_before_its_evaluation_is_finished_from_its_checkpoint(swept, tmp_path):
+    flags, folder = swept
+    run = shutil.copytree(folder / "pcsd-seed0", tmp_path / "config/pcsd-seed0")
+    shutil.rmtree(run / "evaluations")
+    (run / "sweep.json").unlink()
+    overrides = dict(flag.removeprefix("--config.").split("=") for flag in flags[2:])
+    (runs,) = plan(load_sweep(flags[0].removeprefix("--sweep=")), str(tmp_path), overrides, ["pcsd"])
+    assert sweeping.work_through(runs) == [] and sweeping.is_finished(runs[0])
+    for name in ("metrics.jsonl", "evaluations/valid-update1-x1.json"):  # the metrics hold timings
+        assert (run / name).read_text() == (folder / "pcsd-seed0" / name).read_text()
+
+
+def test_runs_go_seed_by_seed_and_go_on_when_given_more_updates(tmp_path, trained):
+    for updates in (2, 2, 3):
+        sweeping.work_through(two_by_two(tmp_path, **{"train.updates": updates}))
+    assert trained == ["a-seed0", "b-seed0", "a-seed1", "b-seed1"] * 2
+
+
+def test_claimed_runs_are_passed_over_and_hold_back_the_report(tmp_path, trained):
+    runs = two_by_two(tmp_path)
+    with sweeping._claimed(runs[0].workdir), runs[3].workdir.claim():  # another sweep, and the train command
+        assert sweeping.work_through(runs) == []
+        sweeping.conclude(runs, None)
+    assert trained == ["b-seed0", "a-seed1"] and not (tmp_path / "config/report").exists()
+    sweeping.work_through(runs)
+    assert trained[2:] == ["a-seed0", "b-seed1"]
+
+
+def test_one_failure_stops_no_other_run(tmp_path, trained, monkeypatch):
+    def train(config, workdir):
+        if (config.method, config.seed) == ("sdar", 0):
+            raise UserError("diverged")
+
+    monkeypatch.setattr(sweeping, "train", train)
+    runs = two_by_two(tmp_path)
+    assert sweeping.work_through(runs) == [f"{runs[1].workdir.path}: diverged"]
+    assert list(map(sweeping.is_finished, runs)) == [True, False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("last", "flags", "message"),
+    [
+        ({"method": "pscd"}, ["--dry-run"], "In the setting 'z': There is no method 'pscd'"),
+        ({"pcsd.n_min": 9}, ["--dry-run"], "n_min <= n_max"),
+        ({"pcsd.gama": 0.0}, [], "Did you mean pcsd.gamma?"),
+        ({"env.skills_dir": "nowhere"}, [], "There is no skill_mapping.json"),
+        ({"seed": 3}, [], "--seeds=N"),
+        ({}, ["--config.method=opsd"], "sets method itself"),
+        ({}, ["--only=c"], "no setting 'c'"),
+        ("grpo", [], "needs settings by name"),
+    ],
+)
+def test_a_bad_setting_stops_the_sweep_before_its_first_run(
+    tmp_path, tiny_model, trained, capsys, last, flags, message
+):
+    file = tmp_path / "bad.py"
+    file.write_text(f"from pcsd_jax.analysis.sweeps import Sweep\nsweep = Sweep({[CORRIDOR]}, {TWO | {'z': last}})")
+    with pytest.raises(SystemExit, match="2"):
+        launch("sweep", [f"--sweep={file}", f"--workdir={tmp_path}/runs", f"--config.model.path={tiny_model}", *flags])
+    assert message in capsys.readouterr().err
+    assert trained == [] and not (tmp_path / "runs").exists()
+
+
+def test_names_stay_inside_the_folder_and_apart(tmp_path):
+    ((run,),) = plan(Sweep([CORRIDOR], {"../a/b": {}}, seeds=1), str(tmp_path), {})
+    assert run.workdir.path.parent == tmp_path / "config"
+    with pytest.raises(UserError, match="share the folder"):
+        plan(Sweep([CORRIDOR], {"a b": {}, "A/b": {}}), str(tmp_path), {})
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "varied"),
+    [
+        ("study", 45, {"method", "pcsd.n_min", "pcsd.n_max", "pcsd.n_trend", "pcsd.gamma", "pcsd.alpha"}),
+        ("table1_controlled", 120, {"method"}),
+        ("table1_published", 120, {"method", "teacher", "advantage"}),
+        ("table2", 15, {"pcsd.n_min", "pcsd.n_max", "pcsd.n_trend", "pcsd.gamma", "pcsd.alpha"}),
+        ("table3", 12, {"pcsd.coef"}),
+    ],
+)
+def test_bundled_sweeps_vary_only_what_they_say(tmp_path, name, count, varied):
+    by_config = plan(load_sweep(name), str(tmp_path), {})
+    assert sum(map(len, by_config)) == count
+    for runs in by_config:
+        sweeping.check(runs, in_full=False)
+        fields = [flatten(run.config) for run in runs]
+        assert {key for x in fields for key in x if x[key] != fields[0][key]} == varied | {"seed"}

@@ -1,0 +1,40 @@
+import json
+import re
+
+import pytest
+from viewer_run import TOKENS, write_run
+
+from pcsd_jax.analysis.viewer import episode_page
+from pcsd_jax.commands import launch
+from pcsd_jax.errors import UserError
+
+
+def data_of(page):
+    """As a browser reads it: up to the first closing tag."""
+    text = re.search(r'<script id="data" type="application/json">(.*?)</script', page)[1]
+    assert "<" not in text
+    return json.loads(text)
+
+
+def test_the_page_holds_the_text_as_data_with_both_weightings(tmp_path):
+    page = episode_page(write_run(tmp_path))
+    turn, short = data_of(page)["episodes"][0]["turns"]
+    assert turn["tokens"] == TOKENS and "innerHTML" not in page and "://" not in page
+    assert turn["pcsd"] == [0.945, 0.953, 0.935, 0.592, 0.989]
+    assert turn["sdar"] == [0.982, 0.971, 0.953, 0.269, 0.989]
+    assert (turn["variance"][3], turn["blend"][3], turn["trend"][3]) == pytest.approx((0.3025, 0.561, 1), abs=1e-3)
+    assert short["pcsd"] == [0.007]
+
+
+def test_a_run_without_a_teacher_has_a_page_but_no_weights(tmp_path):
+    assert "pcsd" not in data_of(episode_page(write_run(tmp_path, "grpo")))["episodes"][0]["turns"][0]
+    with pytest.raises(UserError, match=r"It has: \[3\]"):
+        episode_page(str(tmp_path), 2)
+
+
+def test_the_page_of_a_real_run_shows_the_weights_that_trained(swept, tmp_path):
+    launch("view", [str(swept[1] / "pcsd-seed0"), f"--out={tmp_path}/page.html"])
+    turns = [turn for x in data_of((tmp_path / "page.html").read_text())["episodes"] for turn in x["turns"]]
+    assert len(turns) >= 12
+    for turn in turns:
+        assert turn["pcsd"] == pytest.approx(turn["weight"], abs=1e-3) and len(turn["pcsd"]) == len(turn["tokens"])

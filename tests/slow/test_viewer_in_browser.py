@@ -1,0 +1,59 @@
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+from viewer_run import TOKENS, write_run
+
+from pcsd_jax.analysis.viewer import episode_page
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")]
+
+FLAGS = (
+    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+    "--disable-component-update --disable-sync --dump-dom"
+)
+PROBE = """<script>
+const all = (selector) => [...document.querySelectorAll(selector)];
+const seen = { text: all(".response")[0].innerText, title: document.title };
+seen.added = all("img, think, main script").length;
+seen.headings = all("thead th").map((x) => x.innerText);
+seen.header = all("header")[0].innerText;
+const token = all(".token")[3];
+seen.colours = all("#modes input").map((button) => (button.click(), token.style.backgroundColor));
+token.dispatchEvent(new MouseEvent("mouseover", { bubbles: true }));
+seen.tip = Object.fromEntries(all("#tip tr").map((row) => [...row.children].map((x) => x.innerText)));
+Object.assign(all("select")[0], { selectedIndex: 1 }).dispatchEvent(new Event("change"));
+seen.second = all(".response").map((x) => x.innerText);
+document.body.replaceChildren(JSON.stringify(seen));
+</script></body>"""
+
+
+def browse(folder, method):
+    file = folder / "page.html"
+    file.write_text(episode_page(write_run(folder / "run", method)).replace("</body>", PROBE))
+    as_root = ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    command = [CHROMIUM, *FLAGS.split(), *as_root, f"--user-data-dir={folder / 'profile'}", file.as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    seen = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
+    assert (seen["text"], seen["title"], seen["added"]) == ("".join(TOKENS), f"run: {method}, update 3", 0)
+    assert seen["headings"][1:] == ["Episode 1: won, reward 10", "Episode 2: won, reward 10"]
+    assert seen["second"] == ["a"]
+    return seen
+
+
+def test_markup_shows_as_text_and_the_controls_work(tmp_path):
+    seen = browse(tmp_path, "pcsd")
+    blue, orange = "rgba(50, 140, 235", "rgba(240, 135, 40"  # PCSD carries this token along; SDAR drops it
+    assert [colour.rpartition(",")[0] for colour in seen["colours"]] == [blue, orange, orange]
+    expected = {"gap": "-0.200", "PCSD weight": "0.592", "SDAR weight": "0.269", "blend": "0.561", "trend": "1.000"}
+    assert expected.items() < seen["tip"].items() and "No teacher" not in seen["header"]
+
+
+def test_a_run_without_a_teacher_says_so(tmp_path):
+    seen = browse(tmp_path, "grpo")
+    assert "No teacher" in seen["header"] and "Colour by" not in seen["header"] and seen["tip"] == {}

@@ -1,0 +1,26 @@
+"""A saved run whose texts would break a careless page."""
+
+import gzip
+import json
+
+from pcsd_jax.runs.episode_log import episodes_file
+from pcsd_jax.runs.workdir import FORMAT, Workdir
+from pcsd_jax.settings.loading import load_config
+
+TOKENS = ["<think>", "</script>", "<script>document.title = 'ran'</script>", "<!--<script>", "<img src=x> EPISODE_DATA"]
+GAP = [0.8, 0.7, 0.6, -0.2, 0.9]
+
+
+def write_run(folder, method="pcsd"):
+    text, gap = "".join(TOKENS), None if method == "grpo" else GAP
+    turn = {"observation": text, "prompt": text, "tokens": TOKENS, "gap": gap, "weight": gap and [0.25] * 5}
+    turn |= {"valid_format": True, "admissible": False, "advantage": 1.0}
+    short = turn | {"tokens": ["a"], "gap": gap and [-1.0], "weight": gap and [0.25]}
+    episode = {"format": FORMAT, "goal": text, "last_observation": text, "won": True, "reward": 10.0}
+    records = [
+        episode | {"group": group, "turns": turns} for group, turns in [(0, [turn, short]), (0, [turn]), (1, [short])]
+    ]
+    run = Workdir(folder)
+    run.write_json("config.json", {"config": load_config("alfworld", {"method": method}).to_dict()})
+    run.write(episodes_file(3), gzip.compress("\n".join(map(json.dumps, records)).encode()))
+    return str(folder)
