@@ -13,9 +13,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     config = config_from(flags)
 
+    from pcsd_jax.hardware.pod import failing_together
     from pcsd_jax.hardware.start import start_jax
     from pcsd_jax.runs.workdir import default_workdir
     from pcsd_jax.training.loop import train
 
     start_jax()
-    train(config, flags.workdir or default_workdir(flags.config, config))
+    with failing_together():
+        train(config, flags.workdir or default_workdir(flags.config, config))

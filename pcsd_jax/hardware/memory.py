@@ -13,9 +13,11 @@ from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.model.weights import param_shapes
 
 GIB = 2**30
+SKILL_TEXTS, SKILLS_TOKENS = 8, 1280  # assumed of the teacher's prefixes, whose keys and values are kept
 ADVICE = (
-    "Use more devices with --config.parallel=fsdp, train adapters with --config.model.lora_rank=32, lower "
-    "rollout.slots or train.micro_tokens, or choose a smaller model.path"
+    "Use more devices with --config.parallel=fsdp, train adapters with --config.model.lora_rank=32, or choose a "
+    "smaller model.path. For a small excess while sampling, lower rollout.slots; while learning, lower "
+    "train.micro_tokens or rollout.max_prompt_tokens, or set train.remat=full"
 )
 
 
@@ -23,7 +25,8 @@ def device_memory(device: Any) -> float:
     """Bytes; a CPU's devices share the host's memory."""
     if device.platform == "cpu":
         return psutil.virtual_memory().total / jax.local_device_count()
-    return (device.memory_stats() or {}).get("bytes_limit", math.inf)
+    described = getattr(device, "device_memory_bytes_limit", None)  # a TPU has this even when only compiled for
+    return described or (device.memory_stats() or {}).get("bytes_limit", math.inf)
 
 
 def estimate(config: ConfigDict, spec: ModelSpec, layout: Layout, itemsize: int, slots: int) -> dict[str, float]:
@@ -33,22 +36,29 @@ def estimate(config: ConfigDict, spec: ModelSpec, layout: Layout, itemsize: int,
     trained = 0 if config.model.lora_rank else held
     resident = held * itemsize + trained * 12  # the frozen copy; float32 weights and two moments
     positions = slots * (config.rollout.max_prompt_tokens + config.rollout.max_response_tokens)
-    cache = positions * spec.layers * 2 * spec.kv_heads * spec.head_size * itemsize
+    cache = _cache_size(spec, positions) * itemsize
     return {"sampling": resident + params * itemsize + cache, "a step": resident + trained * 8}
 
 
 def check_fit(needs: dict[str, float], device: Any) -> None:
     phase, limit = max(needs, key=needs.__getitem__), device_memory(device)
     if needs[phase] > limit:
-        laptop = " On a CPU, start with `make quickstart` (--config=quickstart)." * (device.platform == "cpu")
+        laptop = "On a CPU, start with `make quickstart` (--config=quickstart). " * (device.platform == "cpu")
         raise DoesNotFit(
-            f"This run needs at least {needs[phase] / GIB:.1f} GiB on each device for {phase}, and a "
-            f"{device.device_kind} here has {limit / GIB:.1f} GiB. {ADVICE}.{laptop}"
+            f"This run needs at least {needs[phase] / GIB:.2f} GiB on each device for {phase}, and a "
+            f"{device.device_kind} has {limit / GIB:.2f} GiB. {laptop}{ADVICE}."
         )
 
 
 def choose_remat(config: ConfigDict, spec: ModelSpec, itemsize: int, spare_bytes: float) -> str:
-    """Keeps the projections' outputs for the backward pass if they take under half of the spare memory."""
+    """Keeps the projections' outputs for the backward pass only if twice their size is still free."""
     tokens = max(config.train.micro_tokens, config.rollout.max_prompt_tokens + config.rollout.max_response_tokens)
-    kept = 2 * spec.width + 2 * spec.mlp_width + (spec.heads + 2 * spec.kv_heads) * spec.head_size
-    return "light" if tokens * spec.layers * kept * itemsize < spare_bytes / 2 else "full"
+    outputs = 2 * spec.width + 2 * spec.mlp_width + (spec.heads + 2 * spec.kv_heads) * spec.head_size
+    kept = tokens * spec.layers * outputs * itemsize * (2 if config.model.lora_rank else 1)  # the adapters' too
+    tables = spec.vocab * spec.width * (itemsize + 8) * (1 if spec.tied else 2)  # whole, with float32 gradients
+    prefixes = _cache_size(spec, SKILL_TEXTS * SKILLS_TOKENS) * itemsize
+    return "light" if 2 * kept + tables + prefixes < spare_bytes else "full"
+
+
+def _cache_size(spec: ModelSpec, positions: int) -> int:
+    return positions * spec.layers * 2 * spec.kv_heads * spec.head_size

@@ -4,8 +4,11 @@ import contextlib
 import hashlib
 import importlib.metadata
 import json
+import math
 import platform
 import subprocess
+import threading
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +23,7 @@ from pcsd_jax.settings.checks import FREE_ON_RESUME, fixed_fields
 from pcsd_jax.settings.loading import restore_config
 
 FORMAT = 1  # of the whole folder, checkpoints included
+LEASE_SECONDS = 120.0
 PACKAGES = ("jax", "flax", "optax", "orbax-checkpoint", "transformers", "numpy", "alfworld", "textworld")
 
 
@@ -69,7 +73,8 @@ class Workdir:
     def claim(self) -> Iterator[None]:
         """Keeps a second run out. The system drops the lock when its process dies."""
         if self.is_remote:
-            yield
+            with self._lease():
+                yield
             return
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -80,6 +85,34 @@ class Workdir:
             raise UserError(f"Cannot use {self.path} as a workdir: {error}. Give another --workdir.") from error
         with lock:
             yield
+
+    @contextlib.contextmanager
+    def _lease(self) -> Iterator[None]:
+        """Buckets have no locks, so a live run keeps writing the time into a file."""
+        file, ended = self.path / ".lease", threading.Event()
+        if file.exists() and (left := self.read_json(file.name)["until"] - time.time()) > 0:
+            raise UserError(
+                f"Another run is using {self.path}. Stop it, or give another --workdir. "
+                f"If it was just killed, try again in {math.ceil(left)} s."
+            )
+
+        def renew() -> None:
+            self.write_json(file.name, {"until": time.time() + LEASE_SECONDS})
+
+        def keep_renewing() -> None:
+            while not ended.wait(LEASE_SECONDS / 4):
+                with contextlib.suppress(UserError):  # a lasting fault shows in the run's own writes
+                    renew()
+
+        renew()
+        renewer = threading.Thread(target=keep_renewing, daemon=True)
+        renewer.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            renewer.join()
+            file.unlink(missing_ok=True)
 
     def check_unchanged(self, config: ConfigDict, fingerprints: Mapping[str, str]) -> None:
         """Refuses to mix two experiments in one folder."""

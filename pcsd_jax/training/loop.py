@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from pcsd_jax.errors import Stopped, UserError
 from pcsd_jax.experiment import Experiment
-from pcsd_jax.hardware import hosts, memory
+from pcsd_jax.hardware import hosts, memory, pod
 from pcsd_jax.rollout.episodes import Episode, groups_of, summarise
 from pcsd_jax.rollout.player import Player
 from pcsd_jax.rollout.tasks import Job, training_jobs, validation_jobs
@@ -40,6 +40,8 @@ def train(config: ConfigDict, workdir: str) -> list[dict[str, float]]:
         if hosts.is_leader():
             stack.enter_context(folder.claim())
             folder.check_unchanged(config, fingerprints)
+        pod.check_hosts_agree(folder, config, fingerprints)
+        if hosts.is_leader():
             folder.record(config, fingerprints, hardware)
         log.info("Training %s with %s on %s, in %s", config.model.path, config.method, hardware, folder.path)
         player = stack.enter_context(experiment.player(inputs.skill_texts * inputs.method.student_sees_skills))

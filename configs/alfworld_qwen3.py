@@ -1,0 +1,17 @@
+"""The ALFWorld experiment with Qwen3-1.7B, its thinking mode off.
+
+    python launch/train.py --config=configs/alfworld_qwen3.py
+
+Fits a TPU v5e-8, as compiled by launch/fit.py.
+"""
+
+from ml_collections import ConfigDict
+
+from pcsd_jax.configs import alfworld
+
+
+def get_config() -> ConfigDict:
+    config = alfworld.get_config()
+    config.model.path = "Qwen/Qwen3-1.7B"
+    config.rollout.slots = 16  # its cache takes three times as much for each token as Qwen2.5-3B's
+    return config

@@ -1,0 +1,64 @@
+"""A run's checkpoint as a Hugging Face folder."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from pcsd_jax.errors import UserError
+from pcsd_jax.hardware.layout import Layout
+from pcsd_jax.model.folder import TOKENIZER_FILES, find_folder, read_json, read_spec
+from pcsd_jax.model.saving import save_model
+from pcsd_jax.model.weights import TensorFiles, param_shapes, random_adapters
+from pcsd_jax.runs.checkpoints import Checkpoints
+from pcsd_jax.runs.workdir import Workdir
+
+
+def export(workdir: Workdir, out: str, update: int | None = None, dtype: str = "float32", base: str = "") -> int:
+    """Writes the folder whole or not at all, and returns the update. `base` is where the first model is now."""
+    target = Path(out).expanduser().resolve()
+    if "://" in out or target.is_file() or any(target.glob("*")):
+        raise UserError(f"{out} is not a new or empty folder on this machine. Give one as --out.")
+    model, checkpoints = workdir.config().model, Checkpoints(workdir)
+    source, spec = find_folder(base or model.path), read_spec(base or model.path)
+    tensors, layout = TensorFiles(source, spec), Layout(jax.local_devices(backend="cpu")[:1], "pmap")
+    if workdir.read_json("config.json")["fingerprints"]["model"] != tensors.fingerprint():
+        raise UserError(f"{source} is not the model that {workdir.path} started from. Give that one as --base.")
+
+    shapes = layout.targets(param_shapes(spec))
+    if model.lora_rank:
+        adapters = jax.eval_shape(lambda: random_adapters(spec, model.lora_rank, jax.random.key(0)))
+        update, trained = checkpoints.weights({"lora": layout.targets(adapters)}, update)
+        params = merged(tensors.load(shapes), trained["lora"], model.lora_alpha / model.lora_rank)
+    else:
+        update, trained = checkpoints.weights({"params": shapes}, update)
+        params = trained["params"]
+    params = jax.tree.map(lambda x: np.asarray(x, jnp.dtype(dtype)), params)
+    settings = read_json(source, "config.json") | {"dtype": dtype, "torch_dtype": dtype}  # its new and old names
+
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
+            folder = Path(scratch) / "model"
+            save_model(folder, settings, params)
+            for file in {file for pattern in TOKENIZER_FILES for file in source.glob(pattern)}:
+                if file.name != "config.json" and not file.name.endswith(".index.json"):
+                    shutil.copyfile(file, folder / file.name)
+            folder.replace(target)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"Cannot write {target}: {error}. Make room there, or give another --out.") from error
+    return update
+
+
+def merged(params: dict, adapters: dict, scale: float) -> dict:
+    """W + scale · B A, for each projection of each layer."""
+    weights, factors = flatten_dict(params), flatten_dict(adapters)
+    for projection in {path[:-1] for path in factors}:
+        a, b = (np.asarray(factors[*projection, name]) for name in "ab")
+        weights[*projection, "weight"] = np.asarray(weights[*projection, "weight"]) + scale * b @ a
+    return unflatten_dict(weights)
