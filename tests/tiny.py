@@ -63,3 +63,15 @@ def launch(command, *flags, **options):
     arguments = [sys.executable, ROOT / "launch" / f"{command}.py", *map(str, flags)]
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
     return subprocess.run(arguments, **{"capture_output": True, "text": True, "env": env, "timeout": 300} | options)
+
+
+def sample(sampler, variables, requests, temperature):
+    """The responses by tag, and how many prompts were prefilled."""
+    responses = []
+    with sampler.open(variables, temperature) as stream:
+        for request in requests:
+            stream.submit(request)
+        while len(responses) < len(requests):
+            stream.launch()
+            responses += stream.collect()
+    return sorted(responses, key=lambda response: response.tag), stream.prefilled_prompts

@@ -6,19 +6,27 @@ import platform as host
 
 import jax
 
-_PLAIN_MATMULS = {"xla_cpu_experimental_ynn_fusion_type": "reduce"}
+# Measured on x86. They change only the speed, so one that this JAX no longer has is left out.
+TUNING: dict[str, str | bool] = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",  # leaves large matmuls to Eigen
+    "xla_cpu_use_fusion_emitters": False,  # compiles a third sooner
+}
 
 
 @functools.cache
-def compiler_options(platform: str) -> dict[str, str]:
-    """For programs with large matmuls, which on x86 are faster in Eigen than in XLA's default library."""
+def compiler_options(platform: str) -> dict[str, str | bool]:
+    """For programs with large matmuls. Decoding is faster with XLA's defaults."""
     if platform != "cpu" or host.machine() != "x86_64":
         return {}
+    return {name: value for name, value in TUNING.items() if _is_known({name: value})}
+
+
+def _is_known(option: dict[str, str | bool]) -> bool:
     try:
-        jax.jit(lambda: 0).lower().compile(_PLAIN_MATMULS)
-    except jax.errors.JaxRuntimeError:  # the option is experimental, and changes only the speed
-        return {}
-    return _PLAIN_MATMULS
+        jax.jit(lambda: 0).lower().compile(option)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def keep_freed_memory() -> None:

@@ -5,18 +5,21 @@ mask, since it comes after everything that is used. A prefix is padded to a stat
 mask is static too.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 from pcsd_jax.model.layers import matmul
 
 KeysValues = tuple[Array, Array]
 MASKED = -1e30  # finite, so that a fully masked block gives no NaN
+KEPT = "attention"  # names what light rematerialisation keeps
 KERNEL_TILE = 128  # the TPU and GPU kernels take lengths in multiples of this
 
 
@@ -41,15 +44,18 @@ def xla_attention(q: Array, k: Array, v: Array, visible: Array | None) -> Array:
     q = (q * size**-0.5).reshape(rows, length, kv_heads, group, size).transpose(0, 2, 1, 3, 4)
     q, k, v = q.reshape(rows, kv_heads, -1, size), k.swapaxes(1, 2), v.swapaxes(1, 2)
     blocks = min(max(length // 128, 1), 8)
-    outputs = []
+    outputs, keep = [], functools.partial(checkpoint_name, name=KEPT)
     for start, end in itertools.pairwise(length * block // blocks for block in range(blocks + 1)):
         keys = offset + end
         mask = jnp.arange(keys) <= offset + jnp.arange(start * group, end * group)[:, None] // group
         if visible is not None:
             mask &= visible[:keys]
         scores = matmul("bhqd,bhkd->bhqk", q[:, :, start * group : end * group], k[:, :, :keys], jnp.float32)
-        weights = jax.nn.softmax(jnp.where(mask, scores, MASKED)).astype(v.dtype)
-        outputs.append(matmul("bhqk,bhkd->bhqd", weights, v[:, :, :keys]))
+        scores = jnp.where(mask, scores, MASKED)
+        # Dividing after the product saves a pass over the scores; with these three kept, so does the backward pass.
+        weights = jnp.exp(scores - keep(lax.stop_gradient(scores).max(axis=-1, keepdims=True)))
+        mixed = keep(matmul("bhqk,bhkd->bhqd", weights.astype(v.dtype), v[:, :, :keys], jnp.float32))
+        outputs.append((mixed / keep(weights.sum(axis=-1, keepdims=True))).astype(v.dtype))
     output = jnp.concatenate(outputs, axis=2).reshape(rows, kv_heads, length, group, size)
     return output.transpose(0, 2, 1, 3, 4).reshape(rows, length, heads, size)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pcsd_jax.model.attention import KEPT
 from pcsd_jax.model.layers import Compute, Linear, RMSNorm, Table
 from pcsd_jax.model.spec import ModelSpec
 
@@ -19,7 +20,9 @@ Rotation = tuple[Array, Array]
 
 REMAT_POLICIES = {
     "full": jax.checkpoint_policies.nothing_saveable,
-    "light": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    "light": jax.checkpoint_policies.save_from_both_policies(
+        jax.checkpoint_policies.dots_with_no_batch_dims_saveable, jax.checkpoint_policies.save_only_these_names(KEPT)
+    ),
 }
 
 

@@ -12,6 +12,8 @@ from jax import Array, lax
 
 from pcsd_jax.hardware.layout import AXIS
 
+FEW_ROWS = 64
+
 
 @dataclasses.dataclass(frozen=True)
 class Compute:
@@ -99,4 +101,11 @@ class Linear(Weighted):
 
 def project(x: Array, weight: Array, out_dtype: Any = None) -> Array:
     """x Wᵀ, for x [..., in] and W [out, in]."""
-    return matmul("...i,oi->...o", x, weight, out_dtype)
+    # With more than two axes, XLA would transpose the activations to compute W's gradient.
+    rows = x.reshape(-1, x.shape[-1])
+    if len(rows) <= FEW_ROWS:
+        # CPU matmuls repack their right operand, which should be the small one. The barrier keeps it so.
+        y = lax.optimization_barrier(matmul("oi,ti->ot", weight, rows, out_dtype)).T
+    else:
+        y = matmul("ti,oi->to", rows, weight, out_dtype)
+    return y.reshape(*x.shape[:-1], -1)

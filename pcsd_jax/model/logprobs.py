@@ -61,47 +61,48 @@ class Model:
         return logp, entropy
 
 
-def _chunk_log_softmax(model: Model, hidden: Array, head: Array, chunk: Array) -> Array:
-    return jax.nn.log_softmax(model.logits(_chunk_of(model, hidden, chunk), head, model.temperature))
-
-
 def _chunk_of(model: Model, x: Array, chunk: Array) -> Array:
-    return x.reshape(-1, model.compute.logit_chunk, *x.shape[1:])[chunk]
+    return lax.dynamic_slice_in_dim(x, chunk * model.compute.logit_chunk, model.compute.logit_chunk)
 
 
 # The number of chunks is known only at run time, and JAX cannot differentiate such a loop by itself.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _score_chunks(model: Model, hidden: Array, head: Array, targets: Array, count: Array) -> tuple[Array, Array]:
+    return _forward(model, hidden, head, targets, count)[0]
+
+
+def _forward(model: Model, hidden: Array, head: Array, targets: Array, count: Array) -> tuple[tuple, tuple]:
     size = model.compute.logit_chunk
 
     def one_chunk(chunk: Array, scores: Array) -> Array:
-        logp = _chunk_log_softmax(model, hidden, head, chunk)
-        chosen = jnp.take_along_axis(logp, _chunk_of(model, targets, chunk)[:, None], axis=1)[:, 0]
-        return scores.at[:, chunk].set(jnp.stack([chosen, -jnp.sum(jnp.exp(logp) * logp, axis=1)]))
+        logits = model.logits(_chunk_of(model, hidden, chunk), head, model.temperature)
+        peak = logits.max(axis=1)
+        shifted = logits - peak[:, None]
+        total = jnp.exp(shifted).sum(axis=1)
+        logp = shifted[jnp.arange(size), _chunk_of(model, targets, chunk)] - jnp.log(total)
+        entropy = jnp.log(total) - jnp.sum(jnp.exp(shifted) * shifted, axis=1) / total
+        return lax.dynamic_update_slice(scores, jnp.stack([logp, entropy, peak + jnp.log(total)]), (0, chunk * size))
 
-    scores = lax.fori_loop(0, -(-count // size), one_chunk, jnp.zeros((2, len(targets) // size, size)))
-    return scores[0].ravel(), scores[1].ravel()
+    logp, entropy, normaliser = lax.fori_loop(0, -(-count // size), one_chunk, jnp.zeros((3, len(targets))))
+    return (logp, entropy), (hidden, head, count, targets, entropy, normaliser)
 
 
-def _score_chunks_forward(model: Model, *inputs: Array) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
-    logp, entropy = _score_chunks(model, *inputs)
-    return (logp, entropy), (*inputs, entropy)
-
-
-def _score_chunks_backward(model: Model, saved: tuple[Array, ...], grads: tuple[Array, Array]) -> tuple:
+def _backward(model: Model, saved: tuple[Array, ...], grads: tuple[Array, Array]) -> tuple:
     """∂logp/∂z = onehot − p and ∂H/∂z = −p (log p + H), from logits z that are computed again."""
-    hidden, head, targets, count, entropies = saved
+    hidden, head, count, *by_token = saved
     size = model.compute.logit_chunk
 
     def one_chunk(chunk: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-        target, entropy, d_logp, d_entropy = (_chunk_of(model, x, chunk)[:, None] for x in (targets, entropies, *grads))
-        logp = _chunk_log_softmax(model, hidden, head, chunk)
-        d_logits = d_logp * (jnp.arange(len(head)) == target)
-        d_logits -= jnp.exp(logp) * (d_logp + d_entropy * (logp + entropy))
+        target, entropy, normaliser, d_logp, d_entropy = (
+            _chunk_of(model, x, chunk)[:, None] for x in (*by_token, *grads)
+        )
+        inputs = _chunk_of(model, hidden, chunk)
+        logp = model.logits(inputs, head, model.temperature) - normaliser
+        d_logits = d_logp * (jnp.arange(len(head)) == target) - jnp.exp(logp) * (d_logp + d_entropy * (logp + entropy))
         d_logits = (d_logits / model.temperature).astype(head.dtype)
         return (
             lax.dynamic_update_slice_in_dim(sums[0], matmul("tv,vd->td", d_logits, head), chunk * size, 0),
-            sums[1] + matmul("tv,td->vd", d_logits, _chunk_of(model, hidden, chunk), jnp.float32),
+            sums[1] + matmul("tv,td->vd", d_logits, inputs, jnp.float32),
         )
 
     zeros = jnp.zeros_like(hidden), jnp.zeros(head.shape, jnp.float32)
@@ -109,4 +110,4 @@ def _score_chunks_backward(model: Model, saved: tuple[Array, ...], grads: tuple[
     return d_hidden, d_head.astype(head.dtype), None, None
 
 
-_score_chunks.defvjp(_score_chunks_forward, _score_chunks_backward)
+_score_chunks.defvjp(_forward, _backward)

@@ -97,10 +97,13 @@ def random_adapters(spec: ModelSpec, rank: int, key: Array) -> dict:
     return unflatten_dict(adapters)
 
 
-def unstack(variables: Variables, compute: Compute) -> dict:
+def unstack(variables: Variables, compute: Compute, sharding: Any = None) -> dict:
     """Params in the compute dtype, with adapters merged and "layers" split into "layers_0" and so on."""
     adapters, params = flatten_dict(variables.get("lora", {})), {}
     for path, value in flatten_dict(variables["params"]).items():
+        if sharding:  # one weight at a time: a TPU would gather them all first, and so hold the model twice
+            params, value = jax.lax.optimization_barrier((params, value))
+            value = jax.lax.with_sharding_constraint(value.astype(compute.dtype), sharding)
         if path[0] != "layers":
             params[path] = value.astype(compute.dtype)
             continue

@@ -73,9 +73,7 @@ class _Actor:
     def _launch(self) -> None:
         self.process = ActorProcess()
         self.process.send("load", 0, (self._name, self._options))
-        self._unanswered: collections.deque[tuple[_Game | None, int | None]] = collections.deque(
-            [(None, None)]
-        )
+        self._unanswered: collections.deque[tuple[_Game | None, int | None]] = collections.deque([(None, None)])
         for game in self.games.values():
             for turn in range(len(game.actions) + 1):
                 self.request(game, turn)
@@ -107,9 +105,7 @@ class Actors:
 
     def __init__(self, name: str, options: Mapping[str, Any], processes: int, timeout: float) -> None:
         if processes < 1 or not timeout > 0:
-            raise UserError(
-                f"Cannot run {processes} actors with a timeout of {timeout} s. Make both positive."
-            )
+            raise UserError(f"Cannot run {processes} actors with a timeout of {timeout} s. Make both positive.")
         self._games: dict[Hashable, _Game] = {}
         self._numbers = itertools.count()
         self._actors: list[_Actor] = []

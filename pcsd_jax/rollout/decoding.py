@@ -68,7 +68,7 @@ def decode(
         decoder = Decoder(model.spec, model.compute, functools.partial(_attend_cache, slots.position, filled))
         hidden, head, cache = decoder.apply({"params": params}, slots.token, slots.position, cache)  # type: ignore[misc]
         logits = model.logits(hidden, head, jnp.where(temperature > 0, temperature, 1)[:, None])
-        token, logp = jax.vmap(_draw)(logits, slots.key, slots.position, temperature)
+        token, logp = jax.vmap(draw)(logits, slots.key, slots.position, temperature)
         ended = jnp.isin(token, jnp.array(end_ids, jnp.int32))
         slots = Slots(token, slots.position + busy, jnp.where(busy & ~ended, slots.budget - 1, 0), slots.key)
         return (
@@ -115,7 +115,7 @@ def _write(cache: Array, new: Array, position: Array) -> Array:
     return cache.at[slot, head, position[:, None]].set(new, unique_indices=True, indices_are_sorted=True)
 
 
-def _draw(logits: Array, key: Array, position: Array, temperature: Array) -> tuple[Array, Array]:
+def draw(logits: Array, key: Array, position: Array, temperature: Array) -> tuple[Array, Array]:
     """A token and its log-prob; the likeliest at temperature 0.
 
     Drawing a block of the vocabulary, then a token in it, is exact and needs some 800 random numbers where

@@ -69,7 +69,8 @@ class Sampler:
         split = (P(AXIS),) * 3
         decode = functools.partial(decoding.decode, model, end_ids, shape.sync_tokens)
         prefill = functools.partial(decoding.prefill, model)
-        self.publish = jax.jit(functools.partial(unstack, compute=model.compute), out_shardings=layout.same)
+        publish = functools.partial(unstack, compute=model.compute, sharding=layout.same)
+        self.publish = jax.jit(publish, out_shardings=layout.same)
         self.empty_cache = jax.jit(self._empty_cache, out_shardings=local.each)
         self.prefill = program(prefill, (SAME, *split), 1, compiler_options(local.platform))
         self.copy = program(decoding.copy, split, 0)

@@ -67,7 +67,9 @@ class Checkpoints:
                 )
             except UserError as error:
                 if update == self.updates[0]:
-                    raise
+                    raise UserError(
+                        f"{error} No other can be read either. Restore one, or move {self.folder} away to start again."
+                    ) from error
                 log.warning("%s Falling back to the checkpoint before it.", error)
                 damaged.append(update)
                 continue

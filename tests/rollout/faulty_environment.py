@@ -46,9 +46,7 @@ class EchoGame:
         if action == "pid":
             action = str(os.getpid())
         if action == "devices":
-            action = repr(
-                (os.environ["JAX_PLATFORMS"], os.environ["CUDA_VISIBLE_DEVICES"], "jax" in sys.modules)
-            )
+            action = repr((os.environ["JAX_PLATFORMS"], os.environ["CUDA_VISIBLE_DEVICES"], "jax" in sys.modules))
         self.log.append(action)
         return self.observe()
 

@@ -1,0 +1,74 @@
+"""Slots, the cache and prompt sharing against a full forward pass for every token."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+from tiny import noisy_params, sample, tiny_spec
+
+from pcsd_jax.hardware.layout import Layout
+from pcsd_jax.model.layers import Compute
+from pcsd_jax.model.logprobs import Model
+from pcsd_jax.rollout.decoding import draw
+from pcsd_jax.rollout.sampler import Request, Sampler, SamplerShape
+
+MODEL = Model(tiny_spec(), Compute(), known_ids=17)
+VARIABLES = {"params": noisy_params(MODEL.spec)}
+RNG = np.random.default_rng(0)
+# Two of the prompts are about to cross into the cache's second block.
+PROMPTS = [RNG.integers(17, size=length, dtype=np.int32) for length in (1, 20, 122, 128, 7)]
+REQUESTS = [Request(tag, PROMPTS[tag // 3], (7, tag), 3 + 5 * tag % 18) for tag in range(15)]
+
+
+@functools.cache
+def sampler(devices, slots, sync_tokens):
+    layout = Layout(jax.devices()[:devices], "pmap")
+    return Sampler(MODEL, (0, 5), SamplerShape(slots, 128, 20, sync_tokens, 128), layout, layout)
+
+
+@jax.jit
+def full_logits(variables, ids):
+    hidden, head, _ = MODEL.decoder().apply(variables, ids[None], jnp.arange(len(ids)))
+    return hidden[0] @ head[:17].T
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.6])
+def test_cached_decoding_matches_the_full_forward_pass(temperature):
+    responses, _ = sample(sampler(1, 4, 8), VARIABLES, REQUESTS, temperature)
+    for request, response in zip(REQUESTS, responses, strict=True):
+        ids = np.concatenate([request.prompt, response.ids])
+        logits = np.asarray(full_logits(VARIABLES, np.pad(ids, (0, 150 - len(ids)))))
+        logits = logits[len(request.prompt) - 1 : len(ids) - 1]
+        logp = logits / (temperature or 1) - np.logaddexp.reduce(logits / (temperature or 1), axis=1, keepdims=True)
+        np.testing.assert_allclose(response.logp, logp[np.arange(len(logp)), response.ids], atol=2e-5)
+        assert temperature or response.ids.tolist() == logits.argmax(1).tolist()
+        assert not {0, 5} & set(response.ids[:-1])
+        assert response.ids[-1] in (0, 5) or len(response.ids) == request.max_tokens
+
+
+def test_tokens_do_not_depend_on_slots_devices_or_order():
+    alone = [sample(sampler(1, 4, 8), VARIABLES, [request], 1.0)[0][0] for request in REQUESTS]
+    assert len({tuple(response.ids) for response in alone}) > 10
+    for shape, requests in (((1, 4, 8), REQUESTS), ((1, 4, 8), REQUESTS[::-1]), ((3, 2, 3), REQUESTS)):
+        for ours, theirs in zip(sample(sampler(*shape), VARIABLES, requests, 1.0)[0], alone, strict=True):
+            assert ours.ids.tolist() == theirs.ids.tolist()
+            np.testing.assert_allclose(ours.logp, theirs.logp, atol=2e-5)
+
+
+def test_identical_prompts_are_prefilled_once():
+    requests = [Request(tag, PROMPTS[tag // 6], (tag,), 9) for tag in range(18)]
+    assert sample(sampler(1, 4, 8), VARIABLES, requests, 1.0)[1] == 3
+
+
+def test_draws_follow_the_distribution():
+    logits = np.full(700, -1e30, np.float32)
+    support = [0, 3, 255, 256, 300, 699]
+    logits[support] = [0.0, 1.0, -1.0, 0.5, 2.0, -0.5]
+    many = jax.jit(jax.vmap(draw, (None, None, 0, None)))
+    tokens, logp = many(logits, np.array([1, 2], np.uint32), np.arange(6000), 1.0)
+    probabilities = np.exp(logits.astype(float)) / np.exp(logits.astype(float)).sum()
+    np.testing.assert_allclose(np.exp(logp), probabilities[tokens], rtol=1e-5)
+    assert stats.chisquare(np.bincount(tokens, minlength=700)[support], 6000 * probabilities[support]).pvalue > 0.01

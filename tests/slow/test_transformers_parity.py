@@ -1,0 +1,81 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from tiny import sample
+
+from pcsd_jax.hardware.layout import Layout
+from pcsd_jax.model.chat import Chat
+from pcsd_jax.model.folder import find_folder, read_spec
+from pcsd_jax.model.layers import Compute
+from pcsd_jax.model.logprobs import Model
+from pcsd_jax.model.weights import TensorFiles, param_shapes
+from pcsd_jax.rollout.sampler import Request, Sampler, SamplerShape
+
+pytestmark = pytest.mark.slow
+
+
+def compare(folder, prompts, tolerance):
+    import torch
+    import transformers
+
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    spec, layout = read_spec(str(folder)), Layout(jax.devices()[:1], "pmap")
+    model = Model(spec, Compute(), spec.vocab)
+    variables = {"params": TensorFiles(folder, spec).load(layout.targets(param_shapes(spec)))}
+
+    @jax.jit
+    def logits(variables, ids):
+        hidden, head, _ = model.decoder().apply(variables, ids, jnp.arange(ids.shape[1]))
+        return model.logits(hidden, head, 1.0)
+
+    with torch.no_grad():
+        error = np.abs(logits(variables, prompts[0][None]) - theirs(torch.tensor(prompts[0][None])).logits.numpy())
+    print(f"largest logit error: {error.max():.1e}")
+    assert error.max() < tolerance
+
+    sampler = Sampler(model, (), SamplerShape(2, 320, 20, length_step=320), layout, layout)
+    requests = [Request(tag, prompt, (0,), 20) for tag, prompt in enumerate(prompts)]
+    theirs.generation_config = transformers.GenerationConfig(do_sample=False, max_new_tokens=20, min_new_tokens=0)
+    for prompt, response in zip(prompts, sample(sampler, variables, requests, 0.0)[0], strict=True):
+        generated = theirs.generate(torch.tensor(prompt[None]).long())[0, len(prompt) :].tolist()
+        assert len(generated) > 5 and response.ids.tolist()[: len(generated)] == generated
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("family", ["Qwen2", "Qwen3"])
+def test_random_qwen(tmp_path, family, tied):
+    import torch
+    import transformers
+
+    config = getattr(transformers, f"{family}Config")(
+        vocab_size=300,
+        hidden_size=64,
+        intermediate_size=96,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        tie_word_embeddings=tied,
+        rope_theta=1e6,
+        **({"head_dim": 32} if family == "Qwen3" else {}),
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.15)
+    model.save_pretrained(tmp_path, max_shard_size="1GB" if tied else "100kB")
+    rng = np.random.default_rng(0)
+    compare(tmp_path, [rng.integers(300, size=length, dtype=np.int32) for length in (300, 9, 120)], 1e-4)
+
+
+def test_real_smollm2():
+    import transformers
+
+    folder = find_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
+    chat, tokenizer = Chat(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    messages = ["You see a café, 2 mugs and a sink.\n" * 18 + "How would you clean a mug?", "Describe a fridge."]
+    for message in messages:
+        expected = tokenizer.apply_chat_template([{"role": "user", "content": message}], add_generation_prompt=True)
+        assert chat.prompt(message).tolist() == expected["input_ids"]
+    assert "".join(chat.pieces(chat.prefix("a 猫 🙂"))) == "a 猫 🙂\n\n"
+    compare(folder, [chat.prompt(message) for message in messages], 1e-3)

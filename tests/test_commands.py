@@ -1,0 +1,95 @@
+"""The command line: help, mistakes and play."""
+
+import io
+import shutil
+import subprocess
+import sys
+
+import pytest
+from tiny import ROOT
+
+from pcsd_jax.commands import COMMANDS, main
+from pcsd_jax.configs import base
+from pcsd_jax.settings.checks import flatten
+from pcsd_jax.settings.loading import load_config, parse_overrides
+
+CORRIDOR = f"--config={ROOT}/tests/corridor/config.py"
+
+
+def test_help_shows_our_flags_without_importing_jax():
+    script = """
+import contextlib, sys
+from pcsd_jax.commands import COMMANDS, main
+for command in COMMANDS:
+    with contextlib.suppress(SystemExit):
+        main([command, "--help"])
+assert not {"jax", "absl", "transformers", "matplotlib"} & set(sys.modules)
+"""
+    printed = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
+    assert printed.count("usage: pcsd") == len(COMMANDS)
+    assert all((ROOT / "launch" / f"{command}.py").is_file() for command in COMMANDS)
+
+
+def test_flags_take_their_fields_types():
+    flags = ["--config.pcsd.n_trend=4", "--config.pcsd.coef", "0", "--config.reward.gigpo_divides_by_std=False"]
+    config = load_config("alfworld", parse_overrides([*flags, "--config.env.data_dir=a=b c"]))
+    assert (config.pcsd.n_trend, repr(config.pcsd.coef), config.reward.gigpo_divides_by_std) == (4, "0.0", False)
+    assert config.env.data_dir == "a=b c"
+
+
+def test_the_docs_list_every_config_field():
+    page = (ROOT / "docs/configuration.md").read_text()
+    assert [name for name in flatten(base.get_config()) if f"`{name}`" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--config=alfwrld", "Did you mean alfworld?"),
+        ("--config=TMP/typo.py", "updates"),
+        ("--config=TMP/empty.py", "get_config"),
+        ("--config.rollout.task=2", "Did you mean rollout.tasks?"),
+        ("--config.rollout.tasks=two", "a whole number"),
+        ("--config.rollout.tasks=0", "above 0"),
+        ("--config.rollout.tasks", "no value"),
+        ("--config.rollout.max_prompt_tokens=2", "max_prompt_tokens"),
+        ("--config.train.learning_rate=nan", "finite"),
+        ("--config.pcsd.n_min=9", "n_min <= n_max"),
+        ("--config.method=pscd", "Did you mean pcsd?"),
+        ("--config.method=TMP/empty.py:mine", "defines no 'mine'"),
+        ("--config.advantage=step", "episode, turn, gigpo"),
+        ("--config.parallel=ddp", "pmap or fsdp"),
+        ("--seed=1", "--config.a.b=VALUE"),
+        ("--config.model.path=TMP/absent", "no model folder"),
+        ("--config.model.path=TMP", "config.json"),
+        ("--config.env.name=absent:Game", "Cannot import"),
+        ("--config.env.skills_dir=TMP/absent", "absent"),
+        ("--config.env.skills_dir=TMP/partial", "far.md"),
+        ("--config.env.template=TMP/prompt.txt", "{histroy}"),
+        ("--config=alfworld --config.env.data_dir=TMP", "prepare.py"),
+        ("--config=alfworld --config.env.engine=quick", "official"),
+        ("--workdir=TMP/empty.py", "--workdir"),
+    ],
+)
+def test_a_mistake_gives_one_message_before_any_work(tiny_model, tmp_path, capsys, flags, message):
+    (tmp_path / "empty.py").touch()
+    (tmp_path / "prompt.txt").write_text("{task} {histroy} {observation}")
+    (tmp_path / "typo.py").write_text(
+        "from pcsd_jax.configs import base\ndef get_config(): base.get_config().train.update_s = 1"
+    )
+    (shutil.copytree(ROOT / "tests/corridor/skills", tmp_path / "partial") / "far.md").unlink()
+    usual = [CORRIDOR, f"--config.model.path={tiny_model}", f"--workdir={tmp_path}/run"]
+    with pytest.raises(SystemExit) as stop:
+        main(["train", *usual, *(flag.replace("TMP", str(tmp_path)) for flag in flags.split())])
+    errors = capsys.readouterr().err
+    assert stop.value.code == 2 and errors.startswith("error: ") and errors.count("\n") == 1 and message in errors
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_person_can_play_and_see_both_prompts(tiny_model, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("/student\nLeft\n/teacher\nright\n"))
+    main(["play", CORRIDOR, f"--config.model.path={tiny_model}", "--task=1"])
+    printed = capsys.readouterr().out
+    student, teacher = (line for line in printed.splitlines() if "<|assistant|>" in line)
+    assert "secret" not in student and "secret hint secret right right hint<|user|>" in teacher.replace(" <", "<")
+    assert "Won in 2 steps" in printed

@@ -1,0 +1,220 @@
+"""Whole runs of the corridor game: what they write, and how they survive faults."""
+
+import errno
+import json
+import logging
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+import psutil
+import pytest
+from etils import epath
+from tiny import ROOT, launch, tiny_config, write_model
+
+from pcsd_jax.analysis.evaluation import evaluate, load_policy
+from pcsd_jax.errors import Stopped, UserError
+from pcsd_jax.experiment import Experiment
+from pcsd_jax.runs.episode_log import as_episode, read_records, saved_updates
+from pcsd_jax.runs.metrics import read_metrics
+from pcsd_jax.runs.workdir import Workdir, default_workdir
+from pcsd_jax.training import loop
+from pcsd_jax.weighting import pcsd_weights
+
+UPDATES = 8
+
+
+def flags(model, workdir):
+    config = ROOT / "tests/corridor/config.py"
+    return [
+        f"--config={config}",
+        f"--config.model.path={model}",
+        f"--config.train.updates={UPDATES}",
+        f"--workdir={workdir}",
+    ]
+
+
+def train(model, workdir, **overrides):
+    return loop.train(tiny_config(model, **{"train__updates": UPDATES} | overrides), str(workdir), jax.devices()[:1])
+
+
+def weights(workdir, update=None):
+    folder = Workdir(workdir)
+    return jax.device_get(load_policy(Experiment(folder.config(), jax.devices()[:1]), folder, update)[1])
+
+
+def assert_same_run(workdir, reference):
+    def untimed(path):
+        return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in read_metrics(Workdir(path))]
+
+    assert untimed(workdir) == untimed(reference)
+    jax.tree.map(np.testing.assert_array_equal, weights(workdir), weights(reference))
+
+
+@pytest.fixture(scope="module")
+def finished(tiny_model, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("runs") / "my run"
+    result = launch("train", *flags(tiny_model, workdir))
+    assert result.returncode == 0, result.stderr
+    return workdir, result.stdout
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished[0], tmp_path / "copy")
+
+
+@pytest.fixture
+def warnings(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("pcsd_jax"), "propagate", True)
+    return caplog
+
+
+def test_a_run_logs_saves_and_says_how_to_evaluate_it(finished):
+    workdir, printed = finished
+    rows = read_metrics(Workdir(workdir))
+    assert [row["update"] for row in rows] == list(range(UPDATES + 1))
+    assert [row["update"] for row in rows if "val/success" in row] == [0, 2, 4, 6, 8]
+    assert {"train/success", "loss/total", "grad_norm", "distill/gate_ratio", "time/rollout"} < set(rows[1])
+    assert rows[1]["distill/gap_mean"] != 0 and rows[1]["policy/sampler_mismatch"] < 1e-5
+    assert len(list((workdir / "tensorboard").iterdir())) == UPDATES + 1
+    assert {"versions", "commit", "fingerprints"} < set(json.loads((workdir / "config.json").read_text()))
+    assert all(jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), weights(workdir), weights(workdir, 0))))
+    assert "ETA" in printed and printed.splitlines()[-1].endswith(f"evaluate.py --workdir='{workdir}'")
+
+    assert saved_updates(Workdir(workdir)) == [1, UPDATES]
+    record = read_records(Workdir(workdir), 1)[0]
+    turn = as_episode(record).turns[0]
+    assert len(record["turns"][0]["tokens"]) == len(turn.response_ids) and "task" in record["turns"][0]["prompt"]
+    np.testing.assert_allclose(turn.weight, pcsd_weights(turn.gap, np.ones_like(turn.gap)), atol=1e-3)
+
+
+def test_evaluation_plays_every_task_and_ignores_the_batch_size(copy):
+    result = launch("evaluate", f"--workdir={copy}", "--repeats=3")
+    assert result.returncode == 0 and "95% interval" in result.stdout, result.stderr
+    saved = json.loads((copy / f"evaluations/valid-update{UPDATES}-x3.json").read_text())
+    assert sorted(x["task"] for x in saved["episodes"]) == sorted([f"valid/{n}" for n in range(6)] * 3)
+    assert list(saved["summary"]) == ["Near", "Far", "Overall"] and 0 < saved["summary"]["Overall"]["success"] < 1
+    config = Workdir(copy).config()
+    config.rollout.slots = 1
+    assert evaluate(config, Workdir(copy), ["valid"], repeats=3)[0]["episodes"] == saved["episodes"]
+
+
+def interrupt(model, workdir, when, number):
+    """Signals a run once `when()` holds, and checks that it leaves no actor behind."""
+    command = [sys.executable, ROOT / "launch/train.py", *flags(model, workdir)]
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+    with psutil.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as run:
+        while not when():
+            assert run.poll() is None, run.stderr.read()
+            time.sleep(0.002)
+        run.suspend()
+        actors = run.children(recursive=True)
+        run.send_signal(number)
+        run.resume()
+        errors = run.stderr.read()  # ends once no actor holds the pipe
+        status = run.wait(120)
+    alive = psutil.wait_procs(actors, timeout=1)[1]
+    assert actors and all(actor.status() == psutil.STATUS_ZOMBIE for actor in alive) and "Traceback" not in errors
+    return status
+
+
+def test_killed_during_a_save_then_terminated_a_run_ends_exactly_as_if_left_alone(tiny_model, finished, tmp_path):
+    def saving():
+        return any((tmp_path / "checkpoints").glob("[2-9].*tmp*"))
+
+    def logged_more():
+        return len(read_metrics(Workdir(tmp_path))) > 4
+
+    assert interrupt(tiny_model, tmp_path, saving, signal.SIGKILL) == -signal.SIGKILL
+    assert interrupt(tiny_model, tmp_path, logged_more, signal.SIGTERM) == 128 + signal.SIGTERM
+    assert len(read_metrics(Workdir(tmp_path))) <= UPDATES
+    train(tiny_model, tmp_path)
+    assert_same_run(tmp_path, finished[0])
+
+
+def test_ctrl_c_in_any_phase_keeps_the_last_finished_update(tiny_model, finished, tmp_path, monkeypatch):
+    timed = loop._timed
+    for update, phase, kept in ((2, "rollout", 1), (4, "validation", 4), (6, "optimising", 6)):
+
+        def pressing_ctrl_c(row, name, moment=(update, phase)):
+            if (row["update"], name) == moment:
+                signal.raise_signal(signal.SIGINT)
+            return timed(row, name)
+
+        with monkeypatch.context() as patch, pytest.raises(Stopped):
+            patch.setattr(loop, "_timed", pressing_ctrl_c)
+            train(tiny_model, tmp_path, checkpoint__every=0)
+        assert max(int(folder.name) for folder in (tmp_path / "checkpoints").iterdir()) == kept
+    train(tiny_model, tmp_path)
+    assert_same_run(tmp_path, finished[0])
+
+
+@pytest.mark.parametrize("damage", ["truncated", "a flipped byte"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(tiny_model, finished, copy, warnings, damage):
+    files = [file for file in (copy / f"checkpoints/{UPDATES}/weights").rglob("*") if file.is_file()]
+    file = max(files, key=lambda file: file.stat().st_size)
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content[:100] if damage == "truncated" else content)
+    train(tiny_model, copy)
+    assert "is damaged" in warnings.text and f"checkpoints/{UPDATES}" in warnings.text
+    assert_same_run(copy, finished[0])
+
+
+def test_a_full_disk_keeps_the_last_good_checkpoint(tiny_model, finished, copy, monkeypatch):
+    path_type = type(epath.Path("."))
+    write_text = path_type.write_text
+
+    def full(path, *args, **kwargs):
+        if "metrics_row" in str(path):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return write_text(path, *args, **kwargs)
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"No space left.*Earlier checkpoints are kept"):
+        patch.setattr(path_type, "write_text", full)
+        train(tiny_model, copy, train__updates=UPDATES + 3, checkpoint__keep=1)
+    jax.tree.map(np.testing.assert_array_equal, weights(copy), weights(finished[0]))
+    assert [row["update"] for row in train(tiny_model, copy, train__updates=UPDATES + 1)] == list(range(UPDATES + 2))
+
+
+def test_a_second_run_on_a_live_workdir_is_refused(tiny_model, copy):
+    with Workdir(copy).claim(), pytest.raises(UserError, match="Another run"):
+        train(tiny_model, copy)
+
+
+def test_a_changed_experiment_is_refused_with_the_difference(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    skills = shutil.copytree(ROOT / "tests/corridor/skills", tmp_path / "skills")
+    settings = {"env__skills_dir": str(skills), "train__updates": 1}
+    train(model, tmp_path / "run", **settings)
+    with pytest.raises(UserError, match=r"config\.pcsd\.coef: 0\.01 → 0\.5"):
+        train(model, tmp_path / "run", **settings, pcsd__coef=0.5)
+    (skills / "far.md").write_text("wait")
+    write_model(model, seed=1)
+    with pytest.raises(UserError, match=r"(?s)contents of the skills.*contents of the model"):
+        train(model, tmp_path / "run", **settings)
+
+
+def test_the_default_workdir_changes_only_with_what_a_resume_may_not_change(tiny_model):
+    def name(**overrides):
+        return default_workdir("configs/corridor.py", tiny_config(tiny_model, **overrides))
+
+    assert name().startswith("runs/corridor-pcsd-seed0-")
+    assert name() == name(train__updates=99, parallel="pmap") != name(pcsd__coef=0.5)
+
+
+def test_divergence_stops_the_run_and_keeps_the_batch(tiny_model, tmp_path, warnings):
+    (tmp_path / "mine.py").write_text(
+        "def broken(group, config): return [[float('nan')] * len(x.turns) for x in group]"
+    )
+    with pytest.raises(UserError, match="3 steps in a row"):
+        train(tiny_model, tmp_path, advantage=f"{tmp_path}/mine.py:broken")
+    assert read_metrics(Workdir(tmp_path))[1]["steps/skipped"] == 2
+    assert np.isnan(np.load(tmp_path / "diverged/000002.npz")["advantage"]).all()
+    assert "valid format" in warnings.text and "difference in reward" in warnings.text
