@@ -35,9 +35,10 @@ from pcsd_jax.settings.inputs import Inputs
 from pcsd_jax.training.batches import Rows
 
 SPEC = ModelSpec("qwen3", layers=2, width=64, mlp_width=128, heads=4, kv_heads=2, head_size=16, rope_base=1e4)
-STEPS = 900
+STEPS = 800
 BATCH_ROWS = 32
 LEARNING_RATE = 0.015
+TURNS = 10  # the most in one demonstration
 DETOUR_SHARE = 0.08  # of turns play a random command instead, so that the script shows how to recover
 
 Demonstration = tuple[np.ndarray, np.ndarray]  # one turn's prompt ids and response ids
@@ -69,7 +70,7 @@ def _demonstrations(inputs: Inputs, prompter: Prompter, dice: random.Random) -> 
         skills = dice.choices(["", own, dice.choice(inputs.skill_texts)], [0.4, 0.4, 0.2])[0]
         game = inputs.environment.open(task)
         seen = game.reset()
-        for _ in range(inputs.config.env.max_turns):
+        for _ in range(TURNS):
             moves = next_moves(seen, WITH_SKILLS if skills == own else 1)
             move = dice.choices(list(moves), list(moves.values()))[0]
             if dice.random() < 0.5:  # where a student reads skills

@@ -17,10 +17,11 @@ from pcsd_jax.quickstart.environment import ADJECTIVES, USEFUL_VERBS
 
 USER, ASSISTANT, END = "<|user|>", "<|assistant|>", "<|endoftext|>"
 _PHRASES = (
-    *("<think>", "</think>", "<action>", "</action>", "\n\n", " 1", " 2"),
+    *("<think>", "</think>", "<action>", "</action>", "\n\n"),
     *("Task:", " put a", " put two", " look at", " in", " under the", " from", " to", " with"),
     *(".\nYou are in the middle of a room", ". Looking quickly around you", ".\nNothing happens"),
     *(".\nYou arrive at", ". On the", ", you see a", ", you see nothing", ", a", ", and a", ". You carry a"),
+    *(f". You carry a {adjective}" for adjective in ADJECTIVES.values()),
     *(f".\nYou {verb} the" for verb in ("pick up", "move", "turn on", *ADJECTIVES)),
     *(" from the", " to the", " using the"),
 )
@@ -28,12 +29,15 @@ _PHRASES = (
 
 def write_tokenizer(folder: Path, skills: Iterable[str]) -> None:
     places = [name for group in (*FURNITURE, APPLIANCES.values(), [LAMP]) for name in group]
+    objects = [name for group in OBJECTS for name in group]
+    things = [*(f"{name} 1" for name in places), *(f"{name} {number}" for name in objects for number in (1, 2))]
     words = [
         *_PHRASES,
         *(start + verb for verb in USEFUL_VERBS for start in ("", "\n")),
         *(f": {plan}" for plan in PLANS),
-        *(f" {name}" for group in (*OBJECTS, ADJECTIVES.values()) for name in group),
-        *(f" {name}{number}" for name in places for number in ("", " 1")),
+        *(f" {name}" for name in (*places, *objects, *things, *ADJECTIVES.values())),
+        # With a token for each, one attention head can look up whether a command is on offer.
+        *(f"\n{'go to' if thing.split()[0] in places else 'take'} {thing}" for thing in things),
         *(word for text in skills for word in re.findall(r" ?\w\w+", text)),
     ]
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
