@@ -62,9 +62,10 @@ class Experiment:
         if remat == "auto":
             spare = device_bytes - self.memory_needs["a step"]
             remat = memory.choose_remat(config, self.spec, self.dtype.itemsize, spare)
+        fastest = kernel_for(self.layout.devices[0], self.dtype, self.spec.head_size)
         compute = Compute(
             dtype=self.dtype,
-            kernel="xla" if config.model.attention == "xla" else kernel_for(self.layout.devices[0], self.dtype),
+            kernel="xla" if config.model.attention == "xla" else fastest,
             remat=remat,
             logit_chunk=128 if self.layout.platform == "cpu" else 512,
             lora_rank=config.model.lora_rank,
@@ -123,9 +124,10 @@ class Experiment:
         return {"lora": random_adapters(self.spec, self.config.model.lora_rank, jax.random.key(self.config.seed))}
 
 
-def kernel_for(device: Any, dtype: Any) -> str:
-    """cuDNN's attention needs half precision and an Ampere GPU or newer."""
+def kernel_for(device: Any, dtype: Any, head_size: int) -> str:
+    """cuDNN's attention needs half precision, an Ampere GPU or newer, and heads of 8, 16, ... or 128."""
     if device.platform == "tpu":
         return "splash"
     nvidia = device.platform == "gpu" and "NVIDIA" in device.device_kind.upper()
-    return "cudnn" if nvidia and dtype == jnp.bfloat16 and float(device.compute_capability) >= 8 else "xla"
+    suited = dtype == jnp.bfloat16 and head_size in range(8, 129, 8)
+    return "cudnn" if nvidia and suited and float(device.compute_capability) >= 8 else "xla"
