@@ -41,7 +41,7 @@ def curves(logs: Mapping[str, Sequence[Sequence[Mapping[str, float]]]], titles: 
                 if line := lines[metric, name]:
                     mean, low, high = np.array(list(line.values()), float).T
                     panel.plot(list(line), mean, color=colour, marker=".", markersize=4)
-                    panel.fill_between(list(line), low, high, color=colour, alpha=0.08, linewidth=0)
+                    panel.fill_between(list(line), low, high, color=colour, alpha=0.06, linewidth=0)
             panel.set(title=title, xlabel="update")
             panel.xaxis.set_major_locator(MaxNLocator(integer=True))
             if metric != "distill/gap_mean":
@@ -102,6 +102,7 @@ def teacher_quality(changes: Mapping[str, Mapping[str, tuple[np.ndarray, np.ndar
                     ends = [quality.min(), quality.max()]
                     panel.plot(ends, np.polyval(np.polyfit(quality, weight, 1), ends), color=colours[name])
             panel.set(title=title, xlabel="ΔQ: change in mean teacher log-prob", ylabel="ΔW: change in mean weight")
+            panel.locator_params(nbins=6)
         return _finish(figure, colours, "A point for each turn, and least-squares lines through all runs' turns")
 
 

@@ -95,8 +95,8 @@ def compare(paths: Sequence[str], update: int | None = None) -> Comparison:
         _require_same(runs, lambda run: run.fields["eval.episodes"], "have validation panels of different sizes")
         notes.append(f"No run is evaluated in full, so these are the validations made in training. {advice}")
     for fact in ("commit", "hardware"):
-        if len(values := {str(run.stored[fact]) for run in runs if run.trains}) > 1:
-            notes.append(f"The runs differ in their {fact}: {'; '.join(sorted(values))}.")
+        if len({run.stored[fact] for run in runs if run.trains}) > 1:
+            notes.append(f"The runs differ in their {fact}, which each one's config.json gives.")
     if len({run.stored["fingerprints"]["model"] for run in runs}) > 1:
         notes.append("The runs start from different models.")
     outcomes = _full_outcomes(runs, notes) if in_full else {run: {False: _panel_outcomes(run)} for run in runs}

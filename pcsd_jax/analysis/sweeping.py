@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator, Sequence
 
 import filelock
+import jax
 
 from pcsd_jax.analysis.evaluation import evaluate, save_result
 from pcsd_jax.analysis.report import write_report
@@ -65,7 +66,7 @@ def work_through(runs: Sequence[PlannedRun]) -> list[str]:
                 except UserError as error:
                     log.warning("%s failed: %s", path, error)
                     failures[path] = str(error)
-            gc.collect()  # a run's arrays and compiled programs are held in cycles
+            _free_memory()
     return [f"{path}: {message}" for path, message in failures.items()]
 
 
@@ -110,7 +111,7 @@ def _finish(run: PlannedRun) -> None:
     note(None)
     if run.trains:
         train(run.config, str(run.workdir.path))
-        gc.collect()  # frees the optimiser's state before the checkpoint is loaded
+        _free_memory()
     elif hosts.is_leader():
         run.workdir.record(run.config, _fingerprints(Experiment(run.config)), "")
     for result in evaluate(run.config, run.workdir, skills=run.skills, update=run.update):
@@ -119,6 +120,12 @@ def _finish(run: PlannedRun) -> None:
         shown = " with skills" * result["skills"]
         log.info("%s%s: %.1f%% of %d episodes", result["split"], shown, 100 * overall["success"], overall["episodes"])
     note(run.update)
+
+
+def _free_memory() -> None:
+    """A run's arrays are held in cycles, and JAX's caches would keep every run's compiled programs."""
+    jax.clear_caches()
+    gc.collect()
 
 
 def _fingerprints(experiment: Experiment) -> dict[str, str]:

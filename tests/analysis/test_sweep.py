@@ -21,6 +21,7 @@ def trained(monkeypatch):
     names = []
     monkeypatch.setattr(sweeping, "train", lambda config, workdir: names.append(Workdir(workdir).path.name))
     monkeypatch.setattr(sweeping, "evaluate", lambda *args, **options: [])
+    monkeypatch.setattr(sweeping, "_free_memory", lambda: None)  # slow, and other tests reuse JAX's caches
     return names
 
 
