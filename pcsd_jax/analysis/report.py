@@ -20,7 +20,7 @@ def write_report(paths: Sequence[str], out: Workdir, update: int | None = None, 
     """Writes report.md, .tex and .csv and the figures. Returns the Markdown."""
     report = Report(compare(paths, update), update, against)
     tables = [*map(report.split_table, report.splits), *map(report.difference_table, report.baselines)]
-    notes = report.comparison.notes
+    notes = report.notes
     text = "\n".join([*(table.markdown() for table in tables), *(f"Note: {markdown_text(x)}\n" for x in notes)])
     latex = [*(table.latex() for table in tables), *(f"Note: {latex_text(note)}\n" for note in notes)]
     out.write("report.tex", "\n".join(latex).encode())
@@ -61,7 +61,12 @@ class Report:
             if name not in by_name:
                 raise UserError(f"There is no row {name!r}.{suggestion(name, by_name)} Choose from {list(by_name)}.")
         baselines = [by_name[name] for name in against] or [x for x in self.settings if x.is_baseline]
-        self.baselines = [x for x in baselines or self.settings[:1] if self._paired_with(x)]
+        baselines = baselines or self.settings[:1]
+        self.baselines = [x for x in baselines if self._paired_with(x)]
+        self.notes = list(comparison.notes)
+        for baseline in baselines:
+            if unpaired := ", ".join(x.name for x in self.settings if not shared_seeds(x, baseline)):
+                self.notes.append(f"No difference from {baseline.name} is given for want of a shared seed: {unpaired}.")
 
         runs = [outcomes for setting in self.settings for outcomes in setting.outcomes.values()]
         self.episodes = {
@@ -98,7 +103,7 @@ class Report:
         rows = []
         for setting in self._paired_with(baseline):
             seeds = len(shared_seeds(setting, baseline))
-            cells = [cell(difference(setting, baseline, column), form="+.1f", seeds=seeds) for column in columns]
+            cells = [cell(difference(setting, baseline, column), form="+z.1f", seeds=seeds) for column in columns]
             rows.append([setting.name, str(setting.update), str(seeds), *cells])
         caption = (
             f"Each setting minus {baseline.name} (update {baseline.update}) in points, paired by the seeds that both "

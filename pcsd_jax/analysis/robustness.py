@@ -16,17 +16,19 @@ from pcsd_jax.analysis.tables import Table, cell
 from pcsd_jax.analysis.viewer import padded, updates_to_read
 from pcsd_jax.errors import UserError
 from pcsd_jax.experiment import Experiment
+from pcsd_jax.hardware import hosts
 from pcsd_jax.objective.methods import persistent_gate, token_gate
 from pcsd_jax.rollout.episodes import Episode, groups_of
 from pcsd_jax.runs.episode_log import as_episode, read_records
 from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.checks import fixed_fields
+from pcsd_jax.settings.checks import FREE_ON_RESUME, check_config, fixed_fields
 from pcsd_jax.settings.loading import override
 from pcsd_jax.training.scoring import Scorer
 
 SPIKE, SHARES, DRAWS = 3.0, (0.01, 0.05, 0.1), 100
 WEIGHTINGS = {"PCSD": persistent_gate, "SDAR": token_gate}
 NO_SKILLS, OTHER_SKILLS = "skills removed", "another type's skills"
+MOVABLE = ("model.path", "env.skills_dir", "env.template")
 
 Groups = list[list[Episode]]
 Weigh = Callable[[np.ndarray, np.ndarray], dict[str, np.ndarray]]
@@ -37,7 +39,7 @@ def write_analyses(
     runs: Sequence[Workdir], out: Workdir, update: int | None = None, overrides: Mapping[str, Any] | None = None
 ) -> str:
     """Writes robustness.md and .json and two figures, for seeds of one setting. Returns the Markdown."""
-    config = override(_shared_config(runs), overrides or {})
+    config = _with_overrides(_shared_config(runs), overrides or {})
     saved = [_read_groups(run, update) for run in runs]
     gaps = [padded([turn.gap for *_, turn in _scored_turns(groups)]) for groups in saved]
     weigh = weigher(config)
@@ -66,10 +68,11 @@ def write_analyses(
         text += _teacher_table(fits, source + f" ± is the {interval}." * (len(runs) > 1)).markdown()
         if OTHER_SKILLS not in fits:
             text += "\nAll tasks have the same skills, so no other type's could be tried.\n"
-    out.write_json("robustness.json", numbers)
-    for name, picture in pictures.items():
-        out.write(f"{name}.png", picture)
-    out.write("robustness.md", (text + "".join(f"\n![{name}]({name}.png)\n" for name in pictures)).encode())
+    if hosts.is_leader():
+        out.write_json("robustness.json", numbers)
+        for name, picture in pictures.items():
+            out.write(f"{name}.png", picture)
+        out.write("robustness.md", (text + "".join(f"\n![{name}]({name}.png)\n" for name in pictures)).encode())
     return text
 
 
@@ -146,6 +149,17 @@ def _shared_config(runs: Sequence[Workdir]) -> ConfigDict:
     return runs[0].config()
 
 
+def _with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
+    """The results go by the run's name, so nothing that affects them may change."""
+    check_config(override(config, overrides))
+    if refused := sorted(overrides.keys() - FREE_ON_RESUME - set(MOVABLE)):
+        raise UserError(
+            f"The analyses use the run's own {refused[0]}. Drop that flag: only {', '.join(MOVABLE)} and the "
+            "fields that a resume may change can be set."
+        )
+    return config
+
+
 def _read_groups(run: Workdir, update: int | None) -> Groups:
     saved = ([as_episode(record) for record in read_records(run, number)] for number in updates_to_read(run, update))
     groups = [group for episodes in saved for group in groups_of(episodes)]
@@ -188,7 +202,7 @@ def _summarise_changes(runs: Sequence[Changes]) -> dict[str, dict[str, dict[str,
 
 
 def _spike_table(spikes: dict[str, dict[str, Estimate]], source: str) -> Table:
-    rows = [[name, *(cell(value, 1, ".3f") for value in by_share.values())] for name, by_share in spikes.items()]
+    rows = [[name, *(cell(value, 1, "z.3f") for value in by_share.values())] for name, by_share in spikes.items()]
     caption = (
         f"Spearman correlation of the weights before and after adding {SPIKE} to that share of the gaps; "
         f"{DRAWS} draws for each run, the same for both weightings. {source}"
@@ -198,7 +212,7 @@ def _spike_table(spikes: dict[str, dict[str, Estimate]], source: str) -> Table:
 
 def _teacher_table(fits: dict[str, dict[str, dict[str, Estimate]]], source: str) -> Table:
     rows = [
-        [f"{name}, {teacher}", *(cell(value, 1, ".3f") for value in fit.values())]
+        [f"{name}, {teacher}", *(cell(value, 1, "z.3f") for value in fit.values())]
         for teacher, by_weighting in fits.items()
         for name, fit in by_weighting.items()
     ]

@@ -35,10 +35,15 @@ def check(runs: Sequence[PlannedRun], in_full: bool) -> None:
                 raise UserError(f"{run.workdir.path} has reached update {reached}. Raise train.updates to that.")
             if config.seed == 0:
                 pcsd_config(config)
-                _choose("method", config.method, METHODS)
+                method = _choose("method", config.method, METHODS)
                 _choose("advantage", config.advantage, ADVANTAGES)
                 if in_full:
                     _check_inputs(run, [x.workdir for x in runs if x.name == run.name])
+                if run.is_analyzed and not (run.trains and getattr(method, "context", None) and config.log.groups):
+                    raise UserError(
+                        "It saves no gaps to analyze. Let the sweep's `analyze` name a setting that trains with a "
+                        "teacher, and keep log.groups above 0."
+                    )
         except (UserError, ValueError) as error:
             kind = type(error) if isinstance(error, UserError) else UserError
             raise kind(f"In the setting {run.name!r}: {error}") from error
@@ -70,21 +75,22 @@ def work_through(runs: Sequence[PlannedRun]) -> list[str]:
     return [f"{path}: {message}" for path, message in failures.items()]
 
 
-def conclude(runs: Sequence[PlannedRun], analyze: str | None) -> None:
+def conclude(runs: Sequence[PlannedRun]) -> None:
     """Writes the report and the analyses, once all runs have finished."""
-    if not hosts.is_leader():
-        return
     folder = runs[0].workdir.path.parent
-    if waiting := sum(not is_finished(run) for run in runs):
-        log.info("%d of the runs in %s are not finished. The process that ends last reports.", waiting, folder)
-        return
     out = Workdir(folder / "report")
-    with _claimed(out) as mine:
+    with contextlib.ExitStack() as stack:
+        mine = hosts.is_leader() and all(map(is_finished, runs)) and stack.enter_context(_claimed(out))
+        if not hosts.exchange(mine)[0]:
+            log.info("Another process is at work in %s. The one that ends last reports.", folder)
+            return
         if mine:
+            for run in runs:  # the sweep's order or baselines may have been edited since a run finished
+                _note(run, run.update)
             log.info("\n%s", write_report([str(folder)], out))
-            if analyzed := [run.workdir for run in runs if run.name == analyze]:
-                log.info("%s", write_analyses(analyzed, out))
-            log.info("The tables and figures are in %s", out.path)
+        if analyzed := [run.workdir for run in runs if run.is_analyzed]:  # scoring takes all of a pod's hosts
+            log.info("%s", write_analyses(analyzed, out))
+        log.info("The tables and figures are in %s", out.path)
 
 
 def _check_inputs(run: PlannedRun, seeds: Sequence[Workdir]) -> None:
@@ -103,12 +109,7 @@ def _check_inputs(run: PlannedRun, seeds: Sequence[Workdir]) -> None:
 
 
 def _finish(run: PlannedRun) -> None:
-    def note(finished_update: int | None) -> None:
-        facts = {"name": run.name, "place": run.place, "trains": run.trains, "is_baseline": run.is_baseline}
-        if hosts.is_leader():
-            run.workdir.write_json(SWEEP_FILE, facts | {"finished_update": finished_update})
-
-    note(None)
+    _note(run, None)
     if run.trains:
         train(run.config, str(run.workdir.path))
         _free_memory()
@@ -119,7 +120,13 @@ def _finish(run: PlannedRun) -> None:
         overall = result["summary"]["Overall"]
         shown = " with skills" * result["skills"]
         log.info("%s%s: %.1f%% of %d episodes", result["split"], shown, 100 * overall["success"], overall["episodes"])
-    note(run.update)
+    _note(run, run.update)
+
+
+def _note(run: PlannedRun, finished_update: int | None) -> None:
+    facts = {"name": run.name, "place": run.place, "trains": run.trains, "is_baseline": run.is_baseline}
+    if hosts.is_leader():
+        run.workdir.write_json(SWEEP_FILE, facts | {"finished_update": finished_update})
 
 
 def _free_memory() -> None:

@@ -36,6 +36,7 @@ class PlannedRun:
     skills: tuple[bool, ...]  # how it is evaluated; empty for as it was trained
     place: int  # of its row in the tables
     is_baseline: bool
+    is_analyzed: bool
 
     @property
     def update(self) -> int:
@@ -73,7 +74,8 @@ def plan(sweep: Sweep, folder: str, overrides: Mapping[str, Any], only: Sequence
             raise UserError(f"In the setting {name!r}: {error}") from error
         workdir = Workdir(Workdir(folder).path / Path(base).stem / f"{_folder_name(name)}-seed{seed}")
         skills = (sweep.untrained[name],) if name in sweep.untrained else ()
-        return PlannedRun(name, config, workdir, name in sweep.settings, skills, place, name in sweep.against)
+        trains = name in sweep.settings
+        return PlannedRun(name, config, workdir, trains, skills, place, name in sweep.against, name == sweep.analyze)
 
     return [[run(base, seed, *row) for seed in range(sweep.seeds) for row in rows] for base in sweep.configs]
 
@@ -84,7 +86,13 @@ def _check(sweep: Sweep, overrides: Mapping[str, Any], only: Sequence[str]) -> N
     settings = sweep.settings
     if not isinstance(settings, Mapping) or not all(isinstance(x, Mapping) for x in settings.values()):
         raise UserError('The sweep needs settings by name. Write settings={"grpo": {"method": "grpo"}, ...}.')
+    if not isinstance(sweep.untrained, Mapping) or not all(isinstance(x, bool) for x in sweep.untrained.values()):
+        raise UserError('Each untrained row must say if it is shown skills. Write untrained={"vanilla": False}.')
+    if isinstance(sweep.against, str) or not isinstance(sweep.analyze, str | None):
+        raise UserError('`against` is a list of names, and `analyze` one name. Write against=["grpo"], analyze="pcsd".')
     names = [*sweep.untrained, *settings]
+    if unnamed := [name for name in names if not isinstance(name, str) or not name]:
+        raise UserError(f'The sweep has a setting named {unnamed[0]!r}. Name each with text, such as "coef=0.05".')
     if not names or not isinstance(sweep.seeds, int) or sweep.seeds < 1:
         raise UserError("The sweep has no runs. Give it a setting, and a number of seeds above 0.")
     for folders in ([_folder_name(name) for name in names], [Path(base).stem for base in sweep.configs]):

@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import io
+import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -50,9 +51,11 @@ class Table:
         return "\n".join(lines) + "\n"
 
 
-def cell(estimate: Estimate, scale: float = 100, form: str = ".1f", seeds: int = 2) -> str:
+def cell(estimate: Estimate, scale: float = 100, form: str = "z.1f", seeds: int = 2) -> str:
     """`mean ± half`. One seed's interval means something else, so it looks different: `mean (low to high)`."""
     mean, low, high = estimate
+    if math.isnan(mean):  # such as the correlation of a constant
+        return "undefined"
     if low is None or high is None:
         return f"{scale * mean:{form}}"
     if seeds == 1:
@@ -70,7 +73,8 @@ def markdown_text(text: str) -> str:
 
 
 def latex_text(text: str) -> str:
-    return "".join(LATEX.get(letter, letter) for letter in one_line(text))
+    """Two hyphens, as in a flag, would be set as one dash."""
+    return re.sub("-(?=-)", "-{}", "".join(LATEX.get(letter, letter) for letter in one_line(text)))
 
 
 def csv_text(rows: Iterable[Sequence[Any]]) -> str:

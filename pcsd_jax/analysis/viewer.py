@@ -32,6 +32,7 @@ def episode_page(workdir: str, update: int | None = None) -> str:
     if scored:
         _add_weights(scored, config)
     data = {"run": folder.path.name, "method": config.method, "update": update, "episodes": episodes}
+    data = json.loads(json.dumps(data), parse_constant=str)  # a browser's JSON has no NaN or Infinity
     # With no "<" in the data, no text can close the script element that holds it.
     payload = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     return Path(__file__).with_name("viewer.html").read_text("utf-8").replace("EPISODE_DATA", payload)

@@ -48,6 +48,6 @@ def run(flags: argparse.Namespace) -> None:
         elif failed := sweeping.work_through(runs):
             failures += failed
         else:
-            sweeping.conclude(runs, sweep.analyze)
+            sweeping.conclude(runs)
     if failures:
         raise UserError("These runs failed. The others are kept, and can be reported:\n  " + "\n  ".join(failures))

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pcsd_jax.analysis.intervals import mean_interval, success_interval
+from pcsd_jax.analysis.intervals import Estimate, mean_interval, success_interval
 from pcsd_jax.analysis.report import Report
 from pcsd_jax.analysis.results import compare
-from pcsd_jax.analysis.tables import Table, csv_text
+from pcsd_jax.analysis.tables import Table, cell, csv_text, latex_text
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.loading import load_config
@@ -150,12 +150,24 @@ def test_runs_without_an_evaluation_are_named_and_never_mixed_in(tmp_path):
         report_of(tmp_path, against=["pscd"])
 
 
+def test_a_row_that_cannot_be_paired_is_named(tmp_path):
+    write_run(tmp_path / "a", 1, {"method": "grpo"})
+    write_run(tmp_path / "b", 2, {"seed": 1})
+    assert report_of(tmp_path).notes == ["No difference from grpo is given for want of a shared seed: pcsd."]
+
+
+def test_cells_show_no_rounding_residue():
+    assert cell(Estimate(-1e-17, -0.1, 0.1)) == "0.0 ± 10.0"
+    assert cell(Estimate(np.nan, np.nan, np.nan)) == "undefined"
+
+
 def test_names_stay_text():
     table = Table("t", "c", ["name", "x"], [[HOSTILE, "1 ± 2"], ["[step_mean", ""]])
     assert r"| =\_a\|b \<i\> \$\\frac\$ 50% \& \#1  | 1 ± 2 |" in table.markdown()
     assert r"| \[step_mean " in table.markdown()
     latex = r"=\_a\textbar{}b \textless{}i\textgreater{} \$\textbackslash{}frac\$ 50\% \& \#1  & 1 $\pm$ 2 \\"
     assert latex + "\n{[}step\\_mean" in table.latex()
+    assert latex_text("--update=5") == "-{}-update=5"
     assert csv_text([["=1+1", 'a,"b', -0.5]]) == '\'=1+1,"a,""b",-0.5\r\n'
 
 

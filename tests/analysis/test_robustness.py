@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from viewer_run import write_run
 
 from pcsd_jax.analysis import robustness
 from pcsd_jax.commands import launch
@@ -74,6 +75,13 @@ def test_a_live_teacher_gets_only_the_spikes(swept, tmp_path, capsys):
     numbers = json.loads((tmp_path / "live/report/robustness.json").read_text())
     assert numbers["spikes"] == json.loads((swept[1] / "report/robustness.json").read_text())["spikes"]
     assert "teacher_quality" not in numbers
+
+
+@pytest.mark.parametrize("overrides", [{"teacher": "live"}, {"method": "grpo"}, {"pcsd.n_min": "9"}])
+def test_flags_cannot_change_what_the_run_was(tmp_path, overrides):
+    run = Workdir(write_run(tmp_path))
+    with pytest.raises(UserError, match="use the run's own"):
+        robustness.write_analyses([run], run, overrides={"model.path": "moved", "env.data_dir": "moved"} | overrides)
 
 
 def test_mixed_settings_and_changed_skills_are_refused(swept, tmp_path):

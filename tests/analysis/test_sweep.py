@@ -77,7 +77,7 @@ def test_claimed_runs_are_passed_over_and_hold_back_the_report(tmp_path, trained
     runs = two_by_two(tmp_path)
     with sweeping._claimed(runs[0].workdir), runs[3].workdir.claim():  # another sweep, and the train command
         assert sweeping.work_through(runs) == []
-        sweeping.conclude(runs, None)
+        sweeping.conclude(runs)
     assert trained == ["b-seed0", "a-seed1"] and not (tmp_path / "config/report").exists()
     sweeping.work_through(runs)
     assert trained[2:] == ["a-seed0", "b-seed1"]
@@ -116,6 +116,43 @@ def test_a_bad_setting_stops_the_sweep_before_its_first_run(
         launch("sweep", [f"--sweep={file}", f"--workdir={tmp_path}/runs", f"--config.model.path={tiny_model}", *flags])
     assert message in capsys.readouterr().err
     assert trained == [] and not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"analyze": "a"}, "saves no gaps"),
+        ({"analyze": "c", "untrained": {"c": True}}, "saves no gaps"),
+        ({"analyze": "b", "settings": {"b": {"log.groups": 0}}}, "saves no gaps"),
+        ({"analyze": ["b"]}, "one name"),
+        ({"against": "a"}, "list of names"),
+        ({"untrained": ["vanilla"]}, "if it is shown skills"),
+        ({"settings": {0.05: {}}}, "Name each with text"),
+    ],
+)
+def test_a_bad_sweep_is_refused_in_a_dry_run(tmp_path, fields, message):
+    with pytest.raises(UserError, match=message):
+        sweeping.check(plan(Sweep([CORRIDOR], **{"settings": TWO, **fields}), str(tmp_path), {})[0], in_full=False)
+
+
+def test_the_report_follows_baselines_that_were_edited_after_the_runs(tmp_path, trained, monkeypatch):
+    monkeypatch.setattr(sweeping, "write_report", lambda *args: "")
+    for baseline in "ab":
+        (runs,) = plan(Sweep([CORRIDOR], TWO, seeds=1, against=[baseline]), str(tmp_path), {})
+        sweeping.work_through(runs)
+        sweeping.conclude(runs)
+    assert len(trained) == 2
+    assert [run.workdir.read_json("sweep.json")["is_baseline"] for run in runs] == [False, True]
+
+
+def test_a_pods_other_hosts_join_the_analyses_but_not_the_report(tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr(sweeping.hosts, "is_leader", lambda: False)
+    monkeypatch.setattr(sweeping.hosts, "exchange", lambda mine: [True, mine])
+    for name in ("write_report", "write_analyses"):
+        monkeypatch.setattr(sweeping, name, lambda *args, name=name: calls.append(name))
+    sweeping.conclude(plan(Sweep([CORRIDOR], TWO, analyze="b"), str(tmp_path), {})[0])
+    assert calls == ["write_analyses"] and not any(tmp_path.iterdir())
 
 
 def test_names_stay_inside_the_folder_and_apart(tmp_path):

@@ -13,7 +13,7 @@ def data_of(page):
     """As a browser reads it: up to the first closing tag."""
     text = re.search(r'<script id="data" type="application/json">(.*?)</script', page)[1]
     assert "<" not in text
-    return json.loads(text)
+    return json.loads(text, parse_constant=pytest.fail)
 
 
 def test_the_page_holds_the_text_as_data_with_both_weightings(tmp_path):
@@ -24,6 +24,11 @@ def test_the_page_holds_the_text_as_data_with_both_weightings(tmp_path):
     assert turn["sdar"] == [0.982, 0.971, 0.953, 0.269, 0.989]
     assert (turn["variance"][3], turn["blend"][3], turn["trend"][3]) == pytest.approx((0.3025, 0.561, 1), abs=1e-3)
     assert short["pcsd"] == [0.007]
+
+
+def test_a_number_that_is_not_finite_leaves_the_page_readable(tmp_path):
+    page = episode_page(write_run(tmp_path, advantage=float("nan")))
+    assert data_of(page)["episodes"][0]["turns"][0]["advantage"] == "NaN"
 
 
 def test_a_run_without_a_teacher_has_a_page_but_no_weights(tmp_path):
