@@ -28,9 +28,7 @@ class SkillLibrary:
         """Reads and checks the whole folder."""
         path = Path(folder).expanduser() / MAPPING_FILE
         if not path.is_file():
-            raise UserError(
-                f"There is no {MAPPING_FILE} in {folder}. Name a folder that holds a skill library."
-            )
+            raise UserError(f"There is no {MAPPING_FILE} in {folder}. Name a folder that holds a skill library.")
         mapping = read_json_object(path, "skill mapping")
         files = _section(path, mapping, "skill_files", str)
         types = _section(path, mapping, "task_to_skill", str)
@@ -44,9 +42,7 @@ class SkillLibrary:
         def procedure(task_type: str) -> str:
             name = types.get(task_type, task_type)
             if name not in texts:
-                raise UserError(
-                    f'{path} refers to the skill {name!r}, which "skill_files" lacks. Add it there.'
-                )
+                raise UserError(f'{path} refers to the skill {name!r}, which "skill_files" lacks. Add it there.')
             return texts[name]
 
         return cls(
@@ -54,9 +50,7 @@ class SkillLibrary:
             general=general,
             by_type={task_type: procedure(task_type) for task_type in types},
             by_keywords=tuple(
-                (_any_whole_word(path, words), procedure(task_type))
-                for task_type, words in keywords.items()
-                if words
+                (_any_whole_word(path, words), procedure(task_type)) for task_type, words in keywords.items() if words
             ),
             other=procedure(_OTHER) if keywords and (_OTHER in types or _OTHER in texts) else None,
         )

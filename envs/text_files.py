@@ -44,9 +44,7 @@ def read_text(path: str | Path, what: str, max_bytes: int = MAX_BYTES) -> str:
             f"The {what} {path} is not {encoding.upper()} text (see line {line}). Save it as UTF-8."
         ) from error
     if "\0" in text:
-        raise UserError(
-            f"The {what} {path} is binary, or UTF-16 without a byte order mark. Save it as UTF-8."
-        )
+        raise UserError(f"The {what} {path} is binary, or UTF-16 without a byte order mark. Save it as UTF-8.")
     return unicodedata.normalize("NFC", text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
 
 

@@ -28,9 +28,7 @@ def prepare(data_dir: str = "") -> Path:
             if not _is_complete(folder):  # another process may have held the lock
                 _install(folder)
     except OSError as error:
-        raise UserError(
-            f"Cannot write to {folder}: {error}. Free some space or name another folder."
-        ) from error
+        raise UserError(f"Cannot write to {folder}: {error}. Free some space or name another folder.") from error
     for split in SPLIT_SIZES:
         list_tasks(folder, split)  # names a damaged file that was there before
     return folder
@@ -54,9 +52,7 @@ def _install(folder: Path) -> None:
             archive.unlink()
         for split in SPLIT_SIZES:
             if not list_tasks(staging, split):
-                raise UserError(
-                    f"The archives hold no {split} games. Fetch the games with alfworld-download."
-                )
+                raise UserError(f"The archives hold no {split} games. Fetch the games with alfworld-download.")
         _move_missing(staging / GAMES_FOLDER, folder / GAMES_FOLDER)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
@@ -73,9 +69,7 @@ def _unpack(archive: Path, destination: Path) -> None:
                 if not in_a_split or path.name not in (GAME_FILE, TRAJECTORY_FILE):
                     continue
                 if member.file_size > MAX_GAME_BYTES:
-                    raise zipfile.BadZipFile(
-                        f"{member.filename!r} is over the limit of {MAX_GAME_BYTES:,} bytes"
-                    )
+                    raise zipfile.BadZipFile(f"{member.filename!r} is over the limit of {MAX_GAME_BYTES:,} bytes")
                 target = destination.joinpath(*path.parts[-4:])
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with members.open(member) as source, target.open("wb") as file:
