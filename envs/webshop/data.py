@@ -1,6 +1,7 @@
 """The data folder: finding it, fetching WebShop's two files and tagging the titles' nouns."""
 
 import json
+import os
 import shlex
 import sys
 import tempfile
@@ -22,9 +23,9 @@ from pcsd_jax.envs.webshop.catalogue import (
 )
 from pcsd_jax.errors import UserError
 
-DEFAULT_DIR = "~/.cache/pcsd/webshop"
 NOUNS_FILE = "title_nouns.json"
 SPACY_MODEL = "en_core_web_sm"
+SILENCE_SECONDS = 60.0  # after which a download is given up
 # File → its address, from the original's set-up script, and its top-level JSON type.
 SOURCES: dict[str, tuple[str, type]] = {
     PRODUCTS_FILE: ("https://drive.google.com/uc?id=1EgHdxQ_YxqIQlvvq5iKlCrkEKR6-j0Ib", list),
@@ -38,8 +39,7 @@ def prepared_folder(data_dir: str | Path) -> Path:
     missing = _missing(folder)
     if missing and data_dir:
         raise UserError(
-            f"{folder} lacks WebShop's {', '.join(missing)}. "
-            f"Check env.data_dir, or run {prepare_command(folder)}."
+            f"{folder} lacks WebShop's {', '.join(missing)}. Check env.data_dir, or run {prepare_command(folder)}."
         )
     return prepare() if missing else folder
 
@@ -68,11 +68,18 @@ def read_nouns(folder: Path, products: Mapping[str, Product]) -> dict[str, tuple
 
 
 def _folder(data_dir: str | Path) -> Path:
-    return Path(data_dir or DEFAULT_DIR).expanduser()
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "pcsd-jax", "webshop")
+    try:
+        return Path(data_dir or default).expanduser()
+    except RuntimeError as error:
+        raise UserError(f"{data_dir or default} starts with an unknown home folder. Give the full path.") from error
 
 
 def _missing(folder: Path) -> list[str]:
-    return [name for name in (*SOURCES, NOUNS_FILE) if not (folder / name).is_file()]
+    try:
+        return [name for name in (*SOURCES, NOUNS_FILE) if not (folder / name).is_file()]
+    except OSError as error:
+        raise UserError(f"Cannot read {folder}: {error.strerror}. Check the path and its permissions.") from error
 
 
 def _fill(folder: Path, scratch: Path) -> None:
@@ -100,7 +107,7 @@ def _download(target: Path, folder: Path) -> None:
     url, kind = SOURCES[target.name]
     advice = f"Try again later, or save {url} from a browser as {folder / target.name} and run this again."
     try:
-        gdown.download(url, str(target), use_cookies=False)
+        gdown.download(url, str(target), use_cookies=False, timeout=SILENCE_SECONDS)
     except Exception as error:  # gdown passes on the errors of several libraries
         raise UserError(f"Cannot download {target.name}: {str(error).strip()}\n{advice}") from error
     try:
@@ -116,8 +123,7 @@ def _load_tagger() -> Any:
         import spacy  # here, because it takes seconds and is needed once
     except ImportError as error:
         raise UserError(
-            f"Tagging WebShop's titles needs spaCy ({error}). "
-            f"Run `{python} -m pip install spacy && {get_model}`."
+            f"Tagging WebShop's titles needs spaCy ({error}). Run `{python} -m pip install spacy && {get_model}`."
         ) from error
     try:
         return spacy.load(SPACY_MODEL, exclude=["lemmatizer", "ner"])

@@ -26,12 +26,8 @@ def make_goals(products: Iterable[Product]) -> dict[str, Goal]:
     """Every goal by its id, which is the asin and the number of the combination of options."""
     wanted = [product for product in products if product.instruction is not None]
     if sum(math.prod(map(len, product.options.values())) for product in wanted) > MAX_GOALS:
-        raise UserError(
-            f"The catalogue's options give over {MAX_GOALS:,} goals. Use fewer options or products."
-        )
-    return {
-        f"{product.asin}-{number}": goal for product in wanted for number, goal in enumerate(_goals(product))
-    }
+        raise UserError(f"The catalogue's options give over {MAX_GOALS:,} goals. Use fewer options or products.")
+    return {f"{product.asin}-{number}": goal for product in wanted for number, goal in enumerate(_goals(product))}
 
 
 def _goals(product: Product) -> Iterator[Goal]:

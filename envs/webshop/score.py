@@ -34,9 +34,7 @@ def requirements_met(goal: Goal, bought: Product, chosen: Iterable[str], price: 
     return sum(hits) / len(hits)
 
 
-def type_match(
-    wanted: Product, bought: Product, wanted_nouns: Sequence[str], bought_nouns: Sequence[str]
-) -> float:
+def type_match(wanted: Product, bought: Product, wanted_nouns: Sequence[str], bought_nouns: Sequence[str]) -> float:
     """Whether the product is of the right kind: 0, 0.1, 0.5 or 1."""
     shared = len(set(wanted_nouns) & set(bought_nouns)) / len(wanted_nouns) if wanted_nouns else 0.2
     if shared < 0.1:

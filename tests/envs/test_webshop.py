@@ -120,9 +120,7 @@ def test_the_split_is_fixed_and_disjoint(webshop, folder):
 def test_goals_that_read_the_same_stay_on_one_side(tmp_path):
     sizes = values(*[str(number // 3) for number in range(600)])
     products = [record("A", "Rug", customization_options={"size": sizes})]
-    webshop = WebShop(
-        str(catalogue.write_files(tmp_path, products, {"A": {"instruction": "Rug"}}, {"A": []}))
-    )
+    webshop = WebShop(str(catalogue.write_files(tmp_path, products, {"A": {"instruction": "Rug"}}, {"A": []})))
     train, valid = ({task.text for task in webshop.tasks(split)} for split in ("train", "valid"))
     assert len(train | valid) == len(train) + len(valid) == 200
 
@@ -165,9 +163,7 @@ def test_stored_length():
     assert [stored_length(n) for n in (0, 23, 39, 40, 41, 42, 100, 1000)] == [0, 23, 39, 40, 40, 42, 96, 984]
 
 
-@pytest.mark.parametrize(
-    "query", ["red shirt", "red red red shirt", "heavy duty lamps", "size", "box", "the"]
-)
+@pytest.mark.parametrize("query", ["red shirt", "red red red shirt", "heavy duty lamps", "size", "box", "the"])
 def test_ranking_follows_the_formula(webshop, query):
     documents = {}
     for asin, item in webshop.shop.products.items():

@@ -3,6 +3,7 @@
 import functools
 import http.server
 import json
+import socket
 import sys
 import threading
 import types
@@ -28,6 +29,7 @@ def served(tmp_path, monkeypatch):
         for name, (_, kind) in data.SOURCES.items():
             monkeypatch.setitem(data.SOURCES, name, (f"http://127.0.0.1:{server.server_port}/{name}", kind))
         monkeypatch.setenv("HOME", str(tmp_path / "home"))
+        monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield folder
         server.shutdown()
@@ -52,10 +54,15 @@ def contents(folder):
 
 def test_the_default_folder_prepares_itself_once(served, tmp_path, monkeypatch):
     assert len(load_shop("").products) == 72
-    assert contents(tmp_path / "home/.cache/pcsd/webshop") == contents(served)
+    assert contents(tmp_path / "home/.cache/pcsd-jax/webshop") == contents(served)
     monkeypatch.setitem(sys.modules, "spacy", None)
     monkeypatch.setitem(sys.modules, "gdown", None)
-    assert prepare() == tmp_path / "home/.cache/pcsd/webshop"
+    assert prepare() == tmp_path / "home/.cache/pcsd-jax/webshop"
+
+
+def test_the_default_folder_follows_the_cache_variable(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "caches"))
+    assert prepare() == tmp_path / "caches/pcsd-jax/webshop"
 
 
 def test_a_folder_with_the_two_files_is_only_tagged(served, tmp_path, monkeypatch):
@@ -96,6 +103,14 @@ def test_a_failed_connection_says_what_to_do(tmp_path, monkeypatch):
         prepare(tmp_path / "new")
 
 
+def test_a_silent_server_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(data, "SILENCE_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setitem(data.SOURCES, PRODUCTS, (f"http://127.0.0.1:{silent.getsockname()[1]}/", list))
+        with pytest.raises(UserError, match=r"timed out.*\nTry again later"):
+            prepare(tmp_path / "new")
+
+
 def test_a_missing_tagger_gets_its_command_before_any_download(spacy, tmp_path, monkeypatch):
     def no_model(name, exclude):
         raise OSError("[E050] Can't find model")
@@ -112,6 +127,14 @@ def test_a_missing_tagger_gets_its_command_before_any_download(spacy, tmp_path, 
 def test_a_file_is_no_folder(served):
     with pytest.raises(UserError, match="Give another --data_dir"):
         prepare(served / PRODUCTS)
+
+
+@pytest.mark.parametrize("use", [prepare, load_shop])
+def test_impossible_paths_are_named(use, tmp_path):
+    with pytest.raises(UserError, match="unknown home folder"):
+        use("~no-such-user/shop")
+    with pytest.raises(UserError, match=str(tmp_path)):
+        use(tmp_path / ("x" * 300))
 
 
 @pytest.mark.parametrize(

@@ -29,9 +29,7 @@ def recorded(expected_dir, name, count):
 
 
 def as_goal(goal):
-    return Goal(
-        goal["asin"], goal["instruction_text"], goal["attributes"], goal["goal_options"], goal["price_upper"]
-    )
+    return Goal(goal["asin"], goal["instruction_text"], goal["attributes"], goal["goal_options"], goal["price_upper"])
 
 
 def test_rankings(webshop, expected_dir):
@@ -87,8 +85,7 @@ def test_split(webshop):
 def test_buying_exactly_what_was_asked_loses_458_goals(webshop):
     shop = webshop.shop
     won = collections.Counter(
-        shop.score(goal, goal.asin, goal.options, shop.products[goal.asin].price) == 1
-        for goal in shop.goals.values()
+        shop.score(goal, goal.asin, goal.options, shop.products[goal.asin].price) == 1 for goal in shop.goals.values()
     )
     assert won[False] == 458
 
