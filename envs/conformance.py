@@ -30,6 +30,9 @@ def check_environment(environment: Environment, games_per_split: int = 3, steps:
         raise UserError("check_environment needs games_per_split and steps of 1 or more.")
     for member in ("template", "skills_dir", "validation_splits", "type_labels", "tasks", "open"):
         _require(hasattr(environment, member), "protocol", f"it has no `{member}`. Define it.")
+    labels = environment.type_labels
+    detail = f"type_labels is {labels!r:.200}. Make it a dict of task type → heading."
+    _require(isinstance(labels, Mapping), "protocol", detail)
     splits = _check_tasks(environment)
     with _rule("template loads"):
         Template.load(environment.template)
@@ -39,9 +42,7 @@ def check_environment(environment: Environment, games_per_split: int = 3, steps:
             for task in tasks:
                 library.for_task(task)
     rng = random.Random(0)
-    played = [
-        task for tasks in splits.values() for task in rng.sample(tasks, min(games_per_split, len(tasks)))
-    ]
+    played = [task for tasks in splits.values() for task in rng.sample(tasks, min(games_per_split, len(tasks)))]
     transcripts = [(task, _explore(environment, task, steps, rng)) for task in played]
     for task, transcript in transcripts:
         _check_replay(environment, task, transcript)
@@ -59,19 +60,17 @@ def _check_tasks(environment: Environment) -> Mapping[str, list[Task]]:
     for split in ("train", *names):
         with _rule("protocol"):
             tasks, again = list(environment.tasks(split)), list(environment.tasks(split))
-        is_valid = bool(tasks) and all(isinstance(task, Task) and isinstance(task.id, str) for task in tasks)
-        _require(is_valid, "protocol", f"tasks({split!r}) must give one Task or more, each with a string id.")
+        is_valid = bool(tasks) and all(
+            isinstance(task, Task) and _are_strings(task.id, task.type, task.text) for task in tasks
+        )
+        _require(is_valid, "protocol", f"tasks({split!r}) must give one Task or more, with strings in all fields.")
         _require(tasks == again, "stable tasks", f"tasks({split!r}) changed between calls. Sort or seed it.")
         repeated, count = collections.Counter(task.id for task in tasks).most_common(1)[0]
         _require(count == 1, "unique task ids", f"{split!r} has {repeated!r} {count} times. Rename them.")
         for task in tasks:
             first = split_of.setdefault(task.id, split)
-            _require(
-                first == split, "disjoint splits", f"{task.id!r} is in {first!r} and {split!r}. Keep one."
-            )
-            _require(
-                task.type in environment.type_labels, "labelled types", f"add {task.type!r} to type_labels."
-            )
+            _require(first == split, "disjoint splits", f"{task.id!r} is in {first!r} and {split!r}. Keep one.")
+            _require(task.type in environment.type_labels, "labelled types", f"add {task.type!r} to type_labels.")
         splits[split] = tasks
     return splits
 
@@ -83,10 +82,10 @@ def _explore(environment: Environment, task: Task, steps: int, rng: random.Rando
         seen = [_checked(game.reset(), task)]
         _require(not seen[0].done, "playable", f"{task.id!r} is done at its reset. Leave such tasks out.")
         while len(actions) < steps and seen[-1].admissible and not seen[-1].done:
-            actions.append(rng.choice(seen[-1].admissible).lower())  # as the trainer passes it
+            actions.append(rng.choice(seen[-1].admissible).strip().lower())  # as the trainer passes it
             seen.append(_checked(game.step(actions[-1]), task))
             detail = (
-                f"{task.id!r} lists {actions[-1]!r} but does not accept it. Actions arrive in lower case."
+                f"{task.id!r} lists {actions[-1]!r} but does not accept it. Actions arrive stripped, in lower case."
             )
             _require(seen[-1].accepted, "listed actions are accepted", detail)
     return actions, seen
@@ -96,7 +95,7 @@ def _checked(seen: Observation, task: Task) -> Observation:
     is_valid = (
         isinstance(seen, Observation)
         and isinstance(seen.admissible, tuple)
-        and all(isinstance(text, str) for text in (seen.goal, seen.text, *seen.admissible))
+        and _are_strings(seen.goal, seen.text, *seen.admissible)
     )
     detail = f"{task.id!r} gave {seen!r:.200}. Return an Observation of strings, its actions in a tuple."
     _require(is_valid, "protocol", detail)
@@ -110,9 +109,7 @@ def _check_replay(environment: Environment, task: Task, transcript: Transcript) 
     with _rule("replay", task), contextlib.closing(environment.open(task)) as game:
         for which in ("a new game", "a game that was reset"):
             seen = [game.reset(), *map(game.step, actions)]
-            detail = (
-                f"{which} of {task.id!r} answered {actions} differently. Restore and seed all in reset()."
-            )
+            detail = f"{which} of {task.id!r} answered {actions} differently. Restore and seed all in reset()."
             _require(seen == expected, "replay", detail)
 
 
@@ -142,15 +139,15 @@ def _check_nonsense(environment: Environment, task: Task, transcript: Transcript
                 break
             for nonsense in NONSENSE if turn == 0 else [NONSENSE[turn % len(NONSENSE)]]:
                 seen = _checked(game.step(nonsense), task)
-                detail = (
-                    f"{task.id!r} took {nonsense[:20]!r} for an action. Only set text and accepted=False."
-                )
+                detail = f"{task.id!r} took {nonsense[:20]!r} for an action. Only set text and accepted=False."
                 _require(seen == dataclasses.replace(before, text=seen.text, accepted=False), rule, detail)
             if turn < len(actions):
-                detail = (
-                    f"{task.id!r} answered {actions[turn]!r} differently after nonsense. Leave the state be."
-                )
+                detail = f"{task.id!r} answered {actions[turn]!r} differently after nonsense. Leave the state be."
                 _require(game.step(actions[turn]) == expected[turn + 1], rule, detail)
+
+
+def _are_strings(*values: object) -> bool:
+    return all(isinstance(value, str) for value in values)
 
 
 def _require(holds: bool, rule: str, detail: str) -> None:

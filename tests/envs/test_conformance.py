@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from tiny import launch
 
 from pcsd_jax.envs.alfworld import AlfWorld
 from pcsd_jax.envs.alfworld.generate import generate_games
@@ -12,6 +13,8 @@ from pcsd_jax.envs.protocol import Task, load_environment
 from pcsd_jax.envs.webshop import WebShop
 from pcsd_jax.errors import UserError
 from pcsd_jax.import_paths import import_file
+from pcsd_jax.runs.metrics import read_metrics
+from pcsd_jax.runs.workdir import Workdir
 
 DOCS = Path(__file__).parents[2] / "docs"
 EXAMPLE = DOCS / "examples" / "guess" / "environment.py"
@@ -49,7 +52,7 @@ def test_the_examples_skill_wins_within_four_guesses():
 def test_the_page_shows_the_example_as_it_is():
     page = (DOCS / "environments.md").read_text()
     files = [path for path in EXAMPLE.parent.rglob("*.*") if path.suffix != ".pyc"]
-    assert len(files) == 5
+    assert len(files) == 6
     assert [path.name for path in files if path.read_text().strip() not in page] == []
 
 
@@ -58,6 +61,17 @@ def test_the_pages_check_runs(monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / "environments.md").read_text(), re.DOTALL)
     (check,) = [block for block in blocks if "check_environment(" in block]
     exec(check, {})
+
+
+def test_the_pages_command_trains(tmp_path):
+    (config,) = re.findall(r"^python launch/train.py (\S+)$", (DOCS / "environments.md").read_text(), re.MULTILINE)
+    smaller = ["train.updates=1", "rollout.tasks=1", "rollout.group_size=2", "env.max_turns=1", "eval.episodes=2"]
+    flags = [config, f"--workdir={tmp_path}", *(f"--config.{field}" for field in smaller)]
+    result = launch("train", *flags, cwd=DOCS.parent)
+    assert result.returncode == 0, result.stderr
+    row = read_metrics(Workdir(tmp_path))[-1]
+    assert (row["update"], row["train/prompt_cut"]) == (1, 0)
+    assert {"loss/total", "distill/gap_mean", "val/success/Guess"} <= set(row)
 
 
 def breaks(rule, environment, detail=""):
@@ -80,6 +94,8 @@ def test_protocol():
     breaks("protocol", guess_with(validation_splits="valid"), "tuple")
     breaks("protocol", guess_with(validation_splits=("test",)), "KeyError")
     breaks("protocol", guess_with(tasks=lambda split: []), "one Task or more")
+    breaks("protocol", guess_with(tasks=lambda split: [Task(split, ["guess"])]), "strings")
+    breaks("protocol", guess_with(type_labels=["guess"]), "dict")
     with pytest.raises(UserError, match="1 or more"):
         check_environment(example.Guess(), games_per_split=0)
 
@@ -123,6 +139,15 @@ def test_observation_rules(rule, change):
             return dataclasses.replace(super().observe(*args, **kwargs), **change)
 
     breaks(rule, playing(Game))
+
+
+def test_listed_actions_are_stripped_as_the_trainer_strips_them():
+    class Padded(example.GuessGame):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.guesses = {f"{action} ": number for action, number in self.guesses.items()}
+
+    breaks("listed actions are accepted", playing(Padded), "stripped")
 
 
 def test_a_game_that_cannot_open():
