@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pcsd_jax.errors import Stopped, UserError
 
-COMMANDS = ("train", "evaluate", "prepare", "play", "export", "fit", "sweep", "report", "analyze", "view")
+COMMANDS = ("train", "evaluate", "prepare", "play", "export", "fit", "sweep", "report", "analyze", "view", "tpu_pod")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
