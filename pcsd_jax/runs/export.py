@@ -25,7 +25,10 @@ def export(workdir: Workdir, out: str, update: int | None = None, dtype: str = "
     if "://" in out or target.is_file() or any(target.glob("*")):
         raise UserError(f"{out} is not a new or empty folder on this machine. Give one as --out.")
     model, checkpoints = workdir.config().model, Checkpoints(workdir)
-    source, spec = find_folder(base or model.path), read_spec(base or model.path)
+    try:
+        source, spec = find_folder(base or model.path), read_spec(base or model.path)
+    except UserError as error:  # as when the run was trained on another machine
+        raise UserError(f"{error} For an export, --base takes the place of model.path.") from error
     tensors, layout = TensorFiles(source, spec), Layout(jax.local_devices(backend="cpu")[:1], "pmap")
     if workdir.read_json("config.json")["fingerprints"]["model"] != tensors.fingerprint():
         raise UserError(f"{source} is not the model that {workdir.path} started from. Give that one as --base.")
@@ -34,11 +37,10 @@ def export(workdir: Workdir, out: str, update: int | None = None, dtype: str = "
     if model.lora_rank:
         adapters = jax.eval_shape(lambda: random_adapters(spec, model.lora_rank, jax.random.key(0)))
         update, trained = checkpoints.weights({"lora": layout.targets(adapters)}, update)
-        params = merged(tensors.load(shapes), trained["lora"], model.lora_alpha / model.lora_rank)
+        params = merged(tensors, shapes, trained["lora"], model.lora_alpha / model.lora_rank, dtype)
     else:
         update, trained = checkpoints.weights({"params": shapes}, update)
-        params = trained["params"]
-    params = jax.tree.map(lambda x: np.asarray(x, jnp.dtype(dtype)), params)
+        params = jax.tree.map(lambda x: np.asarray(x, jnp.dtype(dtype)), trained["params"])
     settings = read_json(source, "config.json") | {"dtype": dtype, "torch_dtype": dtype}  # its new and old names
 
     try:
@@ -55,10 +57,13 @@ def export(workdir: Workdir, out: str, update: int | None = None, dtype: str = "
     return update
 
 
-def merged(params: dict, adapters: dict, scale: float) -> dict:
-    """W + scale · B A, for each projection of each layer."""
-    weights, factors = flatten_dict(params), flatten_dict(adapters)
-    for projection in {path[:-1] for path in factors}:
-        a, b = (np.asarray(factors[*projection, name]) for name in "ab")
-        weights[*projection, "weight"] = np.asarray(weights[*projection, "weight"]) + scale * b @ a
+def merged(tensors: TensorFiles, shapes: dict, adapters: dict, scale: float, dtype: str) -> dict:
+    """W + scale · B A in float32, then rounded. One weight at a time, so that the model is in memory only once."""
+    weights, factors = {}, flatten_dict(adapters)
+    for path, shape in flatten_dict(shapes).items():
+        weight = np.asarray(flatten_dict(tensors.load(unflatten_dict({path: shape})))[path])
+        a, b = (factors.get((*path[:-1], name)) for name in "ab")
+        if path[-1] == "weight" and a is not None:
+            weight = weight + scale * np.asarray(b) @ np.asarray(a)
+        weights[path] = np.asarray(weight, jnp.dtype(dtype))
     return unflatten_dict(weights)
