@@ -75,13 +75,14 @@ def test_agrees_with_the_official_engine_up_to_a_win_and_after_it(games, index):
 
 
 # Six receptacles share the agent's first location, and the egg lies in two receptacles.
+# SinkType is a type of object, as in real problems.
 ODD_TEMPLATE = """
 (define (problem odd) (:domain alfred)
 (:objects agent1 - agent  loc_bar_a loc_bar_b - location  ; a comment (
   Fridge_bar_1 Microwave_bar_1 Sink_bar_1 Sink_bar_1_bar_SinkBasin Shelf_bar_1 Shelf_bar_2 Safe_bar_1
   - receptacle
   Apple_bar_1 Apple_bar_2 Egg_bar_1 Lamp_bar_1 ButterKnife_bar_1 Box_bar_1 Unused_bar_1 - object
-  FridgeType MicrowaveType SinkType SinkBasinType ShelfType - rtype  ThingType ButterKnifeType - otype)
+  FridgeType MicrowaveType SinkBasinType ShelfType - rtype  SinkType ThingType ButterKnifeType - otype)
 (:init (atLocation agent1 loc_bar_a) (= (distance loc_bar_a loc_bar_b) 3) (= (total-cost) 0)
   (receptacleType Fridge_bar_1 FridgeType) (receptacleType Microwave_bar_1 MicrowaveType)
   (receptacleType Sink_bar_1 SinkType) (receptacleType Sink_bar_1_bar_SinkBasin SinkBasinType)
@@ -182,6 +183,11 @@ def with_goal(goal):
     return ODD_ROOM[: ODD_ROOM.index("(:goal")] + f"(:goal {goal}))"
 
 
+def test_a_game_that_wants_two_of_its_one_lamp_is_played_and_never_won(write_game):
+    goal = "(exists (?o ?p - object) (and (toggleable ?o) (toggleable ?p) (not (= ?o ?p)) (isOn ?o)))"
+    assert not assert_engines_agree(write_game(pddl_problem=with_goal(goal)), ["use lamp 1"])[-1].won
+
+
 @pytest.mark.parametrize(
     ("part", "text", "cause"),
     [
@@ -201,6 +207,9 @@ def with_goal(goal):
         ("pddl_problem", ODD_ROOM.replace("(isCool Egg", "(isCool Safe"), "wrong arguments"),
         ("pddl_problem", ODD_ROOM.replace("(isCool", "(isWet"), "unknown predicate"),
         ("pddl_problem", ODD_ROOM.replace("(atLocation agent1 loc_bar_a)", ""), "one agent"),
+        ("pddl_problem", ODD_ROOM.replace("agent1", "P"), "which TextWorld reserves"),
+        ("pddl_problem", with_goal("(exists (?o - object) (and (toggleable ?o) (sliceable ?o)))"), "can meet its goal"),
+        ("pddl_problem", with_goal("(and (isOn Lamp_bar_1) (not (pickupable Lamp_bar_1)))"), "can meet its goal"),
         ("pddl_problem", ODD_ROOM.replace("AtLocation Safe", "AtLocation Sink"), "two locations"),
         ("pddl_problem", with_goal("(forall (?o - object) (isHot ?o))"), "not a list of words"),
         ("pddl_problem", with_goal("(checked agent1)"), "unknown condition"),

@@ -147,7 +147,9 @@ def test_impossible_households_are_refused(settings):
         Household(**settings)
 
 
-@pytest.mark.parametrize("counts", [{"test": 1}, {"train": -1}, {"valid_seen": 1}])
-def test_impossible_counts_are_refused(tmp_path, counts):
+@pytest.mark.parametrize(
+    ("seed", "counts"), [(0, {"test": 1}), (0, {"train": -1}), (0, {"valid_seen": 1}), (None, {"train": 1})]
+)
+def test_impossible_seeds_and_counts_are_refused(tmp_path, seed, counts):
     with pytest.raises(UserError, match="games"):
-        generate_games(tmp_path, 0, counts)
+        generate_games(tmp_path, seed, counts)

@@ -53,6 +53,8 @@ class FastGame:
         if len(starts) != 1 or list(problem.kinds.values()).count("agent") != 1:
             raise Refused("it does not have one agent at one location")
         self._agent, self._start = starts[0]
+        if self._agent in ("i", "p"):  # TextWorld would see two agents, and list things twice
+            raise Refused(f"its agent has the id {self._agent!r}, which TextWorld reserves")
 
     def reset(self) -> GameState:
         self._facts: set[Fact] = set(self._first_facts)

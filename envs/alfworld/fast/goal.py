@@ -22,6 +22,12 @@ class Goal:
         query = _Query(problem)
         query.add(problem.goal, scope={})
         self._ways = tuple(query.ways())
+        if not self._ways:
+            # The official engine plays a game that wants two of a thing and has one. Any other such game
+            # it may fail to load, or even let be won.
+            query.conditions = [(fact, holds) for fact, holds in query.conditions if holds or fact[0] != "="]
+            if not any(query.ways()):
+                raise Refused("nothing in its room can meet its goal")
 
     def is_met(self, facts: Set[Fact]) -> bool:
         return any(needed <= facts and barred.isdisjoint(facts) for needed, barred in self._ways)

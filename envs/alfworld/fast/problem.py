@@ -32,6 +32,8 @@ SIGNATURES: Mapping[str, tuple[str, ...]] = {
     "receptacleatlocation": ("receptacle", "location"),
     "receptacletype": ("receptacle", "rtype"),
 }
+# Real problems declare SinkType as a type of object. A receptacle of that type can clean, but nothing fits in it.
+_SINK_SIGNATURE = ("receptacletype", "receptacle", "otype")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +66,8 @@ def read_problem(text: str) -> Problem:
     if len(kinds) > MAX_IDS:
         raise Refused(f"its problem declares over {MAX_IDS:,} ids")
     for fact in facts:
-        if tuple(map(kinds.get, fact[1:])) != SIGNATURES.get(fact[0]):
+        given = tuple(map(kinds.get, fact[1:]))
+        if given != SIGNATURES.get(fact[0]) and (fact[0], *given) != _SINK_SIGNATURE:
             raise Refused(f"the fact {quote(fact)} has an unknown predicate or the wrong arguments")
     names = _name({argument for fact in facts for argument in fact[1:]})
     for id_, kind in kinds.items():
