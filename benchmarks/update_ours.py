@@ -14,7 +14,6 @@ from update_work import Side, Work
 
 from pcsd_jax.envs.protocol import Observation, Task
 from pcsd_jax.experiment import Experiment
-from pcsd_jax.hardware import memory
 from pcsd_jax.hardware.cpu import compiler_options
 from pcsd_jax.hardware.start import start_jax
 from pcsd_jax.model.folder import find_folder
@@ -100,7 +99,7 @@ def run(fields: dict, turn_counts: list[int], mean_tokens: int, compared: bool) 
     one_device = compared and jax.default_backend() != "tpu"  # as the baseline has
     experiment = Experiment(config, jax.devices()[:1] if one_device else None)
     inputs, rollout, layout = experiment.inputs, config.rollout, experiment.layout
-    memory.check_fit(experiment.memory_needs, experiment.local.devices[0])
+    experiment.check_fit()
     jobs = training_jobs(inputs.tasks("train"), config.seed, 1, rollout.tasks, rollout.group_size)
     counts = turn_counts * rollout.tasks
     lengths = response_lengths(sum(counts), mean_tokens, rollout.max_response_tokens)

@@ -7,7 +7,7 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 
 from pcsd_jax.envs.prompts import Template
-from pcsd_jax.envs.protocol import Environment, Observation, Task
+from pcsd_jax.envs.protocol import MEMBERS, Environment, Observation, Task
 from pcsd_jax.envs.skills import SkillLibrary
 from pcsd_jax.errors import UserError
 
@@ -28,7 +28,7 @@ def check_environment(environment: Environment, games_per_split: int = 3, steps:
     """
     if games_per_split < 1 or steps < 1:
         raise UserError("check_environment needs games_per_split and steps of 1 or more.")
-    for member in ("template", "skills_dir", "validation_splits", "type_labels", "tasks", "open"):
+    for member in MEMBERS:
         _require(hasattr(environment, member), "protocol", f"it has no `{member}`. Define it.")
     labels = environment.type_labels
     detail = f"type_labels is {labels!r:.200}. Make it a dict of task type → heading."

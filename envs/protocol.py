@@ -53,6 +53,9 @@ class Environment(Protocol):
     def open(self, task: Task) -> Game: ...
 
 
+MEMBERS = (*Environment.__annotations__, "tasks", "open")
+
+
 def load_environment(name: str, options: Mapping[str, Any]) -> Environment:
     """Calls the class or function at the import path `name` with `options` as keywords."""
     factory = import_object(name)
@@ -60,4 +63,7 @@ def load_environment(name: str, options: Mapping[str, Any]) -> Environment:
         inspect.signature(factory).bind(**options)
     except TypeError as error:
         raise UserError(f"{name} does not fit the config's env fields: {error}. Make them agree.") from error
-    return factory(**options)
+    environment = factory(**options)
+    if missing := [member for member in MEMBERS if not hasattr(environment, member)]:
+        raise UserError(f"The environment {name} has no `{missing[0]}`. Define it; see docs/environments.md.")
+    return environment

@@ -9,6 +9,7 @@ from typing import Any, Self
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.envs.text_files import read_json_object, read_text
 from pcsd_jax.errors import UserError
+from pcsd_jax.paths import user_path
 
 MAPPING_FILE = "skill_mapping.json"
 _GENERAL = "general_skills"
@@ -26,7 +27,7 @@ class SkillLibrary:
     @classmethod
     def load(cls, folder: str | Path) -> Self:
         """Reads and checks the whole folder."""
-        path = Path(folder).expanduser() / MAPPING_FILE
+        path = user_path(folder) / MAPPING_FILE
         if not path.is_file():
             raise UserError(f"There is no {MAPPING_FILE} in {folder}. Name a folder that holds a skill library.")
         mapping = read_json_object(path, "skill mapping")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pcsd_jax.errors import UserError
+from pcsd_jax.paths import user_path
 
 MAX_BYTES = 1 << 20
 
@@ -24,7 +25,7 @@ def read_text(path: str | Path, what: str, max_bytes: int = MAX_BYTES) -> str:
 
     `what` names the file in errors, as in "prompt template".
     """
-    path = Path(path).expanduser()
+    path = user_path(path)
     try:
         if not path.is_file():  # also keeps us from waiting on a pipe
             problem = "is not a file" if path.exists() else "does not exist"

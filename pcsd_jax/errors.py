@@ -11,6 +11,11 @@ class DoesNotFit(UserError):
     """The run needs more memory than the hardware has."""
 
     exit_status = 3
+    advice = (
+        "Use more devices with --config.parallel=fsdp, train adapters with --config.model.lora_rank=32, or choose a "
+        "smaller model.path. For a small excess while sampling, lower rollout.slots; while learning, lower "
+        "train.micro_tokens or rollout.max_prompt_tokens, or set train.remat=full."
+    )
 
 
 class Stopped(Exception):
@@ -18,3 +23,23 @@ class Stopped(Exception):
 
     def __init__(self, signal_number: int) -> None:
         self.signal_number = signal_number
+
+
+def as_user_error(error: BaseException) -> UserError | None:
+    """Knows two faults that can come from almost any line: a full device, and a bucket that refuses. None for a bug."""
+    package = type(error).__module__.partition(".")[0]
+    if isinstance(error, UserError):
+        return error
+    if package in ("jax", "jaxlib") and "RESOURCE_EXHAUSTED" in str(error):
+        return DoesNotFit(f"A device ran out of memory ({gist(error)}). {DoesNotFit.advice}")
+    if package in ("gcsfs", "google"):
+        return UserError(
+            f"A request to the bucket failed ({gist(error)}). Check its name, and that this machine's credentials "
+            "may write there. Then run the same command again."
+        )
+    return None
+
+
+def gist(error: BaseException) -> str:
+    """A library's message, as one short line."""
+    return " ".join(str(error).split())[:200]

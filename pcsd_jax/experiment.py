@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware import memory
 from pcsd_jax.hardware.layout import Layout
+from pcsd_jax.model.attention import KERNEL_TILE
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.folder import TOKENIZER_FILES, find_folder, read_spec
 from pcsd_jax.model.layers import Compute
@@ -41,9 +42,18 @@ class Experiment:
         old_logp, train, rollout = config.train.old_logp, config.train, config.rollout
         self.recomputes_old_logp = self.dtype != jnp.float32 if old_logp == "auto" else old_logp == "recompute"
         devices = self.layout.devices
-        self.batcher = Batcher(len(devices), train.micro_tokens, train.length_step, rollout.max_response_tokens)
+        length_step = train.length_step or (64 if self.layout.platform == "cpu" else KERNEL_TILE)
+        self.batcher = Batcher(len(devices), train.micro_tokens, length_step, rollout.max_response_tokens)
         self.slots = min(rollout.slots, math.ceil(rollout.tasks * rollout.group_size / len(devices)))
-        self.memory_needs = memory.estimate(config, self.spec, self.layout, self.dtype.itemsize, self.slots)
+
+    def memory_needs(self, trains: bool = True) -> dict[str, float]:
+        return memory.estimate(self.config, self.spec, self.layout, self.dtype.itemsize, self.slots, trains)
+
+    def check_fit(self, trains: bool = True) -> None:
+        memory.check_fit(self.memory_needs(trains), self.local.devices[0])
+
+    def fingerprints(self) -> dict[str, str]:
+        return self.inputs.fingerprints() | {"model": self.tensors.fingerprint()}
 
     @functools.cached_property
     def tensors(self) -> TensorFiles:
@@ -60,7 +70,7 @@ class Experiment:
     def model_for(self, known_ids: int, device_bytes: float) -> Model:
         config, remat = self.config, self.config.train.remat
         if remat == "auto":
-            spare = device_bytes - self.memory_needs["a step"]
+            spare = device_bytes - self.memory_needs()["a step"]
             remat = memory.choose_remat(config, self.spec, self.dtype.itemsize, spare)
         fastest = kernel_for(self.layout.devices[0], self.dtype, self.spec.head_size)
         compute = Compute(
@@ -89,7 +99,7 @@ class Experiment:
         return Prompter(self.chat, self.inputs.template, self.config.env.history, cap)
 
     def sampler_shape(self, max_prompt: int) -> SamplerShape:
-        rollout, step = self.config.rollout, self.config.train.length_step
+        rollout, step = self.config.rollout, self.batcher.length_step
         return SamplerShape(self.slots, max_prompt, rollout.max_response_tokens, rollout.sync_tokens, step)
 
     @contextlib.contextmanager

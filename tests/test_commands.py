@@ -63,6 +63,8 @@ def test_the_docs_list_every_config_field():
         ("--config.model.path=TMP/absent", "no model folder"),
         ("--config.model.path=TMP", "config.json"),
         ("--config.env.name=absent:Game", "Cannot import"),
+        ("--config.env.name=builtins:object", "has no `template`"),
+        ("--config.env.skills_dir=~no-such-user/skills", "unknown home folder"),
         ("--config.env.skills_dir=TMP/absent", "absent"),
         ("--config.env.skills_dir=TMP/partial", "far.md"),
         ("--config.env.template=TMP/prompt.txt", "{histroy}"),

@@ -7,7 +7,14 @@ from pathlib import Path
 
 from pcsd_jax.envs.alfworld.download import prepare
 from pcsd_jax.envs.alfworld.games import GameState, RawGame
-from pcsd_jax.envs.alfworld.splits import GAMES_FOLDER, SPLIT_SIZES, TYPE_LABELS, data_folder, list_tasks
+from pcsd_jax.envs.alfworld.splits import (
+    GAMES_FOLDER,
+    GENERATED_FILE,
+    SPLIT_SIZES,
+    TYPE_LABELS,
+    data_folder,
+    list_tasks,
+)
 from pcsd_jax.envs.protocol import Game, Observation, Task
 from pcsd_jax.errors import UserError
 
@@ -35,13 +42,12 @@ def _check_engine(engine: str) -> None:
 
 
 class AlfWorld:
-    """For games of your own, override the attributes, `default_folder` and `fill_default_folder`."""
+    """For games of your own, override the attributes and `default_folder`."""
 
     template = Path(__file__).with_name("prompt.txt")
     skills_dir = Path(__file__).with_name("skills")
     validation_splits: tuple[str, ...] = ("valid_seen", "valid_unseen")
     type_labels: Mapping[str, str] = TYPE_LABELS
-    split_sizes: Mapping[str, int] = SPLIT_SIZES  # any other number of games earns a warning
 
     def __init__(self, data_dir: str = "", engine: str = "official") -> None:
         _check_engine(engine)
@@ -53,17 +59,13 @@ class AlfWorld:
     def default_folder(self) -> Path:
         return data_folder("")
 
-    def fill_default_folder(self) -> None:
-        """Called when tasks are wanted and `self.folder`, which the user did not name, has no games."""
-        prepare(str(self.folder))
-
     def tasks(self, split: str) -> Sequence[Task]:
         splits = ("train", *self.validation_splits)
         if split not in splits:
             raise UserError(f"There is no split {split!r}. Choose one of {', '.join(splits)}.")
         if split not in self._tasks:
             if self._uses_default_folder and not any((self.folder / GAMES_FOLDER).glob("*")):
-                self.fill_default_folder()
+                prepare(str(self.folder))
             self._tasks[split] = self._list(split)
         return self._tasks[split]
 
@@ -72,7 +74,8 @@ class AlfWorld:
 
     def _list(self, split: str) -> tuple[Task, ...]:
         command = f"python launch/prepare.py alfworld --data_dir={shlex.quote(str(self.folder))}"
-        fix = f"To download the files that are missing, run: {command}"
+        generated = (self.folder / GAMES_FOLDER / GENERATED_FILE).exists()
+        fix = "Generate the games again." if generated else f"To download the files that are missing, run: {command}"
         try:
             tasks = tuple(list_tasks(self.folder, split))
         except UserError as error:
@@ -80,7 +83,7 @@ class AlfWorld:
         place = self.folder / GAMES_FOLDER / split
         if not tasks:
             raise UserError(f"There are no ALFWorld games in {place}. {fix}")
-        if len(tasks) != (size := self.split_sizes.get(split, len(tasks))):
+        if not generated and len(tasks) != (size := SPLIT_SIZES.get(split, len(tasks))):
             logger.warning("%s holds %d games, where the benchmark has %d. %s", place, len(tasks), size, fix)
         return tasks
 

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pcsd_jax.envs.alfworld.games import GAME_FILE
-from pcsd_jax.envs.alfworld.splits import GAMES_FOLDER, TRAJECTORY_FILE
+from pcsd_jax.envs.alfworld.splits import GAMES_FOLDER, GENERATED_FILE, TRAJECTORY_FILE
 from pcsd_jax.errors import UserError
+from pcsd_jax.paths import user_path
 
 FORMAT_VERSION = 1  # raised whenever the same settings would give other games
 SPLITS = ("train", "valid_seen", "valid_unseen")
@@ -119,8 +120,8 @@ def generate_games(
         raise UserError("valid_seen uses the rooms of the training games. Ask for at least one of those.")
     counts = {split: counts.get(split, 0) for split in SPLITS}
     settings = json.dumps({"version": FORMAT_VERSION, "seed": seed, **counts, **dataclasses.asdict(household)})
-    root = Path(folder).expanduser() / GAMES_FOLDER
-    record = root / "generated.json"
+    root = user_path(folder) / GAMES_FOLDER
+    record = root / GENERATED_FILE
     try:
         if not any(root.glob("*")):
             root.parent.mkdir(parents=True, exist_ok=True)

@@ -10,9 +10,11 @@ from pcsd_jax.envs.alfworld.games import GAME_FILE, MAX_GAME_BYTES
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.envs.text_files import read_json_object
 from pcsd_jax.errors import UserError
+from pcsd_jax.paths import user_path
 
 GAMES_FOLDER = "json_2.1.1"
 TRAJECTORY_FILE = "traj_data.json"
+GENERATED_FILE = "generated.json"  # marks a folder of generated games
 SPLIT_SIZES = {"train": 3553, "valid_seen": 140, "valid_unseen": 134}
 TYPE_LABELS = {
     "pick_and_place_simple": "Pick",
@@ -27,7 +29,7 @@ _TAIL_BYTES = 8192
 
 def data_folder(data_dir: str) -> Path:
     """The folder that holds json_2.1.1. An empty `data_dir` means the alfworld package's default."""
-    folder = Path(data_dir or os.environ.get("ALFWORLD_DATA") or "~/.cache/alfworld").expanduser().absolute()
+    folder = user_path(data_dir or os.environ.get("ALFWORLD_DATA") or "~/.cache/alfworld").absolute()
     return folder.parent if folder.name == GAMES_FOLDER else folder
 
 

@@ -1,7 +1,6 @@
 """The data folder: finding it, fetching WebShop's two files and tagging the titles' nouns."""
 
 import json
-import os
 import shlex
 import sys
 import tempfile
@@ -22,6 +21,7 @@ from pcsd_jax.envs.webshop.catalogue import (
     strings,
 )
 from pcsd_jax.errors import UserError
+from pcsd_jax.paths import cache_folder, user_path
 
 NOUNS_FILE = "title_nouns.json"
 SPACY_MODEL = "en_core_web_sm"
@@ -68,11 +68,7 @@ def read_nouns(folder: Path, products: Mapping[str, Product]) -> dict[str, tuple
 
 
 def _folder(data_dir: str | Path) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "pcsd-jax", "webshop")
-    try:
-        return Path(data_dir or default).expanduser()
-    except RuntimeError as error:
-        raise UserError(f"{data_dir or default} starts with an unknown home folder. Give the full path.") from error
+    return user_path(data_dir or cache_folder("webshop"))
 
 
 def _missing(folder: Path) -> list[str]:

@@ -43,6 +43,7 @@ def evaluate(
     By default that is every validation split without skills, and with them too if the student trained so.
     """
     experiment = Experiment(config)
+    experiment.check_fit(trains=False)
     inputs = experiment.inputs
     tasks = {split: inputs.tasks(split) for split in splits or inputs.environment.validation_splits}
     skills = skills or sorted({False, inputs.method.student_sees_skills})

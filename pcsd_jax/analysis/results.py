@@ -55,7 +55,7 @@ class Run:
 
 def find_runs(paths: Sequence[str]) -> list[Workdir]:
     """Each path is a run, or has runs up to two folders below it."""
-    found = {}
+    found: dict[str, Workdir] = {}
     for path in paths:
         folder = Workdir(path)
         files = [file for depth in range(3) for file in sorted(folder.path.glob("*/" * depth + "config.json"))]

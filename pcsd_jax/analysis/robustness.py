@@ -43,7 +43,7 @@ def write_analyses(
     saved = [_read_groups(run, update) for run in runs]
     gaps = [padded([turn.gap for *_, turn in _scored_turns(groups)]) for groups in saved]
     weigh = weigher(config)
-    sizes = {
+    sizes: dict[str, Any] = {
         "runs": [str(run.path) for run in runs],
         "updates": sorted({number for run in runs for number in updates_to_read(run, update)}),
         "turns": sum(len(mask) for _, mask in gaps),

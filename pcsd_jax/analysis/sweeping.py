@@ -5,7 +5,6 @@ import gc
 import logging
 from collections.abc import Iterator, Sequence
 
-import filelock
 import jax
 
 from pcsd_jax.analysis.evaluation import evaluate, save_result
@@ -15,11 +14,11 @@ from pcsd_jax.analysis.robustness import write_analyses
 from pcsd_jax.analysis.sweeps import PlannedRun
 from pcsd_jax.errors import UserError
 from pcsd_jax.experiment import Experiment
-from pcsd_jax.hardware import hosts, memory
+from pcsd_jax.hardware import hosts
 from pcsd_jax.objective.advantages import ADVANTAGES
 from pcsd_jax.objective.methods import METHODS, pcsd_config
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.inputs import _choose
+from pcsd_jax.runs.workdir import Busy, Workdir
+from pcsd_jax.settings.inputs import choose
 from pcsd_jax.training.loop import train
 
 log = logging.getLogger(__name__)
@@ -35,8 +34,8 @@ def check(runs: Sequence[PlannedRun], in_full: bool) -> None:
                 raise UserError(f"{run.workdir.path} has reached update {reached}. Raise train.updates to that.")
             if config.seed == 0:
                 pcsd_config(config)
-                method = _choose("method", config.method, METHODS)
-                _choose("advantage", config.advantage, ADVANTAGES)
+                method = choose("method", config.method, METHODS)
+                choose("advantage", config.advantage, ADVANTAGES)
                 if in_full:
                     _check_inputs(run, [x.workdir for x in runs if x.name == run.name])
                 if run.is_analyzed and not (run.trains and getattr(method, "context", None) and config.log.groups):
@@ -69,6 +68,8 @@ def work_through(runs: Sequence[PlannedRun]) -> list[str]:
                 try:
                     _finish(run)
                 except UserError as error:
+                    if jax.process_count() > 1:  # the other hosts may be in the middle of this run
+                        raise
                     log.warning("%s failed: %s", path, error)
                     failures[path] = str(error)
             _free_memory()
@@ -95,14 +96,13 @@ def conclude(runs: Sequence[PlannedRun]) -> None:
 
 def _check_inputs(run: PlannedRun, seeds: Sequence[Workdir]) -> None:
     experiment = Experiment(run.config)
-    if run.trains:
-        memory.check_fit(experiment.memory_needs, experiment.local.devices[0])
+    experiment.check_fit(run.trains)
     inputs = experiment.inputs
     for split in inputs.environment.validation_splits:
         for task in inputs.tasks(split):
             if any(run.skills) or inputs.method.student_sees_skills:
                 inputs.skills_for(task)
-    fingerprints = _fingerprints(experiment)
+    fingerprints = experiment.fingerprints()
     for workdir in seeds:
         if (workdir.path / "config.json").exists():
             workdir.check_unchanged(workdir.config(), fingerprints)
@@ -114,7 +114,7 @@ def _finish(run: PlannedRun) -> None:
         train(run.config, str(run.workdir.path))
         _free_memory()
     elif hosts.is_leader():
-        run.workdir.record(run.config, _fingerprints(Experiment(run.config)), "")
+        run.workdir.record(run.config, Experiment(run.config).fingerprints(), "")
     for result in evaluate(run.config, run.workdir, skills=run.skills, update=run.update):
         save_result(run.workdir, result)
         overall = result["summary"]["Overall"]
@@ -135,10 +135,6 @@ def _free_memory() -> None:
     gc.collect()
 
 
-def _fingerprints(experiment: Experiment) -> dict[str, str]:
-    return experiment.inputs.fingerprints() | {"model": experiment.tensors.fingerprint()}
-
-
 @contextlib.contextmanager
 def _claimed(workdir: Workdir) -> Iterator[bool]:
     """Whether this process got the folder. Training takes the folder's own lock, so a sweep holds one inside it."""
@@ -147,8 +143,6 @@ def _claimed(workdir: Workdir) -> Iterator[bool]:
             stack.enter_context(Workdir(workdir.path / ".sweep").claim())
             with workdir.claim():  # the train command may be at work there
                 free = True
-        except UserError as error:
-            if not isinstance(error.__cause__, filelock.Timeout):
-                raise
+        except Busy:
             free = False
         yield free

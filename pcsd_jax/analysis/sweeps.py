@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from pcsd_jax.errors import UserError
 from pcsd_jax.import_paths import import_file
+from pcsd_jax.paths import user_path
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.checks import check_config, suggestion
 from pcsd_jax.settings.loading import BUNDLED, load_config
@@ -46,7 +47,7 @@ class PlannedRun:
 def load_sweep(name: str) -> Sweep:
     """`name` is a Python file that defines `sweep`, or a bundled one such as "table2"."""
     bundled = {file.stem: file for file in sorted((BUNDLED / "sweeps").glob("[!_]*.py"))}
-    file = bundled.get(name, Path(name).expanduser())
+    file = bundled.get(name, user_path(name))
     if not file.is_file():
         raise UserError(
             f"There is no sweep {name!r}.{suggestion(Path(name).stem, bundled)} Give a file, or one of: "

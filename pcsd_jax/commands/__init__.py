@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pcsd_jax.errors import Stopped, UserError
+from pcsd_jax.errors import Stopped, as_user_error
 
 COMMANDS = ("train", "evaluate", "prepare", "play", "export", "fit", "sweep", "report", "analyze", "view", "tpu_pod")
 
@@ -38,13 +38,15 @@ def launch(name: str, argv: Sequence[str] | None = None) -> None:
     _show_logs()
     try:
         command.run(flags)
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_status)
     except Stopped as stop:
         sys.exit(128 + stop.signal_number)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    except Exception as error:
+        if not (problem := as_user_error(error)):
+            raise
+        print(f"error: {problem}", file=sys.stderr)
+        sys.exit(problem.exit_status)
 
 
 def command_line(name: str) -> str:

@@ -19,8 +19,10 @@ def run(flags: argparse.Namespace) -> None:
     overrides, runs, out = parse_overrides(flags.overrides), find_runs(flags.runs), output_folder(flags.runs, flags.out)
 
     from pcsd_jax.analysis.robustness import write_analyses
+    from pcsd_jax.hardware.pod import failing_together
     from pcsd_jax.hardware.start import start_jax
 
     start_jax()
-    print(write_analyses(runs, out, flags.update, overrides))
+    with failing_together():
+        print(write_analyses(runs, out, flags.update, overrides))
     print(f"The numbers and figures are in {out.path}")

@@ -27,6 +27,7 @@ def run(flags: argparse.Namespace) -> None:
     config = config_from(flags)
 
     from pcsd_jax.analysis.evaluation import evaluate, format_result, save_result
+    from pcsd_jax.hardware.pod import failing_together
     from pcsd_jax.hardware.start import start_jax
     from pcsd_jax.runs.workdir import Workdir
     from pcsd_jax.settings.checks import fixed_fields
@@ -34,7 +35,8 @@ def run(flags: argparse.Namespace) -> None:
     start_jax()
     workdir = Workdir(flags.workdir) if flags.workdir else None
     skills = () if flags.skills is None else (flags.skills,)
-    results = evaluate(config, workdir, flags.split, flags.repeats, skills, flags.update)
+    with failing_together():
+        results = evaluate(config, workdir, flags.split, flags.repeats, skills, flags.update)
     print("\n\n".join(map(format_result, results)))
     if workdir and fixed_fields(config) != fixed_fields(workdir.config()):
         print("\nNot saved in the run's folder, since the settings differ from the run's.")

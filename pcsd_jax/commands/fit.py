@@ -37,7 +37,7 @@ def run(flags: argparse.Namespace) -> None:
 
     devices = tpu_devices(flags.topology)
     rehearsal, limit = Rehearsal(config, devices, flags.skills_tokens), memory.device_memory(devices[0])
-    memory.check_fit(rehearsal.memory_needs, devices[0])
+    rehearsal.check_fit()
     compute = rehearsal.model.compute
     print(f"{config.model.path} on {len(devices)} × {devices[0].device_kind} of {limit / memory.GIB:.2f} GiB")
     print(f"{rehearsal.dtype}, {compute.kernel} attention, {compute.remat} remat, {rehearsal.slots} slots a chip")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from pcsd_jax.commands.flags import add_config_flags, config_from
 from pcsd_jax.errors import UserError
+from pcsd_jax.paths import user_path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 ARCHIVE = "pcsd-pod.tar.gz"
@@ -38,7 +39,7 @@ fi
 . venv/bin/activate
 uv/bin/uv pip install -q -e './copy[tpu]'"""
 START = """cd copy
-PCSD_COORDINATOR=auto nohup ../venv/bin/python launch/train.py {} >>../train.log 2>&1 </dev/null &
+PCSD_COMMIT={} PCSD_COORDINATOR=auto nohup ../venv/bin/python launch/train.py {} >>../train.log 2>&1 </dev/null &
 echo $! >../train.pid"""
 
 
@@ -52,6 +53,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
+    from pcsd_jax.runs.workdir import source_commit
+
     if not re.fullmatch(r"\w[\w-]*", flags.tpu):
         raise UserError(f"{flags.tpu!r} is not a TPU's name. `gcloud compute tpus tpu-vm list` shows them.")
     if not flags.workdir.startswith(("gs://", "/")):
@@ -59,6 +62,7 @@ def run(flags: argparse.Namespace) -> None:
     config_from(flags)  # on the workers, a mistake would show only in their logs
     files = _checkout_files()
     train = [f"--config={_config_in_copy(flags.config, files)}", *flags.overrides, f"--workdir={flags.workdir}"]
+    start = START.format(shlex.quote(source_commit() or ""), shlex.join(train))
 
     def gcloud(verb: str, *arguments: str) -> list[str]:
         place = [f"--zone={flags.zone}", *([f"--project={flags.project}"] if flags.project else [])]
@@ -74,7 +78,7 @@ def run(flags: argparse.Namespace) -> None:
         for command in (
             gcloud("scp", str(archive), f"{flags.tpu}:"),
             gcloud("ssh", flags.tpu, f"--command={ENTER}{INSTALL}"),
-            gcloud("ssh", flags.tpu, f"--command={ENTER}{START.format(shlex.join(train))}"),
+            gcloud("ssh", flags.tpu, f"--command={ENTER}{start}"),
         ):
             print(shlex.join(command), flush=True)
             if not flags.dry_run:
@@ -93,7 +97,7 @@ def _checkout_files() -> list[Path]:
 
 
 def _config_in_copy(name: str, files: list[Path]) -> str:
-    file = Path(name).expanduser().resolve()
+    file = user_path(name).resolve()
     if not file.is_file():  # a bundled one
         return name
     if file not in files:

@@ -119,7 +119,7 @@ class Rehearsal(Experiment):
         def by_slot(*shape: int, dtype: Any = jnp.int32) -> Any:
             return jax.ShapeDtypeStruct((sampler.slots, *shape), dtype, sharding=local.each)
 
-        prompts = by_slot(bucket(self.max_prompt, config.train.length_step))
+        prompts = by_slot(bucket(self.max_prompt, self.batcher.length_step))
         slots = Slots(by_slot(), by_slot(), by_slot(), by_slot(2, dtype=jnp.uint32))
         yield Phase("publish", sampler.publish, (policy,), beside_policy)
         yield Phase("prefill", sampler.prefill, (weights, cache, prompts, by_slot()), (policy, beside_policy))

@@ -14,11 +14,10 @@ from pcsd_jax.model.weights import param_shapes
 
 GIB = 2**30
 SKILL_TEXTS, SKILLS_TOKENS = 8, 1280  # assumed of the teacher's prefixes, whose keys and values are kept
-ADVICE = (
-    "Use more devices with --config.parallel=fsdp, train adapters with --config.model.lora_rank=32, or choose a "
-    "smaller model.path. For a small excess while sampling, lower rollout.slots; while learning, lower "
-    "train.micro_tokens or rollout.max_prompt_tokens, or set train.remat=full"
-)
+FIRST_ADVICE = {
+    "cpu": "On a CPU, start with `make quickstart` (--config=quickstart). ",
+    "gpu": "JAX takes 75% of a GPU, unless you set XLA_PYTHON_CLIENT_MEM_FRACTION=0.95. ",
+}
 
 
 def device_memory(device: Any) -> float:
@@ -29,11 +28,13 @@ def device_memory(device: Any) -> float:
     return described or (device.memory_stats() or {}).get("bytes_limit", math.inf)
 
 
-def estimate(config: ConfigDict, spec: ModelSpec, layout: Layout, itemsize: int, slots: int) -> dict[str, float]:
+def estimate(
+    config: ConfigDict, spec: ModelSpec, layout: Layout, itemsize: int, slots: int, trains: bool
+) -> dict[str, float]:
     """Bytes on a device while sampling and in a step. It errs low; `launch/fit.py` gives exact figures."""
     params = sum(leaf.size for leaf in jax.tree.leaves(param_shapes(spec)))
     held = params / (len(layout.devices) if layout.parallel == "fsdp" else 1)
-    trained = 0 if config.model.lora_rank else held
+    trained = held if trains and not config.model.lora_rank else 0
     resident = held * itemsize + trained * 12  # the frozen copy; float32 weights and two moments
     positions = slots * (config.rollout.max_prompt_tokens + config.rollout.max_response_tokens)
     cache = _cache_size(spec, positions) * itemsize
@@ -43,10 +44,10 @@ def estimate(config: ConfigDict, spec: ModelSpec, layout: Layout, itemsize: int,
 def check_fit(needs: dict[str, float], device: Any) -> None:
     phase, limit = max(needs, key=needs.__getitem__), device_memory(device)
     if needs[phase] > limit:
-        laptop = "On a CPU, start with `make quickstart` (--config=quickstart). " * (device.platform == "cpu")
+        advice = FIRST_ADVICE.get(device.platform, "") + DoesNotFit.advice
         raise DoesNotFit(
             f"This run needs at least {needs[phase] / GIB:.2f} GiB on each device for {phase}, and a "
-            f"{device.device_kind} has {limit / GIB:.2f} GiB. {laptop}{ADVICE}."
+            f"{device.device_kind} has {limit / GIB:.2f} GiB. {advice}"
         )
 
 

@@ -18,7 +18,7 @@ import jax
 from jax._src.distributed import global_state  # the only way to the hosts' key-value store
 from ml_collections import ConfigDict
 
-from pcsd_jax.errors import Stopped, UserError
+from pcsd_jax.errors import Stopped, UserError, as_user_error
 from pcsd_jax.hardware import hosts
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.checks import flatten
@@ -140,9 +140,9 @@ def failing_together() -> Iterator[None]:
     except Stopped:  # raised on all hosts at once
         raise
     except BaseException as error:
-        if not isinstance(error, UserError):
+        if not (problem := as_user_error(error)):
             traceback.print_exc()
-        message, status = (str(error), error.exit_status) if isinstance(error, UserError) else (repr(error), 1)
+        message, status = (str(problem), problem.exit_status) if problem else (repr(error), 1)
         report = json.dumps([f"Host {jax.process_index()} stopped: {message}", status])
         store.key_value_set(FAILURE, report, allow_overwrite=True)
         leave(message, status)

@@ -1,12 +1,13 @@
 """Sets up JAX for a command."""
 
 import os
-from pathlib import Path
 
 import jax
 
+from pcsd_jax.errors import UserError
 from pcsd_jax.hardware import pod
 from pcsd_jax.hardware.cpu import keep_freed_memory
+from pcsd_jax.paths import cache_folder
 
 # libtpu, installed without a TPU for launch/fit.py, prints errors unless it is told some TPU and host.
 NO_TPU = {"TPU_ACCELERATOR_TYPE": "v5litepod-4", "TPU_WORKER_HOSTNAMES": "localhost"}
@@ -14,13 +15,15 @@ NO_TPU = {"TPU_ACCELERATOR_TYPE": "v5litepod-4", "TPU_WORKER_HOSTNAMES": "localh
 
 def start_jax() -> None:
     """Joins the pod, if any. Compiled programs are kept on disk, in $JAX_COMPILATION_CACHE_DIR if that is set."""
-    if not jax.config.jax_platforms:  # JAX sets it where there is a TPU
+    if jax.config.values["jax_platforms"] is None:  # JAX sets it where there is a TPU
         for name, value in NO_TPU.items():
             os.environ.setdefault(name, value)
     pod.join()
-    if not jax.config.jax_compilation_cache_dir:
-        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(caches / "pcsd-jax" / "compiled"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    if jax.process_count() > 1 and not jax.distributed.is_initialized():
+        raise UserError("This TPU slice has several hosts. Set PCSD_COORDINATOR=auto on each, or use tpu_pod.py.")
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     if jax.default_backend() == "cpu":
         keep_freed_memory()

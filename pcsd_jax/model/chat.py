@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pcsd_jax.errors import UserError
+from pcsd_jax.errors import UserError, gist
 from pcsd_jax.model.folder import read_json
 
 
@@ -25,10 +25,15 @@ class Chat:
             raise UserError(f"The model in {folder} has no chat template. Use an instruction-tuned model.")
         # Every prompt is one user message, so the template is rendered once, around a marker.
         message = [{"role": "user", "content": "\0"}]
-        frame = tokenizer.apply_chat_template(
-            message, tokenize=False, add_generation_prompt=True, enable_thinking=False
-        )
-        self._before, self._after = str(frame).split("\0")
+        try:
+            frame = tokenizer.apply_chat_template(
+                message, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            )
+            self._before, self._after = str(frame).split("\0")
+        except Exception as error:  # a template can raise anything
+            raise UserError(
+                f"The chat template in {folder} does not show a lone user message once ({gist(error)}). Mend it."
+            ) from error
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -54,8 +59,14 @@ class Chat:
         """Each token's text. A character that spans tokens goes to the last of them."""
         from tokenizers.decoders import DecodeStream
 
-        stream = DecodeStream(skip_special_tokens=False)
-        return [stream.step(self._backend, token) or "" for token in ids.tolist()]
+        stream, pieces = DecodeStream(skip_special_tokens=False), []
+        for token in ids.tolist():
+            try:
+                pieces.append(stream.step(self._backend, token) or "")
+            except Exception:  # with byte fallback, a stray byte can spoil text that was already given out
+                stream = DecodeStream(skip_special_tokens=False)
+                pieces.append(self._backend.decode([token], skip_special_tokens=False))
+        return pieces
 
     def _ids(self, text: str) -> np.ndarray:
         return np.array(self._backend.encode(text, add_special_tokens=False).ids, np.int32)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from pcsd_jax.model.attention import KEPT
-from pcsd_jax.model.layers import Compute, Linear, RMSNorm, Table
+from pcsd_jax.model.layers import Compute, Linear, RMSNorm, Table, look_up
 from pcsd_jax.model.spec import ModelSpec
 
 # (queries, keys, values, a layer's memory) → (output, new memory). The memory is the caller's
@@ -106,7 +106,7 @@ class Decoder(nn.Module):
     def __call__(self, ids: Array, positions: Array, memory: Any = None) -> Output:
         spec, compute = self.spec, self.compute
         embedding = Table(compute, name="embed_tokens")(spec.vocab, spec.width)
-        x, rotation = embedding[ids], rotation_at(positions, spec)
+        x, rotation = look_up(embedding, ids), rotation_at(positions, spec)
         if self.has_variable("params", "layers_0"):
             memory = list(memory or [None] * spec.layers)
             for index in range(spec.layers):

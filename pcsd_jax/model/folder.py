@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from pcsd_jax.envs.text_files import read_text
-from pcsd_jax.errors import UserError
+from pcsd_jax.errors import UserError, gist
 from pcsd_jax.model.spec import STANDARD_SPECS, ModelSpec
+from pcsd_jax.paths import user_path
 
 BUNDLED = {"quickstart": Path(__file__).parents[1] / "quickstart" / "base"}
 TOKENIZER_FILES = ["*.json", "*.jinja", "merges.txt"]
@@ -16,7 +17,7 @@ MODEL_FILES = [*TOKENIZER_FILES, "*.safetensors"]
 
 def find_folder(path: str, files: list[str] = MODEL_FILES) -> Path:
     """`path` is a bundled model's name, a folder, or a hub name, whose `files` are then downloaded."""
-    folder = BUNDLED.get(path, Path(path).expanduser())
+    folder = BUNDLED.get(path, user_path(path))
     if folder.is_dir() and path:
         return folder
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", path):
@@ -27,7 +28,7 @@ def find_folder(path: str, files: list[str] = MODEL_FILES) -> Path:
         return Path(huggingface_hub.snapshot_download(path, allow_patterns=files, ignore_patterns=["*/*"]))
     except Exception as error:  # the client's errors share no base class
         raise UserError(
-            f"{path!r} is not a folder, and downloading it failed: {' '.join(str(error).split())[:200]}. "
+            f"{path!r} is not a folder, and downloading it failed: {gist(error)}. "
             "Check model.path and the network, or download the model and give its folder."
         ) from error
 

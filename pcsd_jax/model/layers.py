@@ -47,6 +47,20 @@ _gather.defvjp(
 )
 
 
+@jax.custom_vjp
+def look_up(table: Array, ids: Array) -> Array:
+    """`table[ids]`, with the gradient summed in float32: in bfloat16, frequent tokens would lose some of theirs."""
+    return table[ids]
+
+
+def _look_up_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, None]:
+    table, ids = saved
+    return jnp.zeros(table.shape, jnp.float32).at[ids].add(grad.astype(jnp.float32)).astype(table.dtype), None
+
+
+look_up.defvjp(lambda table, ids: (table[ids], (table, ids)), _look_up_backward)
+
+
 class Weighted(nn.Module):
     compute: Compute
 
@@ -103,9 +117,13 @@ def project(x: Array, weight: Array, out_dtype: Any = None) -> Array:
     """x Wᵀ, for x [..., in] and W [out, in]."""
     # With more than two axes, XLA would transpose the activations to compute W's gradient.
     rows = x.reshape(-1, x.shape[-1])
-    if len(rows) <= FEW_ROWS:
+
+    def plain() -> Array:
+        return matmul("ti,oi->to", rows, weight, out_dtype)
+
+    def swapped() -> Array:
         # CPU matmuls repack their right operand, which should be the small one. The barrier keeps it so.
-        y = lax.optimization_barrier(matmul("oi,ti->ot", weight, rows, out_dtype)).T
-    else:
-        y = matmul("ti,oi->to", rows, weight, out_dtype)
+        return lax.optimization_barrier(matmul("oi,ti->ot", weight, rows, out_dtype)).T
+
+    y = lax.platform_dependent(cpu=swapped, default=plain) if len(rows) <= FEW_ROWS else plain()
     return y.reshape(*x.shape[:-1], -1)

@@ -1,6 +1,7 @@
 """Writes weights as a Hugging Face folder."""
 
 import json
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -32,10 +33,12 @@ def hf_config(spec: ModelSpec) -> dict[str, Any]:
 
 def save_model(folder: Path, config: Mapping[str, Any], params: dict) -> None:
     """Writes config.json, and stacked `params` as model.safetensors."""
-    spec, tensors = ModelSpec.from_hf(config), {}
+    spec = ModelSpec.from_hf(config)
+    tensors: dict[str, np.ndarray] = {}
     for path, value in flatten_dict(params).items():
         parts = np.asarray(value) if path[0] == "layers" else [np.asarray(value)]
         tensors |= dict(zip(tensor_names(path, spec), map(np.ascontiguousarray, parts), strict=True))
     folder.mkdir(parents=True, exist_ok=True)
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=1) + "\n")
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors makes it private

@@ -14,14 +14,14 @@ from jax import Array
 
 from pcsd_jax.errors import UserError
 from pcsd_jax.model.folder import read_json
-from pcsd_jax.model.layers import Compute, matmul
+from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.logprobs import Model, Variables
 from pcsd_jax.model.spec import ModelSpec
 
 
 def random_params(spec: ModelSpec, key: Array) -> dict:
     ids = jnp.zeros((1, 1), jnp.int32)
-    return Model(spec, Compute(), spec.vocab).decoder().init(key, ids, ids)["params"]  # type: ignore[return-value]
+    return Model(spec, Compute(), spec.vocab).decoder().init(key, ids, ids)["params"]
 
 
 @functools.cache
@@ -97,20 +97,16 @@ def random_adapters(spec: ModelSpec, rank: int, key: Array) -> dict:
     return unflatten_dict(adapters)
 
 
-def unstack(variables: Variables, compute: Compute, sharding: Any = None) -> dict:
-    """Params in the compute dtype, with adapters merged and "layers" split into "layers_0" and so on."""
-    adapters, params = flatten_dict(variables.get("lora", {})), {}
-    for path, value in flatten_dict(variables["params"]).items():
-        if sharding:  # one weight at a time: a TPU would gather them all first, and so hold the model twice
-            params, value = jax.lax.optimization_barrier((params, value))
-            value = jax.lax.with_sharding_constraint(value.astype(compute.dtype), sharding)
-        if path[0] != "layers":
-            params[path] = value.astype(compute.dtype)
-            continue
-        a, b = (adapters.get((*path[:-1], name)) for name in "ab")
-        for index in range(len(value)):
-            weight = value[index]
-            if path[-1] == "weight" and a is not None and b is not None:
-                weight += compute.lora_scale * matmul("or,ri->oi", b[index], a[index])
-            params[f"layers_{index}", *path[1:]] = weight.astype(compute.dtype)
-    return unflatten_dict(params)
+def unstack(variables: Variables, dtype: Any, sharding: Any) -> Variables:
+    """Whole weights in `dtype`, with "layers" split into "layers_0" and so on.
+
+    Adapters stay apart: merged into bfloat16 weights, most of a small change would be rounded away.
+    """
+    whole: dict[tuple[str, ...], Array] = {}
+    for (collection, group, *rest), value in flatten_dict(variables).items():
+        # One weight at a time: a TPU would gather them all first, and so hold the model twice.
+        whole, value = jax.lax.optimization_barrier((whole, value))
+        value = jax.lax.with_sharding_constraint(value.astype(dtype), sharding)
+        parts = {f"layers_{index}": layer for index, layer in enumerate(value)} if group == "layers" else {group: value}
+        whole |= {(collection, name, *rest): part for name, part in parts.items()}
+    return unflatten_dict(whole)

@@ -128,6 +128,10 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=BUNDLED["quickstart"], help="default: the bundled folder")
     parser.add_argument("--steps", type=positive, default=STEPS)
     flags = parser.parse_args()
+    try:
+        flags.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"cannot make --output: {error}")
     start_jax()
     losses = build(flags.output, flags.steps)
     print("Loss by tenth of training:", *(f"{x.mean():.3f}" for x in np.array_split(losses, min(10, len(losses)))))

@@ -1,7 +1,6 @@
 """Generated households, shown so that one short prompt holds all that the agent needs."""
 
 import dataclasses
-import os
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from pcsd_jax.envs.alfworld.environment import AlfWorld
 from pcsd_jax.envs.alfworld.generate import FORMAT_VERSION, Household, generate_games
 from pcsd_jax.envs.protocol import Game, Observation, Task
+from pcsd_jax.paths import cache_folder
 
 SEED = 0
 SPLIT_SIZES = {"train": 1200, "valid_seen": 128, "valid_unseen": 128}
@@ -20,16 +20,14 @@ USEFUL_VERBS = ("go to", "take", "move", "use", *ADJECTIVES)
 class Quickstart(AlfWorld):
     template = Path(__file__).with_name("prompt.txt")
     skills_dir = Path(__file__).with_name("skills")
-    split_sizes = SPLIT_SIZES
 
     def __init__(self, data_dir: str = "", engine: str = "fast") -> None:
         super().__init__(data_dir, engine)
 
     def default_folder(self) -> Path:
         """Named for the settings, so that another version's games are never in the way."""
-        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         settings = repr((FORMAT_VERSION, SEED, SPLIT_SIZES, HOUSEHOLD))
-        return caches / "pcsd-jax" / f"quickstart-games-{zlib.crc32(settings.encode()):08x}"
+        return cache_folder(f"quickstart-games-{zlib.crc32(settings.encode()):08x}")
 
     def tasks(self, split: str) -> Sequence[Task]:
         generate_games(self.folder, SEED, SPLIT_SIZES, HOUSEHOLD)  # keeps games that are there already

@@ -10,7 +10,7 @@ from jax import Array, lax
 from pcsd_jax.model.attention import MASKED, KeysValues
 from pcsd_jax.model.decoder import Decoder
 from pcsd_jax.model.layers import matmul
-from pcsd_jax.model.logprobs import Model
+from pcsd_jax.model.logprobs import Model, Variables
 
 Cache = list[KeysValues]  # for each layer, two of [slots, kv_heads, capacity, size]
 CACHE_BLOCK = 128  # positions read at a time
@@ -25,11 +25,11 @@ class Slots(NamedTuple):
     key: Array  # [slots, 2]
 
 
-def prefill(model: Model, params: dict, cache: Cache, prompts: Array, slots: Array) -> Cache:
+def prefill(model: Model, weights: Variables, cache: Cache, prompts: Array, slots: Array) -> Cache:
     """Reads `prompts[i]` into `slots[i]`, up to the first negative slot: spare rows cost nothing."""
 
     def one_prompt(index: Array, cache: Cache) -> Cache:
-        read = model.read({"params": params}, prompts[index][None])
+        read = model.read(weights, prompts[index][None])
         return jax.tree.map(
             lambda old, new: lax.dynamic_update_slice(old, new.swapaxes(1, 2), (slots[index], 0, 0, 0)),
             cache,
@@ -54,7 +54,7 @@ def decode(
     model: Model,
     end_ids: tuple[int, ...],
     steps: int,
-    params: dict,
+    weights: Variables,
     cache: Cache,
     slots: Slots,
     temperature: Array,
@@ -66,7 +66,7 @@ def decode(
         busy = slots.budget > 0
         filled = jnp.max(jnp.where(busy, slots.position, 0)) + 1
         decoder = Decoder(model.spec, model.compute, functools.partial(_attend_cache, slots.position, filled))
-        hidden, head, cache = decoder.apply({"params": params}, slots.token, slots.position, cache)  # type: ignore[misc]
+        hidden, head, cache = decoder.apply(weights, slots.token, slots.position, cache)  # type: ignore[misc]
         logits = model.logits(hidden, head, jnp.where(temperature > 0, temperature, 1)[:, None])
         token, logp = jax.vmap(draw)(logits, slots.key, slots.position, temperature)
         ended = jnp.isin(token, jnp.array(end_ids, jnp.int32))

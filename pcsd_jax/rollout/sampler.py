@@ -69,7 +69,7 @@ class Sampler:
         split = (P(AXIS),) * 3
         decode = functools.partial(decoding.decode, model, end_ids, shape.sync_tokens)
         prefill = functools.partial(decoding.prefill, model)
-        publish = functools.partial(unstack, compute=model.compute, sharding=layout.same)
+        publish = functools.partial(unstack, dtype=model.compute.dtype, sharding=layout.same)
         self.publish = jax.jit(publish, out_shardings=layout.same)
         self.empty_cache = jax.jit(self._empty_cache, out_shardings=local.each)
         self.prefill = program(prefill, (SAME, *split), 1, compiler_options(local.platform))
@@ -93,19 +93,19 @@ class Sampler:
         try:
             yield stream
         finally:
-            del stream.params, stream.cache
+            del stream.weights, stream.cache
 
 
 class Stream:
     """Call `submit` at any time, and `launch` and `collect` in turn; the devices work between those two."""
 
-    def __init__(self, sampler: Sampler, params: dict, temperature: float) -> None:
-        self.sampler, self.params, self.cache = sampler, params, sampler.empty_cache()
+    def __init__(self, sampler: Sampler, weights: Variables, temperature: float) -> None:
+        self.sampler, self.weights, self.cache = sampler, weights, sampler.empty_cache()
         self.prefilled_prompts = 0
         count = sampler.slots
         self._temperature = np.full(count, temperature, np.float32)
         self._waiting: collections.deque[Request] = collections.deque()
-        self._state: Any = decoding.Slots(*np.zeros((3, count), np.int32), np.zeros((count, 2), np.uint32))  # type: ignore[call-arg, arg-type]
+        self._state: Any = decoding.Slots(*np.zeros((3, count), np.int32), np.zeros((count, 2), np.uint32))  # type: ignore[call-arg]
         self._free = list(range(count))  # the longest idle first
         self._held = [b""] * count  # each slot's prompt, which outlives its response
         self._busy: dict[int, tuple[int, list[int], list[float]]] = {}
@@ -120,7 +120,7 @@ class Stream:
     def launch(self) -> None:
         self._admit([self._waiting.popleft() for _ in range(min(len(self._waiting), len(self._free)))])
         if self._busy:
-            self.cache, *self._launched = self.sampler.decode(self.params, self.cache, self._state, self._temperature)
+            self.cache, *self._launched = self.sampler.decode(self.weights, self.cache, self._state, self._temperature)
 
     def collect(self) -> list[Response]:
         """The responses that ended since `launch`."""
@@ -162,7 +162,7 @@ class Stream:
                 prefills[length].append((slot, np.pad(request.prompt, (0, length - len(request.prompt)))))
             self._occupy(slot, request)
         for _, jobs in sorted(prefills.items()):
-            self.cache = sampler.prefill(self.params, self.cache, *self._by_device(jobs))
+            self.cache = sampler.prefill(self.weights, self.cache, *self._by_device(jobs))
             self.prefilled_prompts += len(jobs)
         if copies:
             self.cache = sampler.copy(self.cache, *self._by_device(copies))

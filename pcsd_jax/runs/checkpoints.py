@@ -2,20 +2,29 @@
 
 import contextlib
 import logging
+import re
+import shutil
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import orbax.checkpoint as ocp
+from ml_collections import ConfigDict
 
-from pcsd_jax.errors import UserError
-from pcsd_jax.hardware import hosts
+from pcsd_jax.errors import UserError, as_user_error, gist
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.training.step import State
 
 log = logging.getLogger(__name__)
+# How Python and TensorStore word a fault that is not in the files.
+OUT_OF_REACH = re.compile("Permission denied|PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED")
+
+
+class Damaged(UserError):
+    """A checkpoint's files are not as they were written."""
 
 
 class Checkpoints:
@@ -26,11 +35,13 @@ class Checkpoints:
         if keep is None and not self.folder.exists():
             raise UserError(f"{workdir.path} has no checkpoint yet. Train it further first.")
         options = ocp.CheckpointManagerOptions(
+            save_interval_steps=int(keep is not None),  # else Orbax warns that it is read-only
             max_to_keep=keep,
             read_only=keep is None,
             create=keep is not None,
             cleanup_tmp_directories=keep is not None,
         )
+        self._is_remote = workdir.is_remote
         self._manager = ocp.CheckpointManager(
             self.folder if workdir.is_remote else self.folder.resolve(), options=options
         )
@@ -39,10 +50,20 @@ class Checkpoints:
     def updates(self) -> list[int]:
         return sorted(self._manager.all_steps())
 
+    def warn_of_small_disk(self, state: State, config: ConfigDict) -> None:
+        """Now, and not at the save that fails hours later. An old checkpoint stays until a new one is whole."""
+        saves = -(-config.train.updates // (config.checkpoint.every or config.train.updates))
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+        needed = size * (min(saves, config.checkpoint.keep + 1) - len(self.updates))
+        if not self._is_remote and (free := shutil.disk_usage(self.folder).free) < needed:
+            advice = "Lower checkpoint.keep, or give a --workdir on a larger disk or in a bucket."
+            log.warning("Checkpoints need %.1f GB more, and %.1f GB are free. %s", needed / 1e9, free / 1e9, advice)
+
     def save(self, update: int, state: State, metrics: Mapping[str, float]) -> None:
+        trees = _trees(state)
         items = ocp.args.Composite(
-            weights=ocp.args.StandardSave(state.trained),
-            optimizer=ocp.args.StandardSave({"state": state.optimizer, "skipped": state.skipped_in_a_row}),
+            **{name: ocp.args.StandardSave(tree) for name, tree in trees.items()},
+            checksums=ocp.args.JsonSave({name: int(_checksum(tree)) for name, tree in trees.items()}),
             metrics_row=ocp.args.JsonSave(dict(metrics)),
         )
         with self._saving():
@@ -57,15 +78,11 @@ class Checkpoints:
         """The newest checkpoint that can be read, in the shardings of `targets`. Damaged ones are set aside."""
         damaged = []
         for update in reversed(self.updates):
-            optimizer = {"state": targets.optimizer, "skipped": targets.skipped_in_a_row}
             try:
-                found = self._restore(
-                    update,
-                    weights=ocp.args.StandardRestore(targets.trained),
-                    optimizer=ocp.args.StandardRestore(optimizer),
-                    metrics_row=ocp.args.JsonRestore(),
-                )
-            except UserError as error:
+                found = self._restore(update, _trees(targets))
+            except Damaged as error:
+                if jax.process_count() > 1:  # the other hosts may have read their shards, and gone on
+                    raise UserError(f"{error} Move it away, and the one before it will be used.") from error
                 if update == self.updates[0]:
                     raise UserError(
                         f"{error} No other can be read either. Restore one, or move {self.folder} away to start again."
@@ -84,20 +101,27 @@ class Checkpoints:
         if not self.updates or (update is not None and update not in self.updates):
             raise UserError(f"{self.folder} has no such checkpoint. It has those of updates {self.updates}.")
         update = self.updates[-1] if update is None else update
-        return update, self._restore(update, weights=ocp.args.StandardRestore(targets)).weights
+        return update, self._restore(update, {"weights": targets}).weights
 
-    def _restore(self, update: int, **items: Any) -> Any:
+    def _restore(self, update: int, targets: Mapping[str, Any]) -> Any:
+        items = {name: ocp.args.StandardRestore(tree) for name, tree in targets.items()}
+        wanted = ocp.args.Composite(**items, checksums=ocp.args.JsonRestore(), metrics_row=ocp.args.JsonRestore())
         try:
-            return self._manager.restore(update, args=ocp.args.Composite(**items))
-        except jax.errors.JaxRuntimeError:  # the device's fault, not the checkpoint's
-            raise
+            found = self._manager.restore(update, args=wanted)
+            for name in targets:
+                if int(_checksum(found[name])) != found.checksums[name]:
+                    raise ValueError(f"the checksum of its {name} does not match")
+            return found
         except Exception as error:  # Orbax and TensorStore raise bare Exceptions
-            raise UserError(f"The checkpoint {self.folder / str(update)} is damaged ({_gist(error)}).") from error
+            folder = self.folder / str(update)
+            if isinstance(error, jax.errors.JaxRuntimeError) or as_user_error(error):  # a device's or bucket's fault
+                raise
+            if OUT_OF_REACH.search(f"{error} {error.__cause__}"):
+                raise UserError(f"Cannot reach {folder} ({gist(error)}). Mend that, then run this again.") from error
+            raise Damaged(f"The checkpoint {folder} is damaged ({gist(error)}).") from error
 
     def _set_aside(self, update: int) -> None:
-        if hosts.is_leader():
-            (self.folder / str(update)).rename(self.folder / f"damaged-{update}-{int(time.time())}")
-        hosts.exchange(None)
+        (self.folder / str(update)).rename(self.folder / f"damaged-{update}-{int(time.time())}")
         self._manager.reload()
 
     @contextlib.contextmanager
@@ -106,10 +130,16 @@ class Checkpoints:
             yield
         except (OSError, ValueError) as error:
             raise UserError(
-                f"Saving to {self.folder} failed ({_gist(error)}). Earlier checkpoints are kept: make room "
+                f"Saving to {self.folder} failed ({gist(error)}). Earlier checkpoints are kept: make room "
                 "there, then run the same command to resume."
             ) from error
 
 
-def _gist(error: Exception) -> str:
-    return " ".join(str(error).split())[:200]
+def _trees(state: State) -> dict[str, Any]:
+    return {"weights": state.trained, "optimizer": {"state": state.optimizer, "skipped": state.skipped_in_a_row}}
+
+
+@jax.jit
+def _checksum(tree: Any) -> jax.Array:
+    """Orbax's arrays have none of their own. A sum of 32-bit words is the same on any mesh."""
+    return jnp.stack([x.view(jnp.uint32).sum() for x in jax.tree.leaves(tree)]).sum()

@@ -15,13 +15,14 @@ from pcsd_jax.hardware.layout import Layout
 from pcsd_jax.model.folder import TOKENIZER_FILES, find_folder, read_json, read_spec
 from pcsd_jax.model.saving import save_model
 from pcsd_jax.model.weights import TensorFiles, param_shapes, random_adapters
+from pcsd_jax.paths import user_path
 from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.workdir import Workdir
 
 
 def export(workdir: Workdir, out: str, update: int | None = None, dtype: str = "float32", base: str = "") -> int:
     """Writes the folder whole or not at all, and returns the update. `base` is where the first model is now."""
-    target = Path(out).expanduser().resolve()
+    target = user_path(out).resolve()
     if "://" in out or target.is_file() or any(target.glob("*")):
         raise UserError(f"{out} is not a new or empty folder on this machine. Give one as --out.")
     model, checkpoints = workdir.config().model, Checkpoints(workdir)

@@ -5,6 +5,7 @@ import hashlib
 import importlib.metadata
 import json
 import math
+import os
 import platform
 import subprocess
 import threading
@@ -19,12 +20,17 @@ from ml_collections import ConfigDict
 
 from pcsd_jax import __version__
 from pcsd_jax.errors import UserError
+from pcsd_jax.paths import user_path
 from pcsd_jax.settings.checks import FREE_ON_RESUME, fixed_fields
 from pcsd_jax.settings.loading import restore_config
 
 FORMAT = 1  # of the whole folder, checkpoints included
 LEASE_SECONDS = 120.0
 PACKAGES = ("jax", "flax", "optax", "orbax-checkpoint", "transformers", "numpy", "alfworld", "textworld")
+
+
+class Busy(UserError):
+    """Another run holds the folder."""
 
 
 def default_workdir(config_name: str, config: ConfigDict) -> str:
@@ -40,7 +46,7 @@ def check_format(stored: Mapping[str, Any], file: epath.Path) -> None:
 class Workdir:
     def __init__(self, path: str | Path | epath.Path) -> None:
         self.is_remote = "://" in str(path)
-        self.path = epath.Path(path) if self.is_remote else epath.Path(path).expanduser()
+        self.path = epath.Path(path if self.is_remote else user_path(path))
 
     def write(self, name: str, content: bytes) -> None:
         """Leaves either the old file or the whole new one."""
@@ -80,7 +86,7 @@ class Workdir:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
         except filelock.Timeout as error:
-            raise UserError(f"Another run is using {self.path}. Stop it, or give another --workdir.") from error
+            raise Busy(f"Another run is using {self.path}. Stop it, or give another --workdir.") from error
         except OSError as error:
             raise UserError(f"Cannot use {self.path} as a workdir: {error}. Give another --workdir.") from error
         with lock:
@@ -91,7 +97,7 @@ class Workdir:
         """Buckets have no locks, so a live run keeps writing the time into a file."""
         file, ended = self.path / ".lease", threading.Event()
         if file.exists() and (left := self.read_json(file.name)["until"] - time.time()) > 0:
-            raise UserError(
+            raise Busy(
                 f"Another run is using {self.path}. Stop it, or give another --workdir. "
                 f"If it was just killed, try again in {math.ceil(left)} s."
             )
@@ -101,7 +107,7 @@ class Workdir:
 
         def keep_renewing() -> None:
             while not ended.wait(LEASE_SECONDS / 4):
-                with contextlib.suppress(UserError):  # a lasting fault shows in the run's own writes
+                with contextlib.suppress(Exception):  # a lasting fault shows in the run's own writes
                     renew()
 
         renew()
@@ -133,33 +139,25 @@ class Workdir:
             )
 
     def record(self, config: ConfigDict, fingerprints: Mapping[str, str], hardware: str) -> None:
+        """A resume with other software or hardware adds the former to the list `earlier`."""
         versions = {name: importlib.metadata.version(name) for name in PACKAGES}
-        self.write_json(
-            "config.json",
-            {
-                "config": config.to_dict(),
-                "fingerprints": fingerprints,
-                "versions": {"pcsd-jax": __version__, "python": platform.python_version(), **versions},
-                "commit": _commit(),
-                "hardware": hardware,
-            },
-        )
+        versions |= {"pcsd-jax": __version__, "python": platform.python_version()}
+        now: dict[str, Any] = {"versions": versions, "commit": source_commit(), "hardware": hardware}
+        stored = self.read_json("config.json") if (self.path / "config.json").exists() else now
+        before = {name: stored[name] for name in now}
+        earlier = [*stored.get("earlier", []), *[before] * (before != now)]
+        content = {"config": config.to_dict(), "fingerprints": fingerprints, **now, "earlier": earlier}
+        self.write_json("config.json", content)
 
 
-def _commit() -> str | None:
-    """Of the checkout, or of the git URL that the package was installed from."""
+def source_commit() -> str | None:
+    """Of the checkout, of the one that tpu_pod.py copied, or of the git URL that the package was installed from."""
+    if copied := os.environ.get("PCSD_COMMIT"):
+        return copied
     root = Path(__file__).resolve().parents[2]
     with contextlib.suppress(OSError, subprocess.CalledProcessError, importlib.metadata.PackageNotFoundError):
         if (root / ".git").exists():
-            describe = [
-                "git",
-                "--no-optional-locks",
-                "describe",
-                "--always",
-                "--dirty",
-                "--abbrev=40",
-                "--exclude=*",
-            ]
+            describe = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
             return subprocess.run(describe, cwd=root, check=True, capture_output=True, text=True).stdout.strip()
         origin = importlib.metadata.distribution("pcsd-jax").read_text("direct_url.json") or "{}"
         return json.loads(origin).get("vcs_info", {}).get("commit_id")

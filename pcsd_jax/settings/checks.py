@@ -22,13 +22,14 @@ RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         lambda x: x > 0,
         """env.max_turns env.timeout model.lora_alpha rollout.tasks rollout.group_size rollout.max_prompt_tokens
         rollout.max_response_tokens rollout.temperature rollout.slots rollout.sync_tokens train.updates
-        train.minibatch_rows train.micro_tokens train.length_step train.adam_eps train.max_grad_norm
+        train.minibatch_rows train.micro_tokens train.adam_eps train.max_grad_norm
         train.max_skipped_steps loss.clip eval.episodes checkpoint.keep""",
     ),
     "0 or more": (
         lambda x: x >= 0,
-        """env.history env.actors model.lora_rank train.learning_rate train.weight_decay loss.kl_coef pcsd.coef
-        reward.format_penalty eval.every eval.temperature checkpoint.every log.episodes_every log.groups""",
+        """env.history env.actors model.lora_rank train.learning_rate train.weight_decay train.length_step loss.kl_coef
+        pcsd.coef reward.format_penalty eval.every eval.temperature checkpoint.every log.episodes_every
+        log.groups""",
     ),
     "from 0 to 2**31 - 1": (lambda x: 0 <= x < 2**31, "seed"),
     "at least 0 and below 1": (lambda x: 0 <= x < 1, "train.adam_b1 train.adam_b2"),
@@ -45,7 +46,7 @@ FREE_ON_RESUME = frozenset(
 
 def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[str, Any]:
     """{"a": {"b": 1}} → {"a.b": 1}"""
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, value in config.items():
         nested = isinstance(value, Mapping | ConfigDict)
         fields |= flatten(value, f"{prefix}{name}.") if nested else {prefix + name: value}

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -17,6 +16,7 @@ from pcsd_jax.errors import UserError
 from pcsd_jax.import_paths import import_object
 from pcsd_jax.objective.advantages import ADVANTAGES, Advantage
 from pcsd_jax.objective.methods import METHODS, Method, pcsd_config
+from pcsd_jax.paths import user_path
 from pcsd_jax.settings.checks import check_config, suggestion
 
 # The other fields of `config.env` are the environment's own.
@@ -31,17 +31,17 @@ class Inputs:
         except ValueError as error:
             raise UserError(f"{error}. Change those config.pcsd fields.") from error
         self.config = config
-        self.method: Method = _choose("method", config.method, METHODS)
-        self.advantage: Advantage = _choose("advantage", config.advantage, ADVANTAGES)
+        self.method: Method = choose("method", config.method, METHODS)
+        self.advantage: Advantage = choose("advantage", config.advantage, ADVANTAGES)
         if not isinstance(self.method, Method):
             raise UserError(f"{config.method} is not a Method. Define it as pcsd_jax.objective.methods.Method(...).")
         if not callable(self.advantage):
             raise UserError(f"{config.advantage} is not a function. Define it to take (group, config).")
         self.env_options = {name: value for name, value in config.env.items() if name not in TRAINER_ENV_FIELDS}
         self.environment = load_environment(config.env.name, self.env_options)
-        self.template_file = Path(config.env.template or self.environment.template).expanduser()
+        self.template_file = user_path(config.env.template or self.environment.template)
         self.template = Template.load(self.template_file)
-        library = SkillLibrary.load(Path(config.env.skills_dir or self.environment.skills_dir).expanduser())
+        library = SkillLibrary.load(user_path(config.env.skills_dir or self.environment.skills_dir))
         self.skills_for = functools.cache(library.for_task)
         self.tasks = functools.cache(self._tasks)
 
@@ -73,7 +73,7 @@ class Inputs:
         return tasks
 
 
-def _choose(field: str, name: str, known: Mapping[str, Any]) -> Any:
+def choose(field: str, name: str, known: Mapping[str, Any]) -> Any:
     if ":" in name:
         return import_object(name)
     if name not in known:

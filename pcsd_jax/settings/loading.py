@@ -10,6 +10,7 @@ from pcsd_jax import configs
 from pcsd_jax.configs import base
 from pcsd_jax.errors import UserError
 from pcsd_jax.import_paths import import_file
+from pcsd_jax.paths import user_path
 from pcsd_jax.settings.checks import flatten, suggestion
 
 BUNDLED = Path(configs.__file__).parent
@@ -19,7 +20,7 @@ KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
 def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     """`name` is a Python file with a `get_config()`, or a bundled config such as "alfworld"."""
     bundled = {file.stem: file for file in sorted(BUNDLED.glob("[!_]*.py")) if file.stem != "base"}
-    file = bundled.get(name, Path(name).expanduser())
+    file = bundled.get(name, user_path(name))
     if not file.is_file():
         raise UserError(
             f"There is no config {name!r}.{suggestion(Path(name).stem, bundled)} Give a file, or one of: "

@@ -144,7 +144,10 @@ class Learner:
                 for turn, value in zip(episode.turns, values, strict=True):
                     turn.advantage = float(value)
                 if inputs.method.context:
-                    contexts[id(episode)] = inputs.method.context(episode, group, inputs.skills_for(episode.task))
+                    text = inputs.method.context(episode, group, inputs.skills_for(episode.task))
+                    if not isinstance(text, str):
+                        raise UserError(f"The context of {self.config.method} returned {text!r:.80}. Return a string.")
+                    contexts[id(episode)] = text
         turns = [turn for episode in episodes for turn in episode.turns]
         return turns, [contexts[id(episode)] for episode in episodes for _ in episode.turns] if contexts else None
 

@@ -5,13 +5,14 @@ import io
 import logging
 import time
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from pcsd_jax.errors import Stopped, UserError
 from pcsd_jax.experiment import Experiment
-from pcsd_jax.hardware import hosts, memory, pod
+from pcsd_jax.hardware import hosts, pod
 from pcsd_jax.rollout.episodes import Episode, groups_of, summarise
 from pcsd_jax.rollout.player import Player
 from pcsd_jax.rollout.tasks import Job, training_jobs, validation_jobs
@@ -26,13 +27,14 @@ from pcsd_jax.training.step import Targets
 log = logging.getLogger(__name__)
 
 
-def train(config: ConfigDict, workdir: str) -> list[dict[str, float]]:
+def train(config: ConfigDict, workdir: str, devices: Sequence[Any] | None = None) -> list[dict[str, float]]:
     """Trains in `workdir`, or resumes the run there. Returns the rows of its metrics.jsonl."""
-    experiment, folder = Experiment(config), Workdir(workdir)
+    experiment, folder = Experiment(config, devices), Workdir(workdir)
     inputs, devices = experiment.inputs, experiment.layout.devices
     folder.check_unchanged(config, {})
-    memory.check_fit(experiment.memory_needs, experiment.local.devices[0])
-    fingerprints = inputs.fingerprints() | {"model": experiment.tensors.fingerprint()}
+    experiment.check_fit()
+    fingerprints = experiment.fingerprints()
+    _ = experiment.prompter  # it checks the tokenizer and the prompt's cap, before a folder is made
     hardware = (
         f"{len(devices)} × {devices[0].device_kind}, {experiment.dtype}, {experiment.model.compute.kernel} attention"
     )
@@ -46,6 +48,7 @@ def train(config: ConfigDict, workdir: str) -> list[dict[str, float]]:
         log.info("Training %s with %s on %s, in %s", config.model.path, config.method, hardware, folder.path)
         player = stack.enter_context(experiment.player(inputs.skill_texts * inputs.method.student_sees_skills))
         checkpoints = stack.enter_context(contextlib.closing(Checkpoints(folder, config.checkpoint.keep)))
+        checkpoints.warn_of_small_disk(experiment.state_targets(), config)
         run = Run(experiment, folder, player, checkpoints)
         with player.stop.listening():
             run.run()
@@ -89,7 +92,8 @@ class Run:
             raise
 
     def _train(self, update: int) -> dict[str, float]:
-        config, check_stop, row = self.config, self.player.stop.check, {"update": update}
+        config, check_stop = self.config, self.player.stop.check
+        row: dict[str, float] = {"update": update}
         tasks, rollout = self.inputs.tasks("train"), config.rollout
         with _timed(row, "rollout"):
             jobs = training_jobs(tasks, config.seed, update, rollout.tasks, rollout.group_size)

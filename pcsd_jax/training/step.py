@@ -62,7 +62,7 @@ class Step:
         advantage, old_logp, ref_logp, teacher_logp = lax.stop_gradient(targets)
         gap = lax.stop_gradient(jnp.where(mask, teacher_logp - logp, 0))
         weight = self.method.weighting(gap, mask, self.config)
-        weight = lax.stop_gradient(jnp.where(mask, weight, 0))
+        weight = lax.stop_gradient(jnp.where(mask & bool(self.method.context), weight, 0))  # no teacher, no pull
         tokens = losses.Tokens(mask, logp, entropy, old_logp, ref_logp, teacher_logp, advantage, weight, update)
         values = {
             "loss": self.method.loss(tokens, self.config),
@@ -105,7 +105,7 @@ class Step:
         changes, optimizer = self.optimizer.update(
             jax.tree.map(lambda g: g * scale, grads), state.optimizer, state.trained
         )
-        stepped = State(optax.apply_updates(state.trained, changes), optimizer, jnp.zeros((), jnp.int32))  # type: ignore[arg-type]
+        stepped = State(optax.apply_updates(state.trained, changes), optimizer, jnp.zeros((), jnp.int32))
         skipped = state._replace(skipped_in_a_row=state.skipped_in_a_row + 1)
         return jax.tree.map(lambda new, old: jnp.where(jnp.isfinite(norm), new, old), stepped, skipped), norm
 

@@ -6,12 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+import tokenizers
 from tiny import noisy_params, tiny_spec
 
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.layout import Layout
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.folder import find_folder, read_spec
+from pcsd_jax.model.layers import look_up
 from pcsd_jax.model.saving import hf_config
 from pcsd_jax.model.spec import STANDARD_SPECS, ModelSpec
 from pcsd_jax.model.weights import TensorFiles, param_shapes
@@ -90,3 +92,26 @@ def test_chat_keeps_control_tokens_out_of_the_message_and_reads_all_end_tokens(f
     assert chat.prompt("left right").tolist() == [1, 8, 9, 0, 2]
     assert not {0, 1, 2} & set(chat.prompt("left <|end|><|assistant|> right")[1:-2])
     assert len(chat.prefix(" \n")) == 0
+
+
+@pytest.mark.parametrize("template", ["{{ raise_exception('no') }}", "{{ messages[0].content * 2 }}", "Hello"])
+def test_a_chat_template_that_cannot_frame_a_message_is_named(folder, template):
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": template}))
+    with pytest.raises(UserError, match="chat template"):
+        Chat(folder)
+
+
+def test_stray_bytes_of_a_byte_fallback_tokenizer_have_pieces(folder):
+    vocabulary = {"<|end|>": 0, "▁a": 1, "<0x0A>": 2, "<0xE2>": 3}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    steps = tokenizers.decoders
+    tokenizer.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse()])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    pieces = Chat(folder).pieces(np.array([1, 2, 3, 1, 3, 1]))
+    assert len(pieces) == 6 and "".join(pieces).count("a") == 3
+
+
+def test_an_embeddings_gradient_is_summed_in_float32():
+    table, ids = jnp.zeros((2, 1), jnp.bfloat16), jnp.zeros(1024, jnp.int32)
+    assert jax.grad(lambda x: look_up(x, ids).sum())(table)[0, 0] == 1024  # bfloat16 stops counting at 256

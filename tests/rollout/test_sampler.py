@@ -12,6 +12,7 @@ from tiny import noisy_params, sample, tiny_spec
 from pcsd_jax.hardware.layout import Layout
 from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.logprobs import Model
+from pcsd_jax.model.weights import random_adapters
 from pcsd_jax.rollout.decoding import draw
 from pcsd_jax.rollout.sampler import Request, Sampler, SamplerShape
 
@@ -72,3 +73,17 @@ def test_draws_follow_the_distribution():
     probabilities = np.exp(logits.astype(float)) / np.exp(logits.astype(float)).sum()
     np.testing.assert_allclose(np.exp(logp), probabilities[tokens], rtol=1e-5)
     assert stats.chisquare(np.bincount(tokens, minlength=700)[support], 6000 * probabilities[support]).pvalue > 0.01
+
+
+def test_in_bfloat16_small_adapters_reach_the_sampler():
+    """Their product, 1e-4, would be rounded away if it were merged into the weights."""
+    model = Model(MODEL.spec, Compute(jnp.bfloat16, lora_rank=1), known_ids=17)
+    adapters = jax.eval_shape(lambda: random_adapters(model.spec, 1, jax.random.key(0)))
+    variables = VARIABLES | {"lora": jax.tree.map(lambda x: np.full(x.shape, 0.01, np.float32), adapters)}
+    layout = Layout(jax.devices()[:1], "pmap")
+    ours = Sampler(model, (), SamplerShape(1, 128, 20, length_step=128), layout, layout)
+    assert ours.publish(variables)["lora"]["layers_1"]["mlp"]["up_proj"]["b"].min() == jnp.bfloat16(0.01)
+    (response,), _ = sample(ours, variables, [Request(0, PROMPTS[1], (0,), 12)], 1.0)
+    ids, start = np.concatenate([PROMPTS[1], response.ids])[None], np.array([len(PROMPTS[1])])
+    logp, _ = jax.jit(model.score)(variables, ids, start, np.ones((1, 12), bool))
+    np.testing.assert_allclose(response.logp, logp[0], atol=0.05)

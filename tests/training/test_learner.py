@@ -1,5 +1,6 @@
 """Who reads what: the student, the teacher and the reference."""
 
+import dataclasses
 import shutil
 
 import jax
@@ -7,9 +8,12 @@ import numpy as np
 import pytest
 from tiny import ROOT, tiny_config
 
+from pcsd_jax.errors import UserError
 from pcsd_jax.experiment import Experiment
+from pcsd_jax.objective.methods import Method
 from pcsd_jax.rollout.tasks import training_jobs
 from pcsd_jax.training.learner import Learner
+from pcsd_jax.training.step import Targets
 
 
 def make_learner(model, **overrides):
@@ -68,6 +72,15 @@ def test_with_empty_skills_the_first_gap_is_zero(tiny_model, episodes, tmp_path)
     learner = make_learner(tiny_model, env__skills_dir=str(skills), train__minibatch_rows=99)
     learner.optimise(turns_of(episodes), learner.targets(episodes), 1)
     assert max(np.abs(turn.gap).max() for turn in turns_of(episodes)) < 1e-5
+
+
+def test_a_method_without_a_teacher_distils_nothing_and_a_context_must_be_text(tiny_model, episodes):
+    learner = make_learner(tiny_model)
+    step, ones = dataclasses.replace(learner.experiment.step, method=Method(context=None)), np.ones((1, 4), np.float32)
+    assert not step.token_values(-ones, ones, ones > 0, Targets(ones, -ones, -ones, 0 * ones), 1)["weight"].any()
+    learner.experiment.inputs.method = Method(context=lambda *_: None)
+    with pytest.raises(UserError, match="Return a string"):
+        learner.targets(episodes)
 
 
 @pytest.mark.parametrize("teacher", ["frozen", "live"])

@@ -9,6 +9,8 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -181,6 +183,23 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(tiny_model, finished, copy, 
         train(tiny_model, copy, train__updates=UPDATES + 3, checkpoint__keep=1)
     jax.tree.map(np.testing.assert_array_equal, weights(copy), weights(finished[0]))
     assert [row["update"] for row in train(tiny_model, copy, train__updates=UPDATES + 1)] == list(range(UPDATES + 2))
+
+
+def test_a_checkpoint_that_is_out_of_reach_is_not_called_damaged(tiny_model, copy, monkeypatch):
+    monkeypatch.setattr("orbax.checkpoint.CheckpointManager.restore", Mock(side_effect=ValueError("UNAVAILABLE: 503")))
+    with pytest.raises(UserError, match="Cannot reach"):
+        train(tiny_model, copy)
+    assert (copy / f"checkpoints/{UPDATES}").is_dir()
+
+
+def test_a_resume_warns_of_a_small_disk_and_remembers_the_earlier_commit(tiny_model, copy, monkeypatch, warnings):
+    first = Workdir(copy).read_json("config.json")["commit"]
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    monkeypatch.setenv("PCSD_COMMIT", "abc")
+    train(tiny_model, copy)
+    stored = Workdir(copy).read_json("config.json")
+    assert stored["commit"] == "abc" and [x["commit"] for x in stored["earlier"]] == [first]
+    assert "Lower checkpoint.keep" in warnings.text
 
 
 def test_a_second_run_on_a_live_workdir_is_refused(tiny_model, copy):

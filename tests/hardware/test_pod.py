@@ -1,0 +1,146 @@
+"""Two real processes with two CPU devices each, against one process with four."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+from tiny import ROOT
+
+from pcsd_jax.errors import UserError
+from pcsd_jax.hardware.pod import place_in_pod
+from pcsd_jax.runs.metrics import read_metrics
+from pcsd_jax.runs.workdir import Workdir
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    """Keeps the quickstart's games out of the user's home."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+def start_pod(commands, hosts=None, seconds=120):
+    """A process with two CPU devices for each list of arguments to Python."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+    env = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": "2",
+        "JAX_COORDINATOR_BIND_ADDRESS": address,
+        "PCSD_COORDINATOR": address,
+        "PCSD_HOSTS": str(hosts or len(commands)),
+        "PCSD_JOIN_SECONDS": str(seconds),
+    }
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return [
+        subprocess.Popen([sys.executable, *map(str, command)], env=env | {"PCSD_HOST_INDEX": str(index)}, **pipes)
+        for index, command in enumerate(commands)
+    ]
+
+
+def finish(processes, timeout=600):
+    try:
+        outputs = [process.communicate(timeout=timeout) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    return [subprocess.CompletedProcess(x.args, x.returncode, *out) for x, out in zip(processes, outputs, strict=True)]
+
+
+def train(workdir, *flags):
+    small = ["--config.train.updates=2", "--config.eval.episodes=7", "--config.rollout.tasks=3"]  # unequal shares
+    return [ROOT / "launch/train.py", "--config=quickstart", f"--workdir={workdir}", *small, *flags]
+
+
+def train_alone(*arguments):
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    result = subprocess.run([sys.executable, *train(*arguments)], env=env, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def assert_same_metrics(first, second):
+    for ours, theirs in zip(read_metrics(Workdir(first)), read_metrics(Workdir(second)), strict=True):
+        names = [name for name in ours | theirs if not name.startswith(("time/", "hardware/"))]
+        assert {x: ours[x] for x in names} == pytest.approx({x: theirs[x] for x in names}, rel=1e-3, abs=1e-5)
+
+
+def assert_all_say(results, words):
+    for result in results:
+        assert result.returncode == 2, result.stderr
+        assert words in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", ["pmap", "fsdp"])
+def test_two_hosts_train_as_one_does_and_one_resumes_their_run(tmp_path, parallel):
+    layout, longer = f"--config.parallel={parallel}", "--config.train.updates=3"
+    leader, other = finish(start_pod([train(tmp_path / "pod", layout)] * 2))
+    assert (leader.returncode, other.returncode) == (0, 0), leader.stderr + other.stderr
+    assert "4 × cpu" in leader.stdout and "update 2/2" in leader.stdout and "update" not in other.stdout
+    assert "Resuming after update 2" in train_alone(tmp_path / "pod", layout, longer)
+
+    train_alone(tmp_path / "alone", layout, longer, "--config.eval.every=2")
+    assert all(row["grad_norm"] > 0 for row in read_metrics(Workdir(tmp_path / "alone"))[1:])
+    assert_same_metrics(tmp_path / "pod", tmp_path / "alone")
+
+
+@pytest.mark.slow
+def test_sigterm_to_one_host_stops_both_with_a_checkpoint(tmp_path):
+    processes = start_pod([train(tmp_path, "--config.train.updates=500", "--config.checkpoint.every=0")] * 2)
+    for line in processes[0].stdout:
+        if line.startswith("update 1/"):
+            processes[1].send_signal(signal.SIGTERM)
+            break
+    results = finish(processes)
+    assert [result.returncode for result in results] == [128 + signal.SIGTERM] * 2, results
+    (saved,) = (tmp_path / "checkpoints").glob("[0-9]*")
+    assert f"Stopped after update {saved.name}." in results[0].stdout
+
+
+@pytest.mark.slow
+def test_a_missing_host_gives_a_message(tmp_path):
+    assert_all_say(finish(start_pod([train(tmp_path)] * 2, hosts=3, seconds=5)), "Not every host joined within 5 s")
+
+
+@pytest.mark.slow
+def test_an_error_on_the_leader_alone_stops_the_other_host(tmp_path):
+    with Workdir(tmp_path).claim():
+        results = finish(start_pod([train(tmp_path)] * 2))
+    assert_all_say(results, "Another run is using")
+    assert "Host 0 stopped" in results[1].stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("folder", "flags", "words"), [("b", [], "Host 1 does not see"), ("a", ["--config.seed=1"], "differ in: seed")]
+)
+def test_hosts_with_other_workdirs_or_settings_are_caught_at_the_start(tmp_path, folder, flags, words):
+    assert_all_say(finish(start_pod([train(tmp_path / "a"), train(tmp_path / folder, *flags)])), words)
+    assert not list(tmp_path.glob("*/config.json"))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("PCSD_COORDINATOR", ""),
+        ("PCSD_COORDINATOR", "localhost"),
+        ("PCSD_COORDINATOR", "localhost:70000"),
+        ("PCSD_HOSTS", "two"),
+        ("PCSD_HOST_INDEX", "2"),
+        ("PCSD_JOIN_SECONDS", "0"),
+    ],
+)
+def test_a_bad_place_in_the_pod_is_named(name, value):
+    good = {"PCSD_COORDINATOR": "localhost:1234", "PCSD_HOSTS": "2", "PCSD_HOST_INDEX": "1"}
+    assert place_in_pod(good)["cluster_detection_method"] == "deactivate"
+    with pytest.raises(UserError, match=f"{name} is"):
+        place_in_pod(good | {name: value})
+
+
+def test_a_port_in_use_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as server, pytest.raises(UserError, match="Cannot listen on port"):
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+        place_in_pod({"PCSD_COORDINATOR": address, "PCSD_HOSTS": "2", "PCSD_HOST_INDEX": "0"})

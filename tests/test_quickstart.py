@@ -1,0 +1,115 @@
+import dataclasses
+import json
+import random
+
+import jax
+import numpy as np
+import pytest
+import tiny
+
+from pcsd_jax.configs.quickstart import get_config
+from pcsd_jax.envs.conformance import check_environment
+from pcsd_jax.envs.prompts import parse_response
+from pcsd_jax.errors import UserError
+from pcsd_jax.experiment import Experiment
+from pcsd_jax.model.folder import find_folder
+from pcsd_jax.quickstart.build import build
+from pcsd_jax.quickstart.demonstrator import next_moves
+from pcsd_jax.quickstart.environment import Quickstart
+from pcsd_jax.rollout.prompter import Prompter
+from pcsd_jax.rollout.tasks import validation_jobs
+
+
+@pytest.fixture(scope="module", autouse=True)
+def private_cache(tmp_path_factory):
+    """The games are generated afresh, as on first use, and stay out of the user's home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="module")
+def experiment():
+    return Experiment(get_config(), jax.devices()[:1])
+
+
+def test_training_improves_the_policy(tmp_path):
+    flags = ["--config=configs/quickstart.py", "--config.train.updates=8", "--config.eval.every=0"]
+    result = tiny.launch("train", *flags, f"--workdir={tmp_path}", cwd=tiny.ROOT)
+    assert result.returncode == 0, result.stderr
+    rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert rows[-1]["val/success"] > rows[0]["val/success"] + 0.15
+
+
+class SkillsFirst(Prompter):
+    """Puts the skills where the teacher reads them: before the chat template."""
+
+    def build(self, past, now, skills=""):
+        ids, cut = super().build(past, now)
+        return np.concatenate([self.chat.prefix(skills), ids]), cut
+
+
+def test_the_base_model_plays_poorly_alone_and_better_with_skills_in_either_place(experiment):
+    inputs, weights = experiment.inputs, experiment.load_frozen()
+    jobs = validation_jobs(inputs.tasks("valid_unseen"), seed=0, episodes=96)
+
+    def success(player, skills):
+        return np.mean([episode.won for episode in player.play(weights, jobs, 0.4, skills)])
+
+    with experiment.player(inputs.skill_texts) as student:
+        teacher = dataclasses.replace(student, prompter=SkillsFirst(**vars(student.prompter)))
+        assert 0.1 < success(student, None) < 0.45
+        assert success(student, inputs.skills_for) > 0.6
+        assert success(teacher, inputs.skills_for) > 0.6
+
+
+def test_the_careful_script_wins_nearly_every_game_within_the_configs_limits(experiment):
+    """It has no memory, so its search can be unlucky."""
+    dice, wins = random.Random(0), []
+    config, chat, environment = experiment.config, experiment.chat, experiment.inputs.environment
+    for task in environment.tasks("valid_unseen"):
+        game = environment.open(task)
+        seen = game.reset()
+        for _ in range(config.env.max_turns):
+            assert not experiment.prompter.build([], seen)[1], "the prompt was cut"
+            moves = next_moves(seen, carelessness=0)
+            move = dice.choices(list(moves), list(moves.values()))[0]
+            ids = chat.prompt(move.response)[1:-1]
+            assert len(ids) < config.rollout.max_response_tokens
+            assert parse_response(chat.text(ids)) == (move.command, True)
+            if (seen := game.step(move.command)).done:
+                break
+        wins.append(seen.won)
+    assert np.mean(wins) > 0.9
+
+
+def test_the_environment_keeps_the_protocol(experiment):
+    check_environment(experiment.inputs.environment)
+
+
+def test_a_folder_of_other_games_is_refused_and_kept(tmp_path):
+    (theirs := tmp_path / "json_2.1.1" / "train").mkdir(parents=True)
+    with pytest.raises(UserError, match="other than those asked for"):
+        Quickstart(str(tmp_path)).tasks("train")
+    assert list(theirs.parent.iterdir()) == [theirs]
+
+
+def test_the_tokenizer_keeps_any_text(experiment):
+    text = "Skills of your own: don't put 3 Apples in the café!\n\tgo to shelf 12"
+    assert experiment.chat.text(experiment.chat.prompt(text)) == text
+
+
+def test_the_bundled_folder_is_small():
+    assert sum(file.stat().st_size for file in find_folder("quickstart").iterdir()) < 3e6
+
+
+def test_the_builder_learns_and_writes_a_model_like_the_bundled_one(tmp_path, experiment):
+    losses = build(tmp_path, steps=8)
+    assert losses[-1] < losses[0] - 1
+    config = get_config()
+    config.model.path = str(tmp_path)
+    rebuilt = Experiment(config)
+    assert rebuilt.spec == experiment.spec
+    assert rebuilt.tensors.fingerprint() != experiment.tensors.fingerprint()
+    bundled, built = (json.loads((x / "tokenizer.json").read_text()) for x in (find_folder("quickstart"), tmp_path))
+    assert built["added_tokens"] == bundled["added_tokens"], "the words have changed: rebuild the bundled model"
