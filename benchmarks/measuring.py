@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import math
 import multiprocessing
+import os
 import resource
 import sys
 import time
@@ -72,6 +73,11 @@ def in_new_process(function: Callable[..., T], *args: Any) -> T:
     """So that no contender inherits another's heap, threads or hold on an accelerator."""
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
+
+
+def warm_heap() -> None:
+    """Touches memory that the allocator then keeps, as it has after a run's first update. Every side does this."""
+    np.ones(min(4 * 2**30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4), np.uint8)
 
 
 def peak_host_bytes() -> int:

@@ -18,7 +18,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from measuring import SMALL_MODEL, in_new_process, jax_clock, response_lengths
+from measuring import SMALL_MODEL, in_new_process, jax_clock, response_lengths, warm_heap
 
 from pcsd_jax.errors import UserError
 from pcsd_jax.model.folder import find_folder, read_spec
@@ -40,6 +40,7 @@ def run_ours(fields: dict, prompts: np.ndarray, lengths: np.ndarray) -> tuple[di
     shape = experiment.sampler_shape(prompts.shape[1])
     sampler = Sampler(experiment.model, (), shape, experiment.layout, experiment.local)
     variables, clock, written = experiment.load_frozen(), jax_clock(), {}
+    warm_heap()
     with clock.phase("sampling"), sampler.open(variables, temperature=1.0) as stream:
         for tag, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
             stream.submit(Request(tag, prompt, (tag,), int(length)))
@@ -58,6 +59,7 @@ def run_transformers(folder: Path, batches: Batches, platform: str) -> dict[str,
     device, clock = start_torch(platform)
     model = load(folder, torch.float32, device)
     generate(model, [prompt[:16] for prompt in batches[0][0]], 3)  # a warm-up
+    warm_heap()
     with clock.phase("sampling"):
         for prompts, tokens in batches:
             generate(model, prompts, tokens)

@@ -6,7 +6,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
-from measuring import jax_clock
+from measuring import jax_clock, warm_heap
 from transformers import AutoTokenizer
 from tunix.generate.sampler import CacheConfig, Sampler
 from tunix.models.llama3.model import ModelConfig
@@ -36,6 +36,7 @@ def main() -> None:
     )
     model = create_model_from_safe_tensors(job["folder"], config, dtype=jnp.float32)
     tokenizer, clock = AutoTokenizer.from_pretrained(job["folder"]), jax_clock()
+    warm_heap()
     for prompts, tokens in job["batches"]:
         # It reads its whole cache for every token, so each batch gets the smallest that will do.
         cache = CacheConfig(len(prompts[0]) + tokens, spec["layers"], spec["kv_heads"], spec["head_size"])

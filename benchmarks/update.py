@@ -72,7 +72,6 @@ def report(work: Work, sides: dict[str, Side]) -> dict:
             "loss": side.loss,
             "grad_norm": side.grad_norm,
             "matmul_gflops": side.matmul_rate / 1e9,
-            "peak_host_gib": side.peak_host_bytes / 2**30,
         }
     result |= {f"{phase}_seconds": sides["ours"].seconds.get(phase, 0) for phase in ("environment", "compile")}
 

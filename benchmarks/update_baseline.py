@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from measuring import matmul_rate, peak_host_bytes
+from measuring import matmul_rate, warm_heap
 from ml_collections import ConfigDict
 from torch import Tensor
 from torch.nn import functional
@@ -167,6 +167,7 @@ def run(work: Work) -> Side:
     device, clock = start_torch(work.platform)
     baseline = Baseline(work, device)
     baseline.warm_up()
+    warm_heap()
     with clock.phase("generation"):
         baseline.roll_out()
     with clock.phase("old log-probs"):
@@ -183,4 +184,4 @@ def run(work: Work) -> Side:
         return lambda: (x @ x)[0, 0].item()
 
     rate = matmul_rate(multiplier, work.platform == "cpu")
-    return Side(dict(clock.seconds), loss, grad_norm, 0.0, rate, peak_host_bytes())
+    return Side(dict(clock.seconds), loss, grad_norm, 0.0, rate)

@@ -9,12 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from measuring import Clock, jax_clock, matmul_rate, peak_host_bytes, response_lengths
+from measuring import Clock, jax_clock, matmul_rate, response_lengths, warm_heap
 from update_work import Side, Work
 
 from pcsd_jax.envs.protocol import Observation, Task
 from pcsd_jax.experiment import Experiment
-from pcsd_jax.hardware.cpu import compiler_options
 from pcsd_jax.hardware.start import start_jax
 from pcsd_jax.model.folder import find_folder
 from pcsd_jax.rollout.actors import Actors
@@ -82,7 +81,7 @@ def time_passes(scorer: Scorer, name: str, clock: Clock) -> None:
 
 def jax_matmul_rate(experiment: Experiment) -> float:
     layout = experiment.layout
-    product = jax.jit(jnp.matmul, compiler_options=compiler_options(layout.platform))
+    product = jax.jit(jnp.matmul)
 
     def multiplier(size: int) -> Callable[[], Any]:
         x = jnp.asarray(np.random.default_rng(0).standard_normal((size, size), np.float32), experiment.dtype)
@@ -107,6 +106,7 @@ def run(fields: dict, turn_counts: list[int], mean_tokens: int, compared: bool) 
     learner = Learner(experiment, experiment.load_frozen(), experiment.initial_state())
     _ = experiment.longest_skills  # tokenising the library belongs to starting a run
 
+    warm_heap()
     clock = jax_clock()
     time_passes(learner.frozen_scorer, "reference", clock)
     time_passes(learner.policy_scorer, "old log-probs", clock)
@@ -129,7 +129,7 @@ def run(fields: dict, turn_counts: list[int], mean_tokens: int, compared: bool) 
         f"{os.cpu_count()} cores" if layout.platform == "cpu" else f"{len(layout.devices)} × {device.device_kind}"
     )
     prefixes = {job.task: experiment.chat.prefix(inputs.skills_for(job.task)) for job in jobs}
-    return Side(seconds, *results, jax_matmul_rate(experiment), peak_host_bytes()), Work(
+    return Side(seconds, *results, jax_matmul_rate(experiment)), Work(
         config=fields,
         folder=find_folder(config.model.path),
         spec=experiment.spec,

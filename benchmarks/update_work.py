@@ -42,7 +42,6 @@ class Side:
     grad_norm: float  # the mean over steps
     padding: float
     matmul_rate: float
-    peak_host_bytes: int
 
 
 def useful_flops(work: Work) -> dict[str, float]:

@@ -71,7 +71,7 @@ def get_config() -> ConfigDict:
     train.max_skipped_steps = 3  # non-finite steps in a row that stop the run
     train.old_logp = "auto"  # the sampler's in float32, else recompute
     train.micro_tokens = 2048  # on one device at a time
-    train.length_step = 0  # rows are padded to multiples of this; 0 for 64 on a CPU, else 128
+    train.length_step = 0  # rows are padded to multiples of this; 0 for 32 on a CPU, else 128
     train.remat = "auto"  # light keeps activations, full recomputes them; auto goes by memory
 
     config.eval = ConfigDict()

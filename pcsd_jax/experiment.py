@@ -42,7 +42,7 @@ class Experiment:
         old_logp, train, rollout = config.train.old_logp, config.train, config.rollout
         self.recomputes_old_logp = self.dtype != jnp.float32 if old_logp == "auto" else old_logp == "recompute"
         devices = self.layout.devices
-        length_step = train.length_step or (64 if self.layout.platform == "cpu" else KERNEL_TILE)
+        length_step = train.length_step or (32 if self.layout.platform == "cpu" else KERNEL_TILE)
         self.batcher = Batcher(len(devices), train.micro_tokens, length_step, rollout.max_response_tokens)
         self.slots = min(rollout.slots, math.ceil(rollout.tasks * rollout.group_size / len(devices)))
 

@@ -19,7 +19,6 @@ from tqdm.auto import trange
 
 from pcsd_jax.commands.flags import positive
 from pcsd_jax.configs.quickstart import get_config
-from pcsd_jax.hardware.cpu import compiler_options
 from pcsd_jax.hardware.start import start_jax
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.folder import BUNDLED
@@ -114,7 +113,7 @@ def _imitate(model: Model, batches: Iterator[Rows], steps: int) -> tuple[dict, l
         changes, state = optimizer.update(grads, state, params)
         return optax.apply_updates(params, changes), state, loss
 
-    compiled = jax.jit(step, compiler_options=compiler_options(jax.default_backend()))
+    compiled = jax.jit(step)
     params = jax.jit(random_params, static_argnums=0)(model.spec, jax.random.key(0))
     state, losses = jax.jit(optimizer.init)(params), []
     for _ in trange(steps, desc="imitating", unit="step", disable=None):

@@ -13,7 +13,7 @@ from pcsd_jax.model.layers import matmul
 from pcsd_jax.model.logprobs import Model, Variables
 
 Cache = list[KeysValues]  # for each layer, two of [slots, kv_heads, capacity, size]
-CACHE_BLOCK = 128  # positions read at a time
+CACHE_BLOCK = 256  # positions read at a time; a smaller cache is read whole
 
 
 class Slots(NamedTuple):
@@ -91,13 +91,14 @@ def _attend_cache(
     slots, heads, size = q.shape
     keys, values = (_write(old, new, position) for old, new in zip(cache, (k, v), strict=True))
     q = (q * size**-0.5).reshape(slots, k.shape[1], -1, size)
+    span = min(CACHE_BLOCK, keys.shape[2])
 
     def one_block(block: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, mixed = carry
-        start = block * CACHE_BLOCK
-        k, v = (lax.dynamic_slice_in_dim(x, start, CACHE_BLOCK, axis=2) for x in (keys, values))
+        start = block * span
+        k, v = (lax.dynamic_slice_in_dim(x, start, span, axis=2, allow_negative_indices=False) for x in (keys, values))
         scores = matmul("shgd,shkd->shgk", q, k, jnp.float32)
-        scores = jnp.where(start + jnp.arange(CACHE_BLOCK) <= position[:, None, None, None], scores, MASKED)
+        scores = jnp.where(start + jnp.arange(span) <= position[:, None, None, None], scores, MASKED)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         added = matmul("shgk,shkd->shgd", weights.astype(v.dtype), v, jnp.float32)
@@ -105,7 +106,7 @@ def _attend_cache(
 
     zero = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
     start = zero + MASKED, zero, jnp.zeros(q.shape, jnp.float32)
-    _, total, mixed = lax.fori_loop(0, -(-filled // CACHE_BLOCK), one_block, start)
+    _, total, mixed = lax.fori_loop(0, -(-filled // span), one_block, start)
     return (mixed / total).astype(q.dtype).reshape(slots, heads, size), (keys, values)
 
 

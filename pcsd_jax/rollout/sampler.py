@@ -16,7 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from pcsd_jax.hardware.cpu import compiler_options
 from pcsd_jax.hardware.layout import AXIS, SAME, Layout
 from pcsd_jax.model.buckets import bucket
 from pcsd_jax.model.logprobs import Model, Variables
@@ -50,7 +49,7 @@ class SamplerShape:
     @property
     def capacity(self) -> int:
         longest = max(self.max_prompt + self.max_response, bucket(self.max_prompt, self.length_step))
-        return longest + -longest % decoding.CACHE_BLOCK
+        return longest + -longest % min(decoding.CACHE_BLOCK, longest)
 
 
 class Sampler:
@@ -62,9 +61,9 @@ class Sampler:
         self.model, self.shape, self.local = model, shape, local
         self.slots = shape.slots * len(local.devices)
 
-        def program(work: Any, specs: tuple, cache_at: int, options: dict | None = None) -> Any:
+        def program(work: Any, specs: tuple, cache_at: int) -> Any:
             mapped = jax.shard_map(work, mesh=local.mesh, in_specs=specs, out_specs=P(AXIS), check_vma=False)
-            return jax.jit(mapped, donate_argnums=cache_at, compiler_options=options)
+            return jax.jit(mapped, donate_argnums=cache_at)
 
         split = (P(AXIS),) * 3
         decode = functools.partial(decoding.decode, model, end_ids, shape.sync_tokens)
@@ -72,7 +71,7 @@ class Sampler:
         publish = functools.partial(unstack, dtype=model.compute.dtype, sharding=layout.same)
         self.publish = jax.jit(publish, out_shardings=layout.same)
         self.empty_cache = jax.jit(self._empty_cache, out_shardings=local.each)
-        self.prefill = program(prefill, (SAME, *split), 1, compiler_options(local.platform))
+        self.prefill = program(prefill, (SAME, *split), 1)
         self.copy = program(decoding.copy, split, 0)
         self.decode = program(decode, (SAME, *split), 1)
 

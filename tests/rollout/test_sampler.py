@@ -20,14 +20,14 @@ MODEL = Model(tiny_spec(), Compute(), known_ids=17)
 VARIABLES = {"params": noisy_params(MODEL.spec)}
 RNG = np.random.default_rng(0)
 # Two of the prompts are about to cross into the cache's second block.
-PROMPTS = [RNG.integers(17, size=length, dtype=np.int32) for length in (1, 20, 122, 128, 7)]
+PROMPTS = [RNG.integers(17, size=length, dtype=np.int32) for length in (1, 20, 250, 256, 7)]
 REQUESTS = [Request(tag, PROMPTS[tag // 3], (7, tag), 3 + 5 * tag % 18) for tag in range(15)]
 
 
 @functools.cache
 def sampler(devices, slots, sync_tokens):
     layout = Layout(jax.devices()[:devices], "pmap")
-    return Sampler(MODEL, (0, 5), SamplerShape(slots, 128, 20, sync_tokens, 128), layout, layout)
+    return Sampler(MODEL, (0, 5), SamplerShape(slots, 256, 20, sync_tokens, 256), layout, layout)
 
 
 @jax.jit
@@ -41,7 +41,7 @@ def test_cached_decoding_matches_the_full_forward_pass(temperature):
     responses, _ = sample(sampler(1, 4, 8), VARIABLES, REQUESTS, temperature)
     for request, response in zip(REQUESTS, responses, strict=True):
         ids = np.concatenate([request.prompt, response.ids])
-        logits = np.asarray(full_logits(VARIABLES, np.pad(ids, (0, 150 - len(ids)))))
+        logits = np.asarray(full_logits(VARIABLES, np.pad(ids, (0, 280 - len(ids)))))
         logits = logits[len(request.prompt) - 1 : len(ids) - 1]
         logp = logits / (temperature or 1) - np.logaddexp.reduce(logits / (temperature or 1), axis=1, keepdims=True)
         np.testing.assert_allclose(response.logp, logp[np.arange(len(logp)), response.ids], atol=2e-5)

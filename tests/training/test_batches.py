@@ -23,7 +23,7 @@ def test_minibatches_are_even_and_shuffled_by_seed_and_update():
     assert not any((batches[0] == minibatches(600, 256, *other)[0]).all() for other in ((1, 1), (0, 2)))
 
 
-@pytest.mark.parametrize(("devices", "length_step"), [(1, 64), (4, 128), (8, 128)])
+@pytest.mark.parametrize(("devices", "length_step"), [(1, 32), (4, 128), (8, 128)])
 def test_every_row_is_used_once_with_under_15_percent_padding(devices, length_step):
     turns, batcher = turns_like_the_papers(4000), Batcher(devices, 2048, length_step, 512)
     padded, seen = 0, []
