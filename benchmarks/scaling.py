@@ -2,7 +2,8 @@
 
     python benchmarks/scaling.py [--config=quickstart] [--factor=10] [--config.a.b=VALUE ...]
 
-Each size runs in a process of its own, on one device. Compiling is left out of the time. A CPU has no memory of
+Each size runs in a process of its own, on one device, with the same decode slots. The learning rate is 0, since more
+learning would shorten the larger run's episodes. Compiling is left out of the time. A CPU has no memory of
 its own to ask about, so there "device memory" is the most that JAX's live buffers, and the scratch space and results
 of the program about to run, ever add up to. Host memory is the trainer's peak resident size, compiler included.
 """
@@ -106,7 +107,8 @@ def main() -> None:
     flags, rest = parser.parse_known_args()
     if min(flags.factor, flags.updates) < 1:
         parser.error("the numbers must be positive")
-    config = load_config(flags.config, parse_overrides(rest))
+    config = load_config(flags.config, {"train.learning_rate": 0.0} | parse_overrides(rest))
+    config.rollout.slots = min(config.rollout.slots, config.rollout.tasks * config.rollout.group_size)
     small, large = (in_new_process(measure, config.to_dict(), x, flags.updates) for x in (1, flags.factor))
     ratios = {name: large[name] / small[name] for name in small}
     print(f"{'':20}{'1×':>10}{f'{flags.factor}×':>10}{'ratio':>10}")

@@ -14,6 +14,7 @@ from update_work import Side, Work
 
 from pcsd_jax.envs.protocol import Observation, Task
 from pcsd_jax.experiment import Experiment
+from pcsd_jax.hardware.cpu import compiler_options
 from pcsd_jax.hardware.start import start_jax
 from pcsd_jax.model.folder import find_folder
 from pcsd_jax.rollout.actors import Actors
@@ -81,7 +82,7 @@ def time_passes(scorer: Scorer, name: str, clock: Clock) -> None:
 
 def jax_matmul_rate(experiment: Experiment) -> float:
     layout = experiment.layout
-    product = jax.jit(jnp.matmul)
+    product = jax.jit(jnp.matmul, compiler_options=compiler_options(layout.platform))
 
     def multiplier(size: int) -> Callable[[], Any]:
         x = jnp.asarray(np.random.default_rng(0).standard_normal((size, size), np.float32), experiment.dtype)

@@ -27,12 +27,11 @@ class Stopped(Exception):
 
 def as_user_error(error: BaseException) -> UserError | None:
     """Knows two faults that can come from almost any line: a full device, and a bucket that refuses. None for a bug."""
-    package = type(error).__module__.partition(".")[0]
     if isinstance(error, UserError):
         return error
-    if package in ("jax", "jaxlib") and "RESOURCE_EXHAUSTED" in str(error):
+    if str(error).startswith("RESOURCE_EXHAUSTED") and "memory" in str(error).lower():
         return DoesNotFit(f"A device ran out of memory ({gist(error)}). {DoesNotFit.advice}")
-    if package in ("gcsfs", "google"):
+    if type(error).__module__.startswith(("gcsfs", "google.auth", "google.api_core")):
         return UserError(
             f"A request to the bucket failed ({gist(error)}). Check its name, and that this machine's credentials "
             "may write there. Then run the same command again."

@@ -100,7 +100,8 @@ class Experiment:
 
     def sampler_shape(self, max_prompt: int) -> SamplerShape:
         rollout, step = self.config.rollout, self.batcher.length_step
-        return SamplerShape(self.slots, max_prompt, rollout.max_response_tokens, rollout.sync_tokens, step)
+        narrowest = 2 if self.layout.platform == "cpu" else 16  # there, reading the weights takes the time
+        return SamplerShape(self.slots, max_prompt, rollout.max_response_tokens, rollout.sync_tokens, step, narrowest)
 
     @contextlib.contextmanager
     def player(self, skill_texts: Sequence[str] = ()) -> Iterator[Player]:

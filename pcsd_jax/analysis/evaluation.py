@@ -8,7 +8,6 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from pcsd_jax.analysis.intervals import success_interval
-from pcsd_jax.errors import UserError
 from pcsd_jax.experiment import Experiment
 from pcsd_jax.hardware import hosts
 from pcsd_jax.model.logprobs import Variables
@@ -21,11 +20,7 @@ def load_policy(experiment: Experiment, workdir: Workdir | None, update: int | N
     """A run's last checkpoint, or that of `update`. Update 0, or no run, gives the untrained model."""
     if workdir is None or update == 0:
         return 0, experiment.load_frozen()
-    if workdir.read_json("config.json")["fingerprints"]["model"] != experiment.tensors.fingerprint():
-        raise UserError(
-            f"{experiment.config.model.path} is not the model that {workdir.path} started from. "
-            "Give that one as --config.model.path."
-        )
+    workdir.check_base(experiment.tensors.fingerprint(), experiment.config.model.path, "--config.model.path")
     update, trained = Checkpoints(workdir).weights(experiment.state_targets().trained, update)
     return update, (experiment.load_frozen() if "lora" in trained else {}) | trained
 

@@ -10,10 +10,9 @@ from ml_collections import ConfigDict
 
 from pcsd_jax.errors import UserError
 from pcsd_jax.import_paths import import_file
-from pcsd_jax.paths import user_path
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.checks import check_config, suggestion
-from pcsd_jax.settings.loading import BUNDLED, load_config
+from pcsd_jax.settings.loading import BUNDLED, find_file, load_config
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,19 +45,13 @@ class PlannedRun:
 
 def load_sweep(name: str) -> Sweep:
     """`name` is a Python file that defines `sweep`, or a bundled one such as "table2"."""
-    bundled = {file.stem: file for file in sorted((BUNDLED / "sweeps").glob("[!_]*.py"))}
-    file = bundled.get(name, user_path(name))
-    if not file.is_file():
-        raise UserError(
-            f"There is no sweep {name!r}.{suggestion(Path(name).stem, bundled)} Give a file, or one of: "
-            f"{', '.join(bundled)}."
-        )
+    file = find_file(name, BUNDLED / "sweeps", "sweep")
     try:
         sweep = getattr(import_file(file.resolve()), "sweep", None)
     except TypeError as error:  # how the dataclass rejects a field
         raise UserError(f"Mend {file}: {error}") from error
     if not isinstance(sweep, Sweep):
-        raise UserError(f"{file} does not define sweep = Sweep(...). See {bundled['table2']} for one.")
+        raise UserError(f"{file} does not define sweep = Sweep(...). See {BUNDLED / 'sweeps/table2.py'} for one.")
     return sweep
 
 

@@ -8,6 +8,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from pcsd_jax.hardware.cpu import compiler_options
+
 AXIS = "devices"
 EACH = "each"  # an argument or result with a leading device axis, of which a device sees its own slice
 SAME = P()
@@ -59,7 +61,7 @@ class Layout:
             mapped = jax.pmap(
                 work, AXIS, in_axes=in_axes, out_axes=out_axes, devices=self.devices, donate_argnums=donate
             )
-            return Program(mapped)
+            return Program(mapped, self.platform)
 
         def on_each(change: Callable, values: tuple, kinds: tuple) -> tuple:
             pairs = zip(values, kinds, strict=True)
@@ -71,24 +73,24 @@ class Layout:
         on_shards.__name__ = work.__name__
         in_specs, out_specs = (tuple(P(AXIS) if x is EACH else x for x in side) for side in (inputs, outputs))
         sharded = jax.shard_map(on_shards, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
-        return Program(jax.jit(sharded, donate_argnums=donate))
+        return Program(jax.jit(sharded, donate_argnums=donate), self.platform)
 
 
 class Program:
     """A mapped function, compiled once for each shape.
 
-    Compiling explicitly lets pmap return arrays that span hosts as jit does.
+    Compiling explicitly lets pmap take compiler options, and return arrays that span hosts as jit does.
     """
 
-    def __init__(self, mapped: Any) -> None:
-        self._mapped = mapped
+    def __init__(self, mapped: Any, platform: str) -> None:
+        self._mapped, self._platform = mapped, platform
         self._compiled: dict[Any, Any] = {}
 
     def compile(self, *args: Any) -> Any:
         leaves, structure = jax.tree.flatten(args)
         key = structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
         if key not in self._compiled:
-            self._compiled[key] = self._mapped.lower(*args).compile()
+            self._compiled[key] = self._mapped.lower(*args).compile(compiler_options(self._platform))
         return self._compiled[key]
 
     def __call__(self, *args: Any) -> Any:

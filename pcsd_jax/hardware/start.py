@@ -4,7 +4,7 @@ import os
 
 import jax
 
-from pcsd_jax.errors import UserError
+from pcsd_jax.errors import UserError, gist
 from pcsd_jax.hardware import pod
 from pcsd_jax.hardware.cpu import keep_freed_memory
 from pcsd_jax.paths import cache_folder
@@ -19,11 +19,15 @@ def start_jax() -> None:
         for name, value in NO_TPU.items():
             os.environ.setdefault(name, value)
     pod.join()
+    try:
+        platform = jax.default_backend()
+    except RuntimeError as error:
+        raise UserError(f"JAX cannot start ({gist(error)}). Check that no other run holds the accelerator.") from error
     if jax.process_count() > 1 and not jax.distributed.is_initialized():
         raise UserError("This TPU slice has several hosts. Set PCSD_COORDINATOR=auto on each, or use tpu_pod.py.")
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    if jax.default_backend() == "cpu":
+    if platform == "cpu":
         keep_freed_memory()

@@ -123,7 +123,8 @@ def _serve(requests: BufferedReader, replies: Connection, games: dict[int, Game]
 
 
 def _main(requests: int, replies: int, parent: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGTERM):  # these may go to a whole job, and the trainer ends us
+        signal.signal(number, signal.SIG_IGN)
     if parent:  # closed pipes end an actor too, but not one that is stuck
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:

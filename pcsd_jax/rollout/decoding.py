@@ -59,7 +59,10 @@ def decode(
     slots: Slots,
     temperature: Array,
 ) -> tuple[Cache, Slots, Array, Array]:
-    """Samples up to `steps` tokens in each busy slot. Returns ids (−1 where idle) and log-probs."""
+    """Samples up to `steps` tokens in each busy slot. Returns ids (−1 where idle) and log-probs.
+
+    `slots` may be only the first of the cache's; the others then cost nothing.
+    """
 
     def one_token(carry: tuple) -> tuple:
         step, cache, slots, ids, logps = carry
@@ -95,8 +98,8 @@ def _attend_cache(
 
     def one_block(block: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, mixed = carry
-        start = block * span
-        k, v = (lax.dynamic_slice_in_dim(x, start, span, axis=2, allow_negative_indices=False) for x in (keys, values))
+        start, sizes = block * span, (slots, keys.shape[1], span, size)
+        k, v = (lax.dynamic_slice(x, (0, 0, start, 0), sizes, allow_negative_indices=False) for x in (keys, values))
         scores = matmul("shgd,shkd->shgk", q, k, jnp.float32)
         scores = jnp.where(start + jnp.arange(span) <= position[:, None, None, None], scores, MASKED)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))

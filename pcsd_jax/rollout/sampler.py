@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
+from pcsd_jax.hardware.cpu import compiler_options
 from pcsd_jax.hardware.layout import AXIS, SAME, Layout
 from pcsd_jax.model.buckets import bucket
 from pcsd_jax.model.logprobs import Model, Variables
@@ -45,6 +46,13 @@ class SamplerShape:
     max_response: int
     sync_tokens: int = 8  # decoded between visits to the host
     length_step: int = 64
+    narrowest: int = 2  # with fewer slots, decoding is no faster
+
+    def width_for(self, busy: int) -> int:
+        """How many slots to decode: all, a half or a quarter. A small cache is not worth more programs."""
+        parts = (1, 2, 4) if self.capacity > decoding.CACHE_BLOCK else (1,)
+        widths = (self.slots // part for part in parts)
+        return min((width for width in widths if width >= max(busy, self.narrowest)), default=self.slots)
 
     @property
     def capacity(self) -> int:
@@ -61,9 +69,9 @@ class Sampler:
         self.model, self.shape, self.local = model, shape, local
         self.slots = shape.slots * len(local.devices)
 
-        def program(work: Any, specs: tuple, cache_at: int) -> Any:
+        def program(work: Any, specs: tuple, cache_at: int, options: dict | None = None) -> Any:
             mapped = jax.shard_map(work, mesh=local.mesh, in_specs=specs, out_specs=P(AXIS), check_vma=False)
-            return jax.jit(mapped, donate_argnums=cache_at)
+            return jax.jit(mapped, donate_argnums=cache_at, compiler_options=options)
 
         split = (P(AXIS),) * 3
         decode = functools.partial(decoding.decode, model, end_ids, shape.sync_tokens)
@@ -71,7 +79,7 @@ class Sampler:
         publish = functools.partial(unstack, dtype=model.compute.dtype, sharding=layout.same)
         self.publish = jax.jit(publish, out_shardings=layout.same)
         self.empty_cache = jax.jit(self._empty_cache, out_shardings=local.each)
-        self.prefill = program(prefill, (SAME, *split), 1)
+        self.prefill = program(prefill, (SAME, *split), 1, compiler_options(local.platform))
         self.copy = program(decoding.copy, split, 0)
         self.decode = program(decode, (SAME, *split), 1)
 
@@ -103,6 +111,7 @@ class Stream:
         self.prefilled_prompts = 0
         count = sampler.slots
         self._temperature = np.full(count, temperature, np.float32)
+        self._decoded = np.arange(count)  # the slots of the last launch
         self._waiting: collections.deque[Request] = collections.deque()
         self._state: Any = decoding.Slots(*np.zeros((3, count), np.int32), np.zeros((count, 2), np.uint32))  # type: ignore[call-arg]
         self._free = list(range(count))  # the longest idle first
@@ -119,18 +128,23 @@ class Stream:
     def launch(self) -> None:
         self._admit([self._waiting.popleft() for _ in range(min(len(self._waiting), len(self._free)))])
         if self._busy:
-            self.cache, *self._launched = self.sampler.decode(self.weights, self.cache, self._state, self._temperature)
+            self._decoded = self._move_to_front()
+            inputs = jax.tree.map(lambda x: x[self._decoded], (self._state, self._temperature))
+            self.cache, *self._launched = self.sampler.decode(self.weights, self.cache, *inputs)
 
     def collect(self) -> list[Response]:
         """The responses that ended since `launch`."""
         if not self._busy:
             return []
-        self._state, new_ids, new_logps = jax.tree.map(np.array, jax.device_get(self._launched))
+        state, new_ids, new_logps = jax.device_get(self._launched)
+        for field, values in zip(self._state, state, strict=True):
+            field[self._decoded] = values
         responses = []
         for slot, (tag, ids, logps) in list(self._busy.items()):
-            sampled = new_ids[slot] >= 0
-            ids += new_ids[slot, sampled].tolist()
-            logps += new_logps[slot, sampled].tolist()
+            row = np.searchsorted(self._decoded, slot)
+            sampled = new_ids[row] >= 0
+            ids += new_ids[row, sampled].tolist()
+            logps += new_logps[row, sampled].tolist()
             if self._state.budget[slot] == 0:
                 responses.append(Response(tag, np.array(ids, np.int32), np.array(logps, np.float32)))
                 del self._busy[slot]
@@ -153,7 +167,8 @@ class Stream:
             prompt = request.prompt.tobytes()
             holders = {slot // per_device: slot for slot in self._busy if self._held[slot] == prompt}
             room = collections.Counter(slot // per_device for slot in self._free)
-            slot = max(self._free, key=lambda slot: (slot // per_device in holders, room[slot // per_device]))
+            front = set(self._decoded.tolist())
+            slot = max(self._free, key=lambda x: (x // per_device in holders, room[x // per_device], x in front))
             if slot // per_device in holders:
                 copies.append((slot, holders[slot // per_device] % per_device))
             else:
@@ -165,6 +180,23 @@ class Stream:
             self.prefilled_prompts += len(jobs)
         if copies:
             self.cache = sampler.copy(self.cache, *self._by_device(copies))
+
+    def _move_to_front(self) -> np.ndarray:
+        """Moves the busy slots into as few of each device's first slots as will do, and returns those."""
+        per_device = self.sampler.shape.slots
+        width = self.sampler.shape.width_for(max(collections.Counter(x // per_device for x in self._busy).values()))
+        moves = []
+        for slot in [slot for slot in self._busy if slot % per_device >= width]:
+            target = next(x for x in self._free if x // per_device == slot // per_device and x % per_device < width)
+            for field in self._state:
+                field[target] = field[slot]
+            self._state.budget[slot] = 0
+            self._held[target], self._busy[target] = self._held[slot], self._busy.pop(slot)
+            self._free[self._free.index(target)] = slot
+            moves.append((target, slot % per_device))
+        if moves:
+            self.cache = self.sampler.copy(self.cache, *self._by_device(moves))
+        return np.flatnonzero(np.arange(self.sampler.slots) % per_device < width)
 
     def _occupy(self, slot: int, request: Request) -> None:
         # Decoding starts from the prompt's last token, so prefill needs no logits and a copy needs only KV.

@@ -20,7 +20,9 @@ from pcsd_jax.training.step import State
 
 log = logging.getLogger(__name__)
 # How Python and TensorStore word a fault that is not in the files.
-OUT_OF_REACH = re.compile("Permission denied|PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED")
+OUT_OF_REACH = re.compile(
+    "Permission denied|open files|PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED"
+)
 
 
 class Damaged(UserError):
@@ -52,9 +54,10 @@ class Checkpoints:
 
     def warn_of_small_disk(self, state: State, config: ConfigDict) -> None:
         """Now, and not at the save that fails hours later. An old checkpoint stays until a new one is whole."""
-        saves = -(-config.train.updates // (config.checkpoint.every or config.train.updates))
+        left = config.train.updates - max(self.updates, default=0)
+        saves = -(-left // (config.checkpoint.every or config.train.updates))
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
-        needed = size * (min(saves, config.checkpoint.keep + 1) - len(self.updates))
+        needed = size * min(saves, config.checkpoint.keep + 1 - len(self.updates))
         if not self._is_remote and (free := shutil.disk_usage(self.folder).free) < needed:
             advice = "Lower checkpoint.keep, or give a --workdir on a larger disk or in a bucket."
             log.warning("Checkpoints need %.1f GB more, and %.1f GB are free. %s", needed / 1e9, free / 1e9, advice)
@@ -69,8 +72,16 @@ class Checkpoints:
         with self._saving():
             self._manager.save(update, args=items, force=True)
 
+    def check(self) -> None:
+        """Raises if a save has failed in the background."""
+        with self._saving():
+            self._manager.check_for_errors()
+
+    def wait(self) -> None:
+        with self._saving():
+            self._manager.wait_until_finished()
+
     def close(self) -> None:
-        """Waits for the save in progress."""
         with self._saving():
             self._manager.close()
 
@@ -101,7 +112,10 @@ class Checkpoints:
         if not self.updates or (update is not None and update not in self.updates):
             raise UserError(f"{self.folder} has no such checkpoint. It has those of updates {self.updates}.")
         update = self.updates[-1] if update is None else update
-        return update, self._restore(update, {"weights": targets}).weights
+        try:
+            return update, self._restore(update, {"weights": targets}).weights
+        except Damaged as error:
+            raise UserError(f"{error} Choose another of {self.updates} with --update.") from error
 
     def _restore(self, update: int, targets: Mapping[str, Any]) -> Any:
         items = {name: ocp.args.StandardRestore(tree) for name, tree in targets.items()}
@@ -114,7 +128,7 @@ class Checkpoints:
             return found
         except Exception as error:  # Orbax and TensorStore raise bare Exceptions
             folder = self.folder / str(update)
-            if isinstance(error, jax.errors.JaxRuntimeError) or as_user_error(error):  # a device's or bucket's fault
+            if isinstance(error, jax.errors.JaxRuntimeError | MemoryError) or as_user_error(error):  # not the files
                 raise
             if OUT_OF_REACH.search(f"{error} {error.__cause__}"):
                 raise UserError(f"Cannot reach {folder} ({gist(error)}). Mend that, then run this again.") from error

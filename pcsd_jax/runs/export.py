@@ -31,8 +31,7 @@ def export(workdir: Workdir, out: str, update: int | None = None, dtype: str = "
     except UserError as error:  # as when the run was trained on another machine
         raise UserError(f"{error} For an export, --base takes the place of model.path.") from error
     tensors, layout = TensorFiles(source, spec), Layout(jax.local_devices(backend="cpu")[:1], "pmap")
-    if workdir.read_json("config.json")["fingerprints"]["model"] != tensors.fingerprint():
-        raise UserError(f"{source} is not the model that {workdir.path} started from. Give that one as --base.")
+    workdir.check_base(tensors.fingerprint(), source, "--base")
 
     shapes = layout.targets(param_shapes(spec))
     if model.lora_rank:

@@ -1,6 +1,7 @@
 """metrics.jsonl, with one flat object for each update, and the same numbers for TensorBoard."""
 
 import json
+import logging
 import math
 import tempfile
 import time
@@ -9,6 +10,8 @@ from pathlib import Path
 
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.workdir import Workdir
+
+log = logging.getLogger(__name__)
 
 
 def read_metrics(workdir: Workdir) -> list[dict[str, float]]:
@@ -24,7 +27,10 @@ class MetricsLog:
 
     def __init__(self, workdir: Workdir, update: int, writes: bool) -> None:
         self.workdir, self.writes = workdir, writes
-        self.rows = [row for row in read_metrics(workdir) if row["update"] <= update]
+        logged = read_metrics(workdir)
+        self.rows = [row for row in logged if row["update"] <= update]
+        if len(self.rows) < len(logged):
+            log.warning("Updates %d to %d have no checkpoint, and will be run again.", update + 1, logged[-1]["update"])
 
     def add(self, row: Mapping[str, float]) -> None:
         self.rows.append({name: value for name, value in row.items() if math.isfinite(value)})

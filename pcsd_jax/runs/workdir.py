@@ -138,6 +138,10 @@ class Workdir:
                 f"Undo that, or give another --workdir. A resume may change only: {', '.join(sorted(FREE_ON_RESUME))}."
             )
 
+    def check_base(self, fingerprint: str, path: object, flag: str) -> None:
+        if self.read_json("config.json")["fingerprints"]["model"] != fingerprint:
+            raise UserError(f"{path} is not the model that {self.path} started from. Give that one as {flag}.")
+
     def record(self, config: ConfigDict, fingerprints: Mapping[str, str], hardware: str) -> None:
         """A resume with other software or hardware adds the former to the list `earlier`."""
         versions = {name: importlib.metadata.version(name) for name in PACKAGES}

@@ -17,18 +17,24 @@ BUNDLED = Path(configs.__file__).parent
 KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
-def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
-    """`name` is a Python file with a `get_config()`, or a bundled config such as "alfworld"."""
-    bundled = {file.stem: file for file in sorted(BUNDLED.glob("[!_]*.py")) if file.stem != "base"}
-    file = bundled.get(name, user_path(name))
+def find_file(name: str, folder: Path, kind: str) -> Path:
+    """`name` is a Python file, or the stem of one in `folder`."""
+    bundled = {file.stem: file for file in sorted(folder.glob("[!_]*.py")) if file.stem != "base"}
+    file = bundled.get(name) or user_path(name)
     if not file.is_file():
         raise UserError(
-            f"There is no config {name!r}.{suggestion(Path(name).stem, bundled)} Give a file, or one of: "
+            f"There is no {kind} {name!r}.{suggestion(Path(name).stem, bundled)} Give a file, or one of: "
             f"{', '.join(bundled)}."
         )
+    return file
+
+
+def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """`name` is a Python file with a `get_config()`, or a bundled config such as "alfworld"."""
+    file = find_file(name, BUNDLED, "config")
     module = import_file(file.resolve())
     if not hasattr(module, "get_config"):
-        raise UserError(f"{file} defines no get_config(). See {bundled['alfworld']} for one.")
+        raise UserError(f"{file} defines no get_config(). See {BUNDLED / 'alfworld.py'} for one.")
     try:
         config = module.get_config()
     except (AttributeError, KeyError, TypeError) as error:  # how a locked config rejects a field or a value

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -33,8 +34,8 @@ def train(config: ConfigDict, workdir: str, devices: Sequence[Any] | None = None
     inputs, devices = experiment.inputs, experiment.layout.devices
     folder.check_unchanged(config, {})
     experiment.check_fit()
+    _ = inputs.fingerprints(), experiment.prompter  # mistakes in these show before the weights are downloaded
     fingerprints = experiment.fingerprints()
-    _ = experiment.prompter  # it checks the tokenizer and the prompt's cap, before a folder is made
     hardware = (
         f"{len(devices)} × {devices[0].device_kind}, {experiment.dtype}, {experiment.model.compute.kernel} attention"
     )
@@ -70,6 +71,7 @@ class Run:
         if self.update:
             log.info("Resuming after update %d.", self.update)
         self.saved = self.update
+        self.stepping = False  # the weights may be past `update`
         self.learner = Learner(experiment, experiment.load_frozen(), state)
         self.metrics = MetricsLog(workdir, self.update, writes=hosts.is_leader())
         self.example: Episode | None = None
@@ -81,14 +83,19 @@ class Run:
                 self._validate_and_log()
             while self.update < self.config.train.updates:
                 self.row = self._train(self.update + 1)
-                self.update += 1
+                self.update, self.stepping = self.update + 1, False
+                self.checkpoints.check()
                 if self._is_due(self.config.checkpoint.every):
                     with _timed(self.row, "checkpoint"):
                         self._save()
                 self._validate_and_log()
-        except Stopped:
-            self._save()
-            log.info("Stopped after update %d. The same command resumes.", self.update)
+            self.checkpoints.wait()
+        except (Stopped, UserError) as error:
+            # An error may be this host's alone, and a save needs all hosts.
+            if isinstance(error, Stopped) or (jax.process_count() == 1 and not self.stepping):
+                self._save()
+                self.checkpoints.wait()
+                log.info("Stopped after update %d. The same command resumes.", self.update)
             raise
 
     def _train(self, update: int) -> dict[str, float]:
@@ -103,6 +110,7 @@ class Run:
         self._warn_once(progress.warnings_for(row))
         with _timed(row, "scoring"):
             targets = self.learner.targets(episodes, check_stop)
+        self.stepping = True
         with _timed(row, "optimising"):
             try:
                 # A step overwrites the last update's weights, so unless they are saved this one must finish.

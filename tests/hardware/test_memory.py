@@ -39,7 +39,7 @@ def test_a_bad_topology_is_answered_with_examples(topology):
 @pytest.mark.parametrize(
     ("error", "status", "words"),
     [
-        (jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 3 GiB"), 3, "lora_rank"),
+        (jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory"), 3, "lora_rank"),
         (type("HttpError", (Exception,), {"__module__": "gcsfs.retry"})("401"), 2, "credentials"),
     ],
 )

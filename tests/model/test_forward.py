@@ -82,5 +82,5 @@ def test_blocked_attention_matches_jax(prefix_length):
 def test_buckets_are_few_and_tight():
     lengths = np.arange(1, 4609)
     padded = np.array([bucket(length, 64) for length in lengths])
-    assert (padded >= lengths).all() and (padded <= np.maximum(lengths + 63, lengths * 1.125)).all()
-    assert len(set(padded)) <= 33
+    assert (padded >= lengths).all() and (padded <= np.maximum(lengths + 63, lengths * 1.0625)).all()
+    assert len(set(padded)) <= 50

@@ -53,7 +53,7 @@ def test_cached_decoding_matches_the_full_forward_pass(temperature):
 def test_tokens_do_not_depend_on_slots_devices_or_order():
     alone = [sample(sampler(1, 4, 8), VARIABLES, [request], 1.0)[0][0] for request in REQUESTS]
     assert len({tuple(response.ids) for response in alone}) > 10
-    for shape, requests in (((1, 4, 8), REQUESTS), ((1, 4, 8), REQUESTS[::-1]), ((3, 2, 3), REQUESTS)):
+    for shape, requests in (((1, 4, 8), REQUESTS), ((1, 4, 8), REQUESTS[::-1]), ((3, 4, 3), REQUESTS)):
         for ours, theirs in zip(sample(sampler(*shape), VARIABLES, requests, 1.0)[0], alone, strict=True):
             assert ours.ids.tolist() == theirs.ids.tolist()
             np.testing.assert_allclose(ours.logp, theirs.logp, atol=2e-5)
@@ -62,6 +62,19 @@ def test_tokens_do_not_depend_on_slots_devices_or_order():
 def test_identical_prompts_are_prefilled_once():
     requests = [Request(tag, PROMPTS[tag // 6], (tag,), 9) for tag in range(18)]
     assert sample(sampler(1, 4, 8), VARIABLES, requests, 1.0)[1] == 3
+
+
+def test_the_last_responses_are_decoded_in_fewer_slots_and_a_rerun_compiles_nothing(caplog, monkeypatch):
+    ours, widths = sampler(1, 4, 8), []
+    decode = ours.decode
+    monkeypatch.setattr(ours, "decode", lambda *args: widths.append(len(args[2].token)) or decode(*args))
+    sample(ours, VARIABLES, REQUESTS, 1.0)
+    assert widths[0] == 4 and widths[-1] == 2
+    with jax.log_compiles():
+        sample(ours, VARIABLES, REQUESTS[::-1], 0.5)
+        assert "Compiling" not in caplog.text
+        jax.jit(lambda: 0)()
+        assert "Compiling" in caplog.text
 
 
 def test_draws_follow_the_distribution():

@@ -157,6 +157,22 @@ def test_ctrl_c_in_any_phase_keeps_the_last_finished_update(tiny_model, finished
     assert_same_run(tmp_path, finished[0])
 
 
+def test_an_error_between_checkpoints_keeps_the_last_finished_update(tiny_model, finished, tmp_path, monkeypatch):
+    jobs = loop.training_jobs
+
+    def failing_in_the_third(tasks, seed, update, *sizes):
+        if update == 3:
+            raise UserError("an actor failed")
+        return jobs(tasks, seed, update, *sizes)
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="an actor failed"):
+        patch.setattr(loop, "training_jobs", failing_in_the_third)
+        train(tiny_model, tmp_path, checkpoint__every=0)
+    assert [folder.name for folder in (tmp_path / "checkpoints").iterdir()] == ["2"]
+    train(tiny_model, tmp_path)
+    assert_same_run(tmp_path, finished[0])
+
+
 @pytest.mark.parametrize("damage", ["truncated", "a flipped byte"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(tiny_model, finished, copy, warnings, damage):
     files = [file for file in (copy / f"checkpoints/{UPDATES}/weights").rglob("*") if file.is_file()]
@@ -196,7 +212,7 @@ def test_a_resume_warns_of_a_small_disk_and_remembers_the_earlier_commit(tiny_mo
     first = Workdir(copy).read_json("config.json")["commit"]
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     monkeypatch.setenv("PCSD_COMMIT", "abc")
-    train(tiny_model, copy)
+    train(tiny_model, copy, train__updates=UPDATES + 1)
     stored = Workdir(copy).read_json("config.json")
     assert stored["commit"] == "abc" and [x["commit"] for x in stored["earlier"]] == [first]
     assert "Lower checkpoint.keep" in warnings.text

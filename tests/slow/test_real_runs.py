@@ -1,0 +1,39 @@
+"""The paper's config, shrunk by flags, on SmolLM2-135M and the real games."""
+
+import os
+
+import jax
+import numpy as np
+import pytest
+from tiny import launch
+
+from pcsd_jax.analysis.evaluation import load_policy
+from pcsd_jax.experiment import Experiment
+from pcsd_jax.runs.metrics import read_metrics
+from pcsd_jax.runs.workdir import Workdir
+
+pytestmark = pytest.mark.slow
+
+SHRUNK = {
+    "model.path": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "env.max_turns": 2,
+    "rollout.tasks": 2,
+    "rollout.group_size": 2,
+    "rollout.max_response_tokens": 24,
+    "train.updates": 1,
+    "train.length_step": 512,  # few programs to compile
+    "eval.episodes": 2,
+}
+
+
+def test_an_update_on_alfworld_has_a_gap_and_changes_the_weights(real_data, tmp_path):
+    flags = [f"--config.{name}={value}" for name, value in (SHRUNK | {"env.data_dir": real_data / "alfworld"}).items()]
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    result = launch("train", "--config=alfworld", *flags, f"--workdir={tmp_path}", env=env, timeout=900)
+    assert result.returncode == 0, result.stderr
+    run = Workdir(tmp_path)
+    row = read_metrics(run)[1]
+    assert abs(row["distill/gap_mean"]) > 1e-3 and row["policy/sampler_mismatch"] < 1e-4
+    experiment = Experiment(run.config(), jax.devices()[:1])
+    before, after = (load_policy(experiment, run, update)[1]["params"]["layers"] for update in (0, 1))
+    assert not np.array_equal(before["mlp"]["up_proj"]["weight"], after["mlp"]["up_proj"]["weight"])
