@@ -97,8 +97,8 @@ def check_hosts_agree(workdir: Workdir, config: ConfigDict, fingerprints: Mappin
     probe = f".shared-{secrets.token_hex(8)}"
     if hosts.is_leader():
         workdir.write(probe, b"")
-    probe, leaders = hosts.exchange((probe, settings))[0]
-    seen = hosts.exchange((workdir.path / probe).exists())
+    probe = hosts.exchange(probe)[0]
+    seen, everyones = zip(*hosts.exchange(((workdir.path / probe).exists(), settings)), strict=True)
     if hosts.is_leader():
         (workdir.path / probe).unlink()
     if not all(seen):
@@ -106,10 +106,9 @@ def check_hosts_agree(workdir: Workdir, config: ConfigDict, fingerprints: Mappin
             f"Host {seen.index(False)} does not see what host 0 writes in its workdir. Give all hosts one "
             "--workdir, in a bucket (gs://...) or on a shared disk."
         )
-    if differing := sorted(name for name in {*leaders, *settings} if leaders.get(name) != settings.get(name)):
-        raise UserError(
-            f"Hosts 0 and {jax.process_index()} differ in: {', '.join(differing)}. Give all the same command and files."
-        )
+    for host, theirs in enumerate(everyones):
+        if names := sorted(x for x in everyones[0] | theirs if everyones[0].get(x) != theirs.get(x)):
+            raise UserError(f"Hosts 0 and {host} differ in: {', '.join(names)}. Give all the same command and files.")
 
 
 @contextlib.contextmanager
@@ -118,7 +117,7 @@ def failing_together() -> Iterator[None]:
     if not (store := global_state.client):
         yield
         return
-    finished, leaving = threading.Event(), threading.Lock()
+    finished, leaving = threading.Event(), threading.RLock()
 
     def leave(message: str, status: int) -> NoReturn:
         with leaving:
@@ -140,6 +139,7 @@ def failing_together() -> Iterator[None]:
     except Stopped:  # raised on all hosts at once
         raise
     except BaseException as error:
+        leaving.acquire()  # if the watcher is leaving already, this error is only a collective that broke for it
         if not (problem := as_user_error(error)):
             traceback.print_exc()
         message, status = (str(problem), problem.exit_status) if problem else (repr(error), 1)

@@ -21,6 +21,8 @@ def fail(fault):
 
 
 class Echo:
+    template = skills_dir = validation_splits = type_labels = tasks = None  # actors use none of these
+
     def __init__(self, folder, fault=""):
         fail(fault)
         self.folder = Path(folder)

@@ -65,13 +65,14 @@ def test_identical_prompts_are_prefilled_once():
 
 
 def test_the_last_responses_are_decoded_in_fewer_slots_and_a_rerun_compiles_nothing(caplog, monkeypatch):
-    ours, widths = sampler(1, 4, 8), []
+    ours, widths = sampler(1, 4, 1), []
     decode = ours.decode
     monkeypatch.setattr(ours, "decode", lambda *args: widths.append(len(args[2].token)) or decode(*args))
-    sample(ours, VARIABLES, REQUESTS, 1.0)
+    uneven = [Request(tag, PROMPTS[tag], (tag,), tokens) for tag, tokens in enumerate((20, 2, 2, 20))]
+    sample(ours, VARIABLES, uneven, 1.0)
     assert widths[0] == 4 and widths[-1] == 2
     with jax.log_compiles():
-        sample(ours, VARIABLES, REQUESTS[::-1], 0.5)
+        sample(ours, VARIABLES, uneven[::-1], 0.5)
         assert "Compiling" not in caplog.text
         jax.jit(lambda: 0)()
         assert "Compiling" in caplog.text
