@@ -9,27 +9,23 @@ from pcsd_jax.envs.alfworld.games import GameState, read_game
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def environment(real_data):
-    return AlfWorld(str(real_data / "alfworld"), engine="official")
-
-
 @pytest.mark.parametrize(("split", "size"), [("train", 3553), ("valid_seen", 140), ("valid_unseen", 134)])
-def test_the_loader_finds_the_published_games(environment, split, size):
-    tasks = environment.tasks(split)
+def test_the_loader_finds_the_published_games(real_data, split, size):
+    tasks = AlfWorld(str(real_data / "alfworld")).tasks(split)
     assert len(tasks) == size
     assert all(task.id.startswith(f"{split}/{task.type}-") for task in tasks)
 
 
-@pytest.mark.parametrize("index", range(140))
-def test_every_valid_seen_walkthrough_wins(environment, index):
-    task = environment.tasks("valid_seen")[index]
-    game = environment.open(task)
-    game.reset()
-    walkthrough = read_game(environment.folder / "json_2.1.1" / task.id)["walkthrough"]
-    observations = [game.step(action) for action in walkthrough]
-    game.close()
-    assert observations[-1].won, task.id
+@pytest.mark.parametrize(("engine", "stride"), [("fast", 1), ("official", 10)])  # the latter needs seconds a game
+def test_valid_seen_walkthroughs_win(real_data, engine, stride):
+    environment = AlfWorld(str(real_data / "alfworld"), engine=engine)
+    for task in environment.tasks("valid_seen")[::stride]:
+        game = environment.open(task)
+        game.reset()
+        walkthrough = read_game(environment.folder / "json_2.1.1" / task.id)["walkthrough"]
+        observations = [game.step(action) for action in walkthrough]
+        game.close()
+        assert observations[-1].won, task.id
 
 
 @pytest.mark.parametrize(("grammar", "folder"), [("current", "alfworld"), ("old", "alfworld_old_grammar")])

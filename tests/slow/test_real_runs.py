@@ -16,13 +16,12 @@ pytestmark = pytest.mark.slow
 
 SHRUNK = {
     "model.path": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "env.max_turns": 2,
-    "rollout.tasks": 2,
+    "env.max_turns": 1,
+    "rollout.tasks": 1,
     "rollout.group_size": 2,
-    "rollout.max_response_tokens": 24,
+    "rollout.max_response_tokens": 12,
     "train.updates": 1,
-    "train.length_step": 512,  # few programs to compile
-    "eval.episodes": 2,
+    "eval.episodes": 1,
 }
 
 

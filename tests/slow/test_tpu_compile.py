@@ -44,7 +44,8 @@ def compile_only(source, *arguments):
 
 @pytest.fixture
 def shapes_only(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(hf_config(ModelSpec("qwen2", 1, 128, 128, 2, 1, 64, vocab=256))))
+    """Two layers, since prefill needs no attention in the last."""
+    (tmp_path / "config.json").write_text(json.dumps(hf_config(ModelSpec("qwen2", 2, 128, 128, 2, 1, 64, vocab=256))))
     return str(tmp_path)
 
 
