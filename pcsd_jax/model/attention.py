@@ -51,7 +51,7 @@ def xla_attention(q: Array, k: Array, v: Array, visible: Array | None) -> Array:
         if visible is not None:
             mask &= visible[:keys]
         scores = matmul("bhqd,bhkd->bhqk", q[:, :, start * group : end * group], k[:, :, :keys], jnp.float32)
-        scores = jnp.where(mask, scores, MASKED)
+        scores += lax.optimization_barrier(jnp.where(mask, 0.0, MASKED))  # built once, for all rows and heads
         # Dividing after the product saves a pass over the scores; with these three kept, so does the backward pass.
         weights = jnp.exp(scores - keep(lax.stop_gradient(scores).max(axis=-1, keepdims=True)))
         mixed = keep(matmul("bhqk,bhkd->bhqd", weights.astype(v.dtype), v[:, :, :keys], jnp.float32))

@@ -19,6 +19,8 @@ from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.training.step import State
 
 log = logging.getLogger(__name__)
+# Orbax warns whenever it is asked only to read.
+logging.getLogger("absl").addFilter(lambda record: not re.search("read.only", str(record.msg)))
 # How Python and TensorStore word a fault that is not in the files.
 OUT_OF_REACH = re.compile(
     "Permission denied|open files|PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED"
@@ -37,7 +39,6 @@ class Checkpoints:
         if keep is None and not self.folder.exists():
             raise UserError(f"{workdir.path} has no checkpoint yet. Train it further first.")
         options = ocp.CheckpointManagerOptions(
-            save_interval_steps=int(keep is not None),  # else Orbax warns that it is read-only
             max_to_keep=keep,
             read_only=keep is None,
             create=keep is not None,
