@@ -1,6 +1,8 @@
 """The paper's WebShop experiment with its second model, Qwen3-1.7B.
 
-python launch/train.py --config=configs/webshop_qwen3.py
+    python launch/train.py --config=configs/webshop_qwen3.py
+
+Fits a TPU v5e-8, as compiled by launch/fit.py.
 """
 
 from ml_collections import ConfigDict
