@@ -1,6 +1,7 @@
 """Plays every task of a split with a run's checkpoint or an untrained model."""
 
 import collections
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,12 +9,15 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from pcsd_jax.analysis.intervals import success_interval
+from pcsd_jax.analysis.results import by_type
 from pcsd_jax.experiment import Experiment
 from pcsd_jax.hardware import hosts
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.rollout.tasks import validation_jobs
 from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.workdir import Workdir
+
+log = logging.getLogger(__name__)
 
 
 def load_policy(experiment: Experiment, workdir: Workdir | None, update: int | None = None) -> tuple[int, Variables]:
@@ -40,6 +44,8 @@ def evaluate(
     experiment = Experiment(config)
     experiment.check_fit(trains=False)
     inputs = experiment.inputs
+    if workdir and workdir.read_json("config.json")["fingerprints"]["template"] != inputs.template_fingerprint:
+        log.warning("%s is not the template that %s was trained with.", inputs.template_file, workdir.path)
     tasks = {split: inputs.tasks(split) for split in splits or inputs.environment.validation_splits}
     skills = skills or sorted({False, inputs.method.student_sees_skills})
     texts = {inputs.skills_for(task) for split in tasks.values() for task in split} if any(skills) else set()
@@ -50,13 +56,7 @@ def evaluate(
             jobs = validation_jobs(tasks[split], config.seed, repeats * len(tasks[split]))
             episodes = player.play(policy, jobs, config.eval.temperature, inputs.skills_for if shown else None)
             records = [
-                {
-                    "task": x.task.id,
-                    "type": x.task.type,
-                    "won": x.won,
-                    "score": x.score,
-                    "turns": len(x.turns),
-                }
+                {"task": x.task.id, "type": x.task.type, "won": x.won, "score": x.score, "turns": len(x.turns)}
                 for x in episodes
             ]
             labels = dict(inputs.environment.type_labels)
@@ -85,22 +85,17 @@ def save_result(workdir: Workdir, result: Mapping[str, Any]) -> None:
 
 def summarise_records(records: Sequence[Mapping[str, Any]], labels: Mapping[str, str]) -> dict[str, dict]:
     """Success with its 95% interval, and the mean score, for each task type and overall."""
-    parts = {
-        labels.get(kind, kind): [x for x in records if x["type"] == kind]
-        for kind in [*labels, *sorted({x["type"] for x in records})]
-    }
     summary = {}
-    for label, part in (parts | {"Overall": list(records)}).items():
+    for label, part in by_type(records, labels).items():
         wins = collections.defaultdict(list)
         for record in part:
             wins[record["task"]].append(record["won"])
-        if part:
-            summary[label] = {
-                "episodes": len(part),
-                "success": float(np.mean([record["won"] for record in part])),
-                "interval": success_interval(np.array(list(wins.values()))),
-                "score": float(np.mean([record["score"] for record in part])),
-            }
+        summary[label] = {
+            "episodes": len(part),
+            "success": float(np.mean([record["won"] for record in part])),
+            "interval": success_interval(np.array(list(wins.values()))),
+            "score": float(np.mean([record["score"] for record in part])),
+        }
     return summary
 
 

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,6 +75,13 @@ def last_update(workdir: Workdir) -> int:
     """Of the last checkpoint; or, if the checkpoints were deleted, of the last metrics."""
     saved = [int(folder.name) for folder in (workdir.path / "checkpoints").glob("*") if folder.name.isdecimal()]
     return max(saved or [int(row["update"]) for row in read_metrics(workdir)], default=0)
+
+
+def by_type(records: Sequence[Mapping[str, Any]], labels: Mapping[str, str]) -> dict[str, Sequence[Mapping[str, Any]]]:
+    """An evaluation's episodes under each task type's label, in the tables' order, and then all of them."""
+    kinds = [*labels, *sorted({x["type"] for x in records})]
+    parts = {labels.get(kind, kind): [x for x in records if x["type"] == kind] for kind in kinds}
+    return {**{label: part for label, part in parts.items() if part}, OVERALL: records}
 
 
 def compare(paths: Sequence[str], update: int | None = None) -> Comparison:
@@ -177,11 +184,8 @@ def _full_outcomes(runs: Sequence[Run], notes: list[str]) -> dict[Run, dict[bool
                     f"{played[split][0].workdir.path} and {run.workdir.path} have different {split} tasks. "
                     "Report them separately."
                 )
-            labels = found[split, count]["type_labels"]
-            kinds = dict.fromkeys([*labels, *sorted({record["type"] for record in records})])
-            parts = {labels.get(kind, kind): [x for x in records if x["type"] == kind] for kind in kinds}
-            for label, part in (parts | {OVERALL: records}).items():
-                for measure, field in (("success", "won"), ("score", "score")) if part else ():
+            for label, part in by_type(records, found[split, count]["type_labels"]).items():
+                for measure, field in (("success", "won"), ("score", "score")):
                     values = np.array([record[field] for record in part], float)
                     outcomes[run][skills][split, label, measure] = values.reshape(-1, count)
     return outcomes

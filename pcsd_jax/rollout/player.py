@@ -70,11 +70,7 @@ class Player:
                     if episode.turns:
                         episode.turns[-1].admissible = seen.accepted
                         if seen.done or self.is_over(job, episode):
-                            episode.last_observation, episode.won, episode.score = (
-                                seen.text,
-                                seen.won,
-                                seen.score,
-                            )
+                            episode.last_observation, episode.won, episode.score = seen.text, seen.won, seen.score
                             episode.reward = self.config.reward.win * seen.won
                             self.actors.finish(index)
                             progress.update()

@@ -41,6 +41,7 @@ class Inputs:
         self.environment = load_environment(config.env.name, self.env_options)
         self.template_file = user_path(config.env.template or self.environment.template)
         self.template = Template.load(self.template_file)
+        self.template_fingerprint = _digest(read_text(self.template_file, "prompt template"))
         library = SkillLibrary.load(user_path(config.env.skills_dir or self.environment.skills_dir))
         self.skills_for = functools.cache(library.for_task)
         self.tasks = functools.cache(self._tasks)
@@ -57,12 +58,8 @@ class Inputs:
 
     def fingerprints(self) -> dict[str, str]:
         """Of what a resumed run must find unchanged, though the config would not show the change."""
-        contents = {
-            "tasks": [[task.id for task in self.tasks(split)] for split in ("train", self.validation_split)],
-            "skills": self.skill_texts,
-            "template": read_text(self.template_file, "prompt template"),
-        }
-        return {name: hashlib.sha256(json.dumps(x).encode()).hexdigest()[:16] for name, x in contents.items()}
+        tasks = [[task.id for task in self.tasks(split)] for split in ("train", self.validation_split)]
+        return {"tasks": _digest(tasks), "skills": _digest(self.skill_texts), "template": self.template_fingerprint}
 
     def _tasks(self, split: str) -> Sequence[Task]:
         splits = ("train", *self.environment.validation_splits)
@@ -71,6 +68,10 @@ class Inputs:
         if not (tasks := self.environment.tasks(split)):
             raise UserError(f"{self.config.env.name} has no {split} tasks. Check env.data_dir.")
         return tasks
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
 
 
 def choose(field: str, name: str, known: Mapping[str, Any]) -> Any:

@@ -1,5 +1,8 @@
 """A game that even a random model sometimes wins, because any action at all moves the agent."""
 
+import os
+import random
+import time
 from pathlib import Path
 from types import MappingProxyType
 
@@ -29,6 +32,11 @@ class Walk:
         return self.observe(True)
 
     def step(self, action):
+        if marker := os.environ.get("CORRIDOR_CRASH_MARKER"):  # steps take uneven times, and one crashes its actor
+            time.sleep(random.uniform(0, 0.005))
+            if self.task.id == "train/7" and not Path(marker).exists():
+                Path(marker).touch()
+                os._exit(1)
         self.left -= bool(action)
         return self.observe(action in ("left", "right"))
 

@@ -107,6 +107,16 @@ def test_evaluation_plays_every_task_and_ignores_the_batch_size(copy):
     assert evaluate(config, Workdir(copy), ["valid"], repeats=3)[0]["episodes"] == saved["episodes"]
 
 
+def test_evaluation_warns_of_another_template_than_the_runs(copy, tmp_path, warnings):
+    config = Workdir(copy).config()
+    evaluate(config, Workdir(copy), ["unseen"])
+    assert "template" not in warnings.text
+    (tmp_path / "other.txt").write_text("{observation} {task}")
+    config.env.template = str(tmp_path / "other.txt")
+    evaluate(config, Workdir(copy), ["unseen"])
+    assert "is not the template that" in warnings.text
+
+
 def interrupt(model, workdir, when, number):
     """Signals a run once `when()` holds, and checks that it leaves no actor behind."""
     command = [sys.executable, ROOT / "launch/train.py", *flags(model, workdir)]
@@ -170,6 +180,13 @@ def test_an_error_between_checkpoints_keeps_the_last_finished_update(tiny_model,
         train(tiny_model, tmp_path, checkpoint__every=0)
     assert [folder.name for folder in (tmp_path / "checkpoints").iterdir()] == ["2"]
     train(tiny_model, tmp_path)
+    assert_same_run(tmp_path, finished[0])
+
+
+def test_slow_and_crashing_actors_change_nothing(tiny_model, finished, tmp_path, monkeypatch, warnings):
+    monkeypatch.setenv("CORRIDOR_CRASH_MARKER", str(tmp_path / "crashed"))
+    train(tiny_model, tmp_path, env__actors=3)
+    assert "Replacing an actor" in warnings.text
     assert_same_run(tmp_path, finished[0])
 
 
