@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # libtpu, which install-dev adds, must not look for a cloud metadata server on a machine without a TPU.
 CPU := TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu
 
-.PHONY: quickstart test test-slow test-versions lint install install-dev
+.PHONY: quickstart test test-slow test-versions test-colab test-newest lint install install-dev
 
 quickstart: install
 	$(BIN)/python launch/train.py --config=configs/quickstart.py
@@ -17,11 +17,19 @@ test: install
 test-slow: install-dev
 	$(CPU) $(BIN)/python -m pytest -m slow
 
-# The tests again on Python 3.13: with the versions of Colab's TPU image, then with the newest JAX.
+# The tests again on Python 3.13.
 PYTHON313 ?= python3.13
-test-versions:
-	$(MAKE) test PYTHON=$(PYTHON313) VENV=.venv-colab PINS="jax==0.11.2 flax==0.11.2 optax==0.2.8 orbax-checkpoint==0.12.8"
-	$(MAKE) test PYTHON=$(PYTHON313) VENV=.venv-newest PINS="--upgrade jax flax optax orbax-checkpoint"
+test-versions: test-colab test-newest
+
+# As in the notebook: installed on top of the packages of Colab's TPU image, keeping its JAX.
+test-colab:
+	$(PYTHON313) -m venv --clear .venv-colab
+	.venv-colab/bin/python -m pip install jax==0.11.2 flax==0.11.2 optax==0.2.8 orbax-checkpoint==0.12.8
+	$(MAKE) test PYTHON=$(PYTHON313) VENV=.venv-colab PINS=jax==0.11.2
+
+test-newest:
+	$(PYTHON313) -m venv --clear .venv-newest
+	$(MAKE) test PYTHON=$(PYTHON313) VENV=.venv-newest
 
 lint: install
 	$(BIN)/ruff check .
