@@ -22,24 +22,24 @@ from ml_collections import ConfigDict
 from pcsd_jax.commands.flags import positive
 from pcsd_jax.episodes import TEACHER, Context, Sample, ScoredTurn, View
 from pcsd_jax.errors import UserError
+from pcsd_jax.fit.usage import play
+from pcsd_jax.fit.workload import SKILLS_TOKENS, Workload, synthetic_workload
+from pcsd_jax.hardware.compiling import compile_all
 from pcsd_jax.hardware.cpu import compiler_options
 from pcsd_jax.hardware.peaks import PEAKS
-from pcsd_jax.hardware.programs import compile_all
 from pcsd_jax.hardware.start import start_jax
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.learning.scoring import Scores
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.model.weights import random_params
 from pcsd_jax.settings.loading import load_config
-from pcsd_jax.training.inputs import load_method
-from pcsd_jax.training.kernel_check import check_kernels
-from pcsd_jax.training.memory import GIB
-from pcsd_jax.training.plan import Plan, make_plan
-from pcsd_jax.training.programs import Programs, TextSizes, build_programs
-from pcsd_jax.training.snapshot import initial_snapshot
+from pcsd_jax.setup.initial_state import initial_snapshot
+from pcsd_jax.setup.inputs import load_method
+from pcsd_jax.setup.kernel_check import check_kernels
+from pcsd_jax.setup.memory import GIB
+from pcsd_jax.setup.plan import Plan, make_plan
+from pcsd_jax.setup.programs import Programs, TextSizes, build_programs
 from pcsd_jax.training.speed import model_flops
-from pcsd_jax.training.usage import play
-from pcsd_jax.training.workload import SKILLS_TOKENS, Workload, synthetic_workload
 
 FIRST_TURN = 3  # Earlier turns share more of their prompts than most do.
 TINY = {

@@ -20,8 +20,8 @@ from pcsd_jax.learning.packing import Row
 from pcsd_jax.objective.losses import clip_range
 from pcsd_jax.rollout.tasks import training_jobs
 from pcsd_jax.settings.loading import load_config, parse_overrides
-from pcsd_jax.training.programs import build_programs
-from pcsd_jax.training.setup import set_up
+from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.setup.programs import build_programs
 
 DEFAULTS = {
     "model.path": SMALL_MODEL,

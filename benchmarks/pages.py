@@ -19,6 +19,7 @@ from measuring import SMALL_MODEL, response_lengths
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import Turn
 from pcsd_jax.errors import UserError
+from pcsd_jax.fit.workload import RESPONSE_TOKENS
 from pcsd_jax.learning.learner import minibatches
 from pcsd_jax.learning.packing import Packer, Row, bin_shapes
 from pcsd_jax.model.attention import TILE
@@ -27,8 +28,7 @@ from pcsd_jax.model.folder import TOKENIZER_FILES, find_folder
 from pcsd_jax.rollout.dialogue import Dialogue, build_dialogue
 from pcsd_jax.rollout.tasks import training_jobs
 from pcsd_jax.settings.loading import load_config, parse_overrides
-from pcsd_jax.training.inputs import Inputs
-from pcsd_jax.training.workload import RESPONSE_TOKENS
+from pcsd_jax.setup.inputs import Inputs
 
 # The devices, the tokens that each takes at a time, and whether the attention kernel pads rows.
 HARDWARE = {"v5e-8": (8, 10240, False), "v6e-4": (4, 10240, False), "H100": (1, 3072, True), "CPU": (1, 4096, False)}

@@ -25,8 +25,8 @@ from pcsd_jax.learning.episode_scoring import Teacher
 from pcsd_jax.rollout.tasks import Job, training_jobs
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.loading import load_config, parse_overrides
-from pcsd_jax.training.programs import build_programs
-from pcsd_jax.training.setup import Setup, set_up
+from pcsd_jax.setup.experiment import Setup, set_up
+from pcsd_jax.setup.programs import build_programs
 
 # On a CPU, prompts cost more than responses. So there are few prompts, and each is answered several times.
 DEFAULTS = {

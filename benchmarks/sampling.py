@@ -33,7 +33,7 @@ def run_ours(fields: dict, prompts: np.ndarray, lengths: np.ndarray) -> tuple[di
 
     from pcsd_jax.hardware.start import start_jax
     from pcsd_jax.sampling.sampler import Request
-    from pcsd_jax.training.setup import set_up
+    from pcsd_jax.setup.experiment import set_up
 
     start_jax()
     setup = set_up(restore_config(fields), jax.devices()[:1], trains=False)

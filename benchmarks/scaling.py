@@ -27,7 +27,7 @@ def watch_programs(note: Callable[[int], None]) -> None:
     """Notes, before each call of a program, what the device will hold while it runs."""
     import jax
 
-    from pcsd_jax.hardware.programs import Program
+    from pcsd_jax.hardware.compiling import Program
 
     compile_program = Program.compile
 
@@ -48,9 +48,9 @@ def measure(fields: dict, factor: int, updates: int) -> dict[str, float]:
     from pcsd_jax.episodes import turns_of
     from pcsd_jax.hardware.hosts import StopRequest
     from pcsd_jax.hardware.start import start_jax
+    from pcsd_jax.setup.experiment import set_up
+    from pcsd_jax.setup.initial_state import initial_snapshot
     from pcsd_jax.training.build import open_trainer
-    from pcsd_jax.training.setup import set_up
-    from pcsd_jax.training.snapshot import initial_snapshot
 
     start_jax()
     config, device = restore_config(fields), jax.devices()[0]

@@ -19,10 +19,10 @@ from pcsd_jax.hardware.start import start_jax
 from pcsd_jax.learning.learner import minibatches
 from pcsd_jax.model.folder import find_folder
 from pcsd_jax.settings.loading import restore_config
+from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.setup.initial_state import initial_snapshot
+from pcsd_jax.setup.plan import Plan
 from pcsd_jax.training.build import open_trainer
-from pcsd_jax.training.plan import Plan
-from pcsd_jax.training.setup import set_up
-from pcsd_jax.training.snapshot import initial_snapshot
 
 BASELINE_CPU_TOKENS = 2048  # PyTorch's micro-batch on a CPU, unless train.micro_tokens is set.
 

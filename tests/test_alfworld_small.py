@@ -18,8 +18,8 @@ from pcsd_jax.envs.prompts import parse_response
 from pcsd_jax.envs.protocol import Observation
 from pcsd_jax.model.folder import find_folder, read_spec
 from pcsd_jax.rollout.tasks import validation_jobs
-from pcsd_jax.training.inputs import Inputs
-from pcsd_jax.training.setup import set_up
+from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.setup.inputs import Inputs
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from pcsd_jax.quickstart.environment import Quickstart
 from pcsd_jax.quickstart.imitation import build_from_flags
 from pcsd_jax.rollout.dialogue import Dialogue
 from pcsd_jax.rollout.tasks import validation_jobs
-from pcsd_jax.training.setup import set_up
+from pcsd_jax.setup.experiment import set_up
 
 
 @pytest.fixture(scope="module", autouse=True)

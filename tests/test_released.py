@@ -28,8 +28,8 @@ from pcsd_jax.runs.metrics import read_metrics
 from pcsd_jax.runs.workdir import Workdir, default_workdir
 from pcsd_jax.settings.checks import fixed_fields, flatten
 from pcsd_jax.settings.loading import load_config
+from pcsd_jax.setup.experiment import set_up
 from pcsd_jax.training.loop import train
-from pcsd_jax.training.setup import set_up
 
 RELEASED = Path(__file__).with_name("released")
 PUBLIC = json.loads((RELEASED / "public.json").read_text())

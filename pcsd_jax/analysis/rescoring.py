@@ -20,8 +20,8 @@ from pcsd_jax.episodes import TEACHER, Context, Episode, Turn
 from pcsd_jax.errors import UserError
 from pcsd_jax.learning.episode_scoring import Teacher
 from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.training.programs import build_programs
-from pcsd_jax.training.setup import set_up
+from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.setup.programs import build_programs
 
 T = TypeVar("T")
 Contexts = dict[Turn, Context]  # What the teacher reads for each turn.

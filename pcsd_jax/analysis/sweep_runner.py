@@ -10,22 +10,22 @@ from pathlib import Path
 
 import jax
 
-from pcsd_jax.analysis.report import write_report
 from pcsd_jax.analysis.robustness import write_analyses
 from pcsd_jax.analysis.stored_runs import SWEEP_FILE
 from pcsd_jax.analysis.sweeps import PlannedRun
+from pcsd_jax.analysis.write_report import write_report
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware import hosts
-from pcsd_jax.hardware.programs import Shelf
+from pcsd_jax.hardware.compiling import Shelf
+from pcsd_jax.inference.evaluation import evaluate, save_result
 from pcsd_jax.objective.advantages import ADVANTAGES
 from pcsd_jax.objective.methods import METHODS
 from pcsd_jax.runs.history import last_update
 from pcsd_jax.runs.own_code import own_code
 from pcsd_jax.runs.workdir import Busy, Workdir
-from pcsd_jax.training.evaluation import evaluate, save_result
-from pcsd_jax.training.inputs import choose, load_method
+from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.setup.inputs import choose, load_method
 from pcsd_jax.training.loop import train
-from pcsd_jax.training.setup import set_up
 
 log = logging.getLogger(__name__)
 

@@ -39,9 +39,9 @@ def run(flags: argparse.Namespace) -> None:
 
     from pcsd_jax.hardware.pod import failing_together
     from pcsd_jax.hardware.start import start_jax
+    from pcsd_jax.inference.evaluation import episode_log_file, evaluate, format_result, save_result
     from pcsd_jax.runs.history import best_checkpoint
     from pcsd_jax.runs.workdir import Workdir
-    from pcsd_jax.training.evaluation import episode_log_file, evaluate, format_result, save_result
 
     start_jax()
     workdir = Workdir(flags.workdir) if flags.workdir else None
@@ -65,8 +65,8 @@ def run(flags: argparse.Namespace) -> None:
 
 def _folder_for(result: Mapping[str, Any], config: "ConfigDict", workdir: "Workdir | None") -> "Workdir":
     """The run's folder for its own results. Any other goes into a folder that is named for its settings and data."""
+    from pcsd_jax.inference.provenance import digest
     from pcsd_jax.runs.workdir import Workdir
-    from pcsd_jax.training.provenance import digest
 
     if workdir and not result["changes"]:
         return workdir

@@ -13,7 +13,7 @@ from pcsd_jax.commands.flags import add_config_flags, config_from, positive
 from pcsd_jax.errors import UserError
 
 if TYPE_CHECKING:
-    from pcsd_jax.training.fit import Rehearsal
+    from pcsd_jax.fit.compile_ahead import Rehearsal
 
 # libtpu must not look for chips or ask a cloud metadata server, and warns unless it is told some TPU and host.
 COMPILE_ONLY = {
@@ -41,8 +41,8 @@ def run(flags: argparse.Namespace) -> None:
     if not importlib.util.find_spec("libtpu"):
         raise UserError('The TPU compiler is not installed. On Linux, run: pip install "jax[tpu]"')
 
-    from pcsd_jax.training.fit import rehearse, tpu_devices
-    from pcsd_jax.training.memory import SKILLS_TOKENS
+    from pcsd_jax.fit.compile_ahead import rehearse, tpu_devices
+    from pcsd_jax.setup.memory import SKILLS_TOKENS
 
     flags.skills_tokens = flags.skills_tokens or SKILLS_TOKENS
     rehearsal = rehearse(config, tpu_devices(flags.topology), flags.skills_tokens)
@@ -58,7 +58,7 @@ def run(flags: argparse.Namespace) -> None:
 
 
 def _report_memory(rehearsal: "Rehearsal") -> dict:
-    from pcsd_jax.training.memory import GIB, check_fit, device_memory
+    from pcsd_jax.setup.memory import GIB, check_fit, device_memory
 
     chip = rehearsal.plan.local.devices[0]
     limit, peaks = device_memory(chip), dict[str, float]()
@@ -73,9 +73,9 @@ def _report_memory(rehearsal: "Rehearsal") -> dict:
 
 
 def _report_time(rehearsal: "Rehearsal", flags: argparse.Namespace) -> dict:
-    from pcsd_jax.training.forecast import forecast
-    from pcsd_jax.training.usage import count_usage
-    from pcsd_jax.training.workload import synthetic_workload
+    from pcsd_jax.fit.forecast import forecast
+    from pcsd_jax.fit.usage import count_usage
+    from pcsd_jax.fit.workload import synthetic_workload
 
     config, vocab = rehearsal.plan.config, rehearsal.plan.spec.vocab
     workload = synthetic_workload(config, vocab, flags.prompt_tokens, flags.response_tokens, flags.skills_tokens)

@@ -21,7 +21,7 @@ def run(flags: argparse.Namespace) -> None:
     from pcsd_jax.hardware.pod import failing_together
     from pcsd_jax.hardware.start import start_jax
     from pcsd_jax.runs.workdir import default_workdir
-    from pcsd_jax.training.sft import train
+    from pcsd_jax.supervised.loop import train
 
     start_jax()
     workdir = flags.workdir or default_workdir(flags.config, config)

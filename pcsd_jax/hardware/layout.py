@@ -8,8 +8,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from pcsd_jax.hardware.compiling import Program
 from pcsd_jax.hardware.cpu import compiler_options
-from pcsd_jax.hardware.programs import Program
 
 AXIS = "devices"
 EACH = "each"  # An argument or result with a leading device axis. Each device sees its own slice.

@@ -10,13 +10,13 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from pcsd_jax.episodes import TEACHER, Sample
+from pcsd_jax.hardware.compiling import Call, Program
 from pcsd_jax.hardware.layout import EACH, SAME, placed
-from pcsd_jax.hardware.programs import Call, Program
 from pcsd_jax.learning.feeding import Feeder
 from pcsd_jax.learning.packing import MicroBatch, Row, Shape
-from pcsd_jax.learning.report import Report, StepResult, TokenValues, report_steps
 from pcsd_jax.learning.schedule import learning_rate
-from pcsd_jax.learning.step import Fixed, State, Step, Sums
+from pcsd_jax.learning.step import Fixed, State, Sums, TrainStep
+from pcsd_jax.learning.step_metrics import StepMetrics, StepResult, TokenValues, report_steps
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.model.pages import Pages, Responses
 from pcsd_jax.rollout.tasks import ROW_ORDER, shuffled
@@ -37,7 +37,7 @@ def minibatches(rows: int, most: int, seed: int, update: int) -> list[np.ndarray
 class Learner:
     """The step on all devices. `state` gives only shapes and shardings; `base` is LoRA's frozen weights, or empty."""
 
-    def __init__(self, step: Step, feeder: Feeder, state: State, base: Variables) -> None:
+    def __init__(self, step: TrainStep, feeder: Feeder, state: State, base: Variables) -> None:
         self.step, self.feeder, self._state_shapes, self._base = step, feeder, state, base
         layout = feeder.layout
         specs = jax.tree.map(lambda x: x.sharding.spec, state)
@@ -58,13 +58,13 @@ class Learner:
         self._apply = layout.map(apply, (specs, EACH, EACH), (specs, SAME), donate=(0,))
         self._sum_shapes = placed(jax.eval_shape(zero_sums), layout.each)
 
-    def optimise(self, state: State, samples: Sequence[Sample], update: int) -> tuple[State, Report]:
+    def optimise(self, state: State, samples: Sequence[Sample], update: int) -> tuple[State, StepMetrics]:
         """The new state reuses the memory of the given one, which can no longer be used."""
         config = self.step.config
         batches = minibatches(len(samples), config.train.minibatch_rows, config.seed, update)
         return self.take_steps(state, [[samples[index] for index in members] for members in batches], update)
 
-    def take_steps(self, state: State, batches: Sequence[Sequence[Sample]], update: int) -> tuple[State, Report]:
+    def take_steps(self, state: State, batches: Sequence[Sequence[Sample]], update: int) -> tuple[State, StepMetrics]:
         """Like `optimise`, for mini-batches that the caller has chosen."""
         config, devices = self.step.config, len(self.feeder.layout.devices)
         rate = learning_rate(config.train, update)

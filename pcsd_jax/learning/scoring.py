@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pcsd_jax.hardware.compiling import Call, Program
 from pcsd_jax.hardware.layout import AXIS, EACH, SAME, placed
-from pcsd_jax.hardware.programs import Call, Program
 from pcsd_jax.learning.feeding import Feeder
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.model.attention import TILE

@@ -70,7 +70,7 @@ def make_optimizer(config: ConfigDict, learning_rate: Array | float) -> optax.Gr
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class TrainStep:
     model: LanguageModel
     method: Method
     config: ConfigDict

@@ -15,7 +15,7 @@ from pcsd_jax.errors import Stopped, UserError
 from pcsd_jax.hardware.start import start_jax
 from pcsd_jax.model.folder import BUNDLED
 from pcsd_jax.rollout.wording import load_wording
-from pcsd_jax.training.inputs import Inputs
+from pcsd_jax.setup.inputs import Inputs
 
 Demonstration = dict[str, Any]  # one turn, as a line of sft.py's data holds it
 # (what the agent sees, whether it has its task's skills, dice) → the reply, and the command in it

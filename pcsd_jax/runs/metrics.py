@@ -17,7 +17,7 @@ from pcsd_jax.runs.workdir import Workdir
 log = logging.getLogger(__name__)
 
 METRICS_FILE = "metrics.jsonl"
-Row = Mapping[str, float]
+Metrics = Mapping[str, float]
 
 
 def read_metrics(workdir: Workdir) -> list[dict[str, float]]:
@@ -42,7 +42,7 @@ def main_measure(config: ConfigDict) -> str:
     return "score" if config.reward.signal == "score" else "success"
 
 
-def best_update(rows: Sequence[Row], config: ConfigDict, among: Collection[int]) -> int | None:
+def best_update(rows: Sequence[Metrics], config: ConfigDict, among: Collection[int]) -> int | None:
     """The earliest of these updates that validated best, or None if none of them was validated."""
     name = f"val/{main_measure(config)}"
     validated = [row for row in rows if name in row and row["update"] in among]
@@ -59,7 +59,7 @@ class MetricsLog:
         if len(self.rows) < len(logged):
             log.warning("Updates %d to %d have no checkpoint, and will be run again.", update + 1, logged[-1]["update"])
 
-    def add(self, row: Row) -> None:
+    def add(self, row: Metrics) -> None:
         self.rows.append({name: value for name, value in row.items() if math.isfinite(value)})
         if self._writes:
             self._write_events(self.rows[-1])
@@ -77,7 +77,7 @@ class MetricsLog:
         with Path(file).open("ab") as stream:
             stream.write(last)
 
-    def _write_events(self, row: Row) -> None:
+    def _write_events(self, row: Metrics) -> None:
         """There is one event file for each update, so that an update that is run again replaces its own."""
         name = f"events.out.tfevents.{int(row['update']):010d}.pcsd"
         for file in (self._workdir.path / "tensorboard").glob("events.out.tfevents.*.pcsd"):
@@ -86,11 +86,11 @@ class MetricsLog:
         self._workdir.write(f"tensorboard/{name}", _event_file(row))
 
 
-def _as_lines(rows: Sequence[Row]) -> bytes:
+def _as_lines(rows: Sequence[Metrics]) -> bytes:
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
-def _event_file(row: Row) -> bytes:
+def _event_file(row: Metrics) -> bytes:
     from tensorboardX.proto.event_pb2 import Event
     from tensorboardX.proto.summary_pb2 import Summary
     from tensorboardX.record_writer import RecordWriter

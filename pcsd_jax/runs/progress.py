@@ -13,7 +13,7 @@ from pcsd_jax.paths import command_line
 from pcsd_jax.runs.metrics import main_measure
 from pcsd_jax.runs.workdir import Workdir
 
-Row = Mapping[str, float]
+Metrics = Mapping[str, float]
 OUTCOMES = {
     "success": {"train/success": "train {:.0%}", "val/success": "val {:.0%}"},
     "score": {"train/score": "train score {:.3f}", "val/score": "val score {:.3f}"},
@@ -32,7 +32,7 @@ DETAILS = {
 }
 
 
-def line(rows: Sequence[Row], updates: int, measure: str = "success") -> str:
+def line(rows: Sequence[Metrics], updates: int, measure: str = "success") -> str:
     """The last row. Scripts, such as that of tpu_pod.py, know this line by its first two words."""
     row = rows[-1]
     shown = OUTCOMES[measure] | DETAILS
@@ -49,7 +49,7 @@ def line(rows: Sequence[Row], updates: int, measure: str = "success") -> str:
     return "  ".join(parts)
 
 
-def warnings_for(row: Row, config: ConfigDict) -> list[str]:
+def warnings_for(row: Metrics, config: ConfigDict) -> list[str]:
     """Why the update could teach nothing, if the cause is not a collapse."""
     warnings = []
     if row["train/valid_format"] == 0:
@@ -84,7 +84,7 @@ def printable(text: str, width: int = 100) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
-def summary(rows: Sequence[Row], example: Episode | None, config: ConfigDict, workdir: Workdir) -> str:
+def summary(rows: Sequence[Metrics], example: Episode | None, config: ConfigDict, workdir: Workdir) -> str:
     lines = [""]
     if example:
         lines += [*_episode_lines(example, config), ""]
@@ -108,7 +108,7 @@ def _episode_lines(episode: Episode, config: ConfigDict) -> list[str]:
     return lines
 
 
-def _result(row: Row, config: ConfigDict) -> str:
+def _result(row: Metrics, config: ConfigDict) -> str:
     """Such as "38.3% before training". The first row need not be that of update 0, since rows can be lost."""
     value = f"{row['val/score']:.3f}" if main_measure(config) == "score" else f"{row['val/success']:.1%}"
     if row["update"] > 0:

@@ -16,11 +16,11 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pcsd_jax.hardware import hosts
+from pcsd_jax.hardware.compiling import Call, Program
 from pcsd_jax.hardware.cpu import compiler_options
 from pcsd_jax.hardware.layout import SAME, Layout
-from pcsd_jax.hardware.programs import Call, Program
 from pcsd_jax.model.logprobs import LanguageModel, Variables
-from pcsd_jax.sampling import programs
+from pcsd_jax.sampling import prefill_decode
 from pcsd_jax.sampling.cache import Cache, copy_slots, empty_cache
 from pcsd_jax.sampling.kernels import choose_kernels
 from pcsd_jax.sampling.pod import ALL_DEVICES, BY_DEVICE, BY_HOST, in_step, outline, sampling_mesh, spread
@@ -60,11 +60,11 @@ class Sampler:
         def prefill(weights: Variables, cache: Cache, work: Prefill) -> tuple[Cache, Array]:
             """Also returns a small array to wait on, because the cache is donated to the next call."""
             inputs = split_specs(weights, ALL_DEVICES), BY_DEVICE, BY_DEVICE
-            mapped = on_each_device(functools.partial(programs.prefill, model, prefill_kernel), inputs, BY_DEVICE)
+            mapped = on_each_device(functools.partial(prefill_decode.prefill, model, prefill_kernel), inputs, BY_DEVICE)
             return mapped(weights, cache, work), work.length + 1
 
         def decode(weights: Variables, cache: Cache, work: Decode, temperature: Array) -> tuple[Cache, Sampled]:
-            steps = functools.partial(programs.decode, model, decode_kernel, end_ids, shape.sync_tokens)
+            steps = functools.partial(prefill_decode.decode, model, decode_kernel, end_ids, shape.sync_tokens)
             mapped = on_each_device(
                 steps, (split_specs(weights, ALL_DEVICES), BY_DEVICE, BY_HOST, SAME), (BY_DEVICE, BY_HOST)
             )

@@ -15,7 +15,7 @@ from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.objective.interface import Generate
 from pcsd_jax.rollout.tasks import GENERATION
 from pcsd_jax.sampling.sampler import Request, Sampler
-from pcsd_jax.training.plan import Plan
+from pcsd_jax.setup.plan import Plan
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -10,15 +10,15 @@ from ml_collections import ConfigDict
 from pcsd_jax.episodes import Episode, groups_of, summarise
 from pcsd_jax.learning.episode_scoring import EpisodeScorer
 from pcsd_jax.learning.learner import Learner
-from pcsd_jax.learning.report import Report
+from pcsd_jax.learning.step_metrics import StepMetrics
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.objective import on_host
 from pcsd_jax.objective.interface import Update
 from pcsd_jax.rollout.player import Player
 from pcsd_jax.rollout.tasks import Job, training_jobs, validation_jobs
+from pcsd_jax.runs.snapshot import Snapshot, moved_average
+from pcsd_jax.setup.inputs import Inputs
 from pcsd_jax.training.generation import Writer
-from pcsd_jax.training.inputs import Inputs
-from pcsd_jax.training.snapshot import Snapshot, moved_average
 
 Metrics = dict[str, float]
 
@@ -59,7 +59,7 @@ class Trainer:
         """Lets the method turn scored episodes into training samples."""
         return on_host.weigh(self.inputs.method, episodes, update)
 
-    def step(self, snapshot: Snapshot, weighed: on_host.Weighed) -> tuple[Snapshot, Report]:
+    def step(self, snapshot: Snapshot, weighed: on_host.Weighed) -> tuple[Snapshot, StepMetrics]:
         """One optimiser step for each mini-batch. The next snapshot reuses the memory of `snapshot`."""
         # Encoding can fail, so it comes first, while `snapshot` can still be saved.
         method_state = on_host.encode_state(weighed.state, self.config) if snapshot.method_state else None

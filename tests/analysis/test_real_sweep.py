@@ -22,7 +22,7 @@ from pcsd_jax.runs.episode_log import read_records
 from pcsd_jax.runs.metrics import read_metrics
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.loading import override
-from pcsd_jax.training.inputs import Inputs
+from pcsd_jax.setup.inputs import Inputs
 
 EXAMPLES = ROOT / "docs/examples"
 

@@ -9,9 +9,9 @@ from scipy import stats
 
 from pcsd_jax.analysis import figures
 from pcsd_jax.analysis.intervals import Estimate, mean_interval
-from pcsd_jax.analysis.report import Report
 from pcsd_jax.analysis.results import compare
 from pcsd_jax.analysis.tables import Table, cell, csv_text, latex_text
+from pcsd_jax.analysis.write_report import Report
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.scores import success_interval
 from pcsd_jax.runs.workdir import Workdir

@@ -9,7 +9,7 @@ from pcsd_jax.analysis.sweeps import Sweep, load_sweep, plan
 from pcsd_jax.commands import launch
 from pcsd_jax.envs.skills import SkillLibrary
 from pcsd_jax.errors import UserError
-from pcsd_jax.hardware.programs import Program
+from pcsd_jax.hardware.compiling import Program
 from pcsd_jax.quickstart.environment import Quickstart
 from pcsd_jax.settings.checks import flatten
 

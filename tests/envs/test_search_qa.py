@@ -23,7 +23,7 @@ from pcsd_jax.settings.loading import load_config
 serving = import_file(Path(__file__).with_name("retrieval_server.py")).serving
 
 PASSAGES = [
-    '"Lorn lighthouse"\nThe Lorn lighthouse is 41 metres tall. Its keeper was Zoë Brook.',
+    '"Lorn lighthouse"\nThe Lorn lighthouse is 41 metres tall. Its checkpointer was Zoë Brook.',
     '"Lorn harbour"\nAda Brook built the harbour of Lorn.',
     '"Tides"\nThe moon causes tides.',
 ]

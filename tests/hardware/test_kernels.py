@@ -16,7 +16,7 @@ from pcsd_jax.model import attention
 from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.logprobs import LanguageModel
 from pcsd_jax.model.pages import NO_PAGE, PAGE
-from pcsd_jax.training import kernel_check
+from pcsd_jax.setup import kernel_check
 
 PAGES = kernel_check.shared_rows(np.random.default_rng(0))
 TOKENS, PADDED, PREFIX_LENGTH = len(PAGES.ids), 512, 237  # The prefix's second tile is all padding.

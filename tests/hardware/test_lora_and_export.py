@@ -10,17 +10,18 @@ from tiny import ROOT, plain_forward, reproducible, tiny_config, write_model
 
 from pcsd_jax.commands import launch
 from pcsd_jax.errors import UserError
+from pcsd_jax.inference.evaluation import load_policy
+from pcsd_jax.inference.export import export
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.objective.methods import Method
 from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.metrics import read_metrics
+from pcsd_jax.runs.snapshot import Snapshot
 from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.training.evaluation import load_policy
-from pcsd_jax.training.export import export
+from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.setup.initial_state import snapshot_shapes
+from pcsd_jax.setup.plan import make_plan
 from pcsd_jax.training.loop import train
-from pcsd_jax.training.plan import make_plan
-from pcsd_jax.training.setup import set_up
-from pcsd_jax.training.snapshot import Snapshot, snapshot_shapes
 
 IDS = np.random.default_rng(0).integers(14, size=(1, 12))
 

@@ -7,11 +7,11 @@ import pytest
 
 from pcsd_jax.commands import launch
 from pcsd_jax.errors import DoesNotFit, UserError
+from pcsd_jax.fit.compile_ahead import tpu_devices
 from pcsd_jax.hardware.start import GPU_SHARE
 from pcsd_jax.settings.loading import load_config
-from pcsd_jax.training import memory
-from pcsd_jax.training.fit import tpu_devices
-from pcsd_jax.training.plan import make_plan
+from pcsd_jax.setup import memory
+from pcsd_jax.setup.plan import make_plan
 
 
 @pytest.mark.parametrize("command", ["train", "evaluate"])

@@ -12,13 +12,13 @@ from tiny import plain_scores, tiny_config
 from pcsd_jax.episodes import TEACHER, Context, Sample, ScoredTurn, View
 from pcsd_jax.hardware.layout import EACH, SAME
 from pcsd_jax.learning.learner import Diverged
-from pcsd_jax.learning.report import gap_statistics
 from pcsd_jax.learning.schedule import learning_rate
+from pcsd_jax.learning.step_metrics import gap_statistics
 from pcsd_jax.objective.losses import Tokens, distilled_loss
 from pcsd_jax.objective.methods import persistent_gate
-from pcsd_jax.training.programs import build_programs
-from pcsd_jax.training.setup import set_up
-from pcsd_jax.training.snapshot import initial_snapshot
+from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.setup.initial_state import initial_snapshot
+from pcsd_jax.setup.programs import build_programs
 
 RANDOM = np.random.default_rng(0)
 ROWS = 11  # Some devices get fewer rows than others.

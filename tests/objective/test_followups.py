@@ -16,9 +16,9 @@ from pcsd_jax.hardware.hosts import StopRequest
 from pcsd_jax.objective import grsd, ocsd, on_host
 from pcsd_jax.objective.methods import METHODS, Update, scaled_advantages
 from pcsd_jax.settings.loading import load_config
+from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.setup.initial_state import initial_snapshot
 from pcsd_jax.training.build import open_trainer
-from pcsd_jax.training.setup import set_up
-from pcsd_jax.training.snapshot import initial_snapshot
 
 RECORDED = json.loads((ROOT / "tests/data/followups.json").read_text())
 

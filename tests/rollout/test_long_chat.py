@@ -11,8 +11,8 @@ from pcsd_jax.learning.packing import Row
 from pcsd_jax.model.pages import PAGE
 from pcsd_jax.rollout.player import Player
 from pcsd_jax.rollout.tasks import training_jobs
-from pcsd_jax.training.programs import build_programs
-from pcsd_jax.training.setup import set_up
+from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.setup.programs import build_programs
 
 EPISODES = 6  # More than the sampler has slots.
 

@@ -10,8 +10,8 @@ import pytest
 from scipy import special, stats
 from tiny import noisy_params, plain_forward, sample, tiny_spec
 
+from pcsd_jax.hardware.compiling import COMPILE_CLOCK, compile_all
 from pcsd_jax.hardware.layout import AXIS, Layout
-from pcsd_jax.hardware.programs import COMPILE_CLOCK, compile_all
 from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.logprobs import LanguageModel
 from pcsd_jax.model.weights import random_adapters

@@ -20,7 +20,7 @@ if hosts > 1:
     )
 from tiny import noisy_params, sample, tiny_spec
 from pcsd_jax.hardware.layout import Layout
-from pcsd_jax.hardware.programs import compile_all
+from pcsd_jax.hardware.compiling import compile_all
 from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.logprobs import LanguageModel
 from pcsd_jax.sampling.sampler import Request, Sampler, SamplerShape

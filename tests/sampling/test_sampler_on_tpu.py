@@ -22,7 +22,7 @@ from pcsd_jax.model.logprobs import LanguageModel
 from pcsd_jax.model.spec import STANDARD_SPECS
 from pcsd_jax.model.weights import param_shapes
 from pcsd_jax.sampling.sampler import Sampler, SamplerShape
-from pcsd_jax.training.fit import tpu_devices
+from pcsd_jax.fit.compile_ahead import tpu_devices
 
 topology, size, layers, name = sys.argv[1:]
 spec = dataclasses.replace(STANDARD_SPECS[f"Qwen/Qwen2.5-{size}-Instruct"], layers=int(layers))

@@ -24,8 +24,8 @@ SMALL = {
 }
 LOOPS = """
 import json, jax
-from pcsd_jax.training.fit import tpu_devices
-from pcsd_jax.training.forecast import price
+from pcsd_jax.fit.compile_ahead import tpu_devices
+from pcsd_jax.fit.forecast import price
 
 def products(x, count):
     x = jax.lax.scan(lambda y, _: (y @ x, None), x, length=7)[0]
@@ -40,8 +40,8 @@ print(json.dumps([sum(price(text, "TPU v5 lite", [{"more": trips}]).values()) fo
 """
 REFUSED = """
 import jax
-from pcsd_jax.hardware.programs import Call, Program
-from pcsd_jax.training.fit import Stage, tpu_devices
+from pcsd_jax.hardware.compiling import Call, Program
+from pcsd_jax.fit.compile_ahead import Stage, tpu_devices
 
 chip = jax.sharding.SingleDeviceSharding(*tpu_devices("v5e:1x1"))
 large = jax.ShapeDtypeStruct((10, 2**14, 2**14), "float32", sharding=chip)

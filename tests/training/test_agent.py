@@ -10,11 +10,11 @@ from chat_models import write_chat_model
 from tiny import ROOT
 
 from pcsd_jax.errors import UserError
+from pcsd_jax.inference.export import export
 from pcsd_jax.runs.metrics import read_metrics
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.loading import load_config
 from pcsd_jax.training.agent import load_agent
-from pcsd_jax.training.export import export
 from pcsd_jax.training.loop import train
 
 pytestmark = pytest.mark.slow

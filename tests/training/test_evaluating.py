@@ -7,10 +7,10 @@ import pytest
 from tiny import ROOT, tiny_config
 
 from pcsd_jax.commands import main
+from pcsd_jax.inference.provenance import changes_from_run, replaces_other_result, split_fingerprints
 from pcsd_jax.runs.episode_log import read_episode_file
 from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.training.provenance import changes_from_run, replaces_other_result, split_fingerprints
-from pcsd_jax.training.setup import set_up
+from pcsd_jax.setup.experiment import set_up
 
 SOURCE = f"""
 from pathlib import Path

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from tiny import tiny_config
 
+from pcsd_jax.fit.compile_ahead import rehearse
+from pcsd_jax.fit.forecast import Forecast, price
+from pcsd_jax.fit.usage import count_usage
+from pcsd_jax.fit.workload import Exchange, Workload
 from pcsd_jax.hardware.timing import Cause
 from pcsd_jax.settings.loading import load_config
-from pcsd_jax.training.fit import rehearse
-from pcsd_jax.training.forecast import Forecast, price
-from pcsd_jax.training.memory import parameter_count
-from pcsd_jax.training.usage import count_usage
-from pcsd_jax.training.workload import Exchange, Workload
+from pcsd_jax.setup.memory import parameter_count
 
 
 def rehearsal_of(model, **overrides):

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from pcsd_jax.inference.provenance import changes_from_run
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.loading import load_config
-from pcsd_jax.training.provenance import changes_from_run
 
 WITH_GAMES, IDS_ONLY = {"tasks": "a", "games": "b"}, {"tasks": "a"}
 

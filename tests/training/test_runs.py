@@ -22,15 +22,15 @@ from etils import epath
 from tiny import ROOT, launch, reproducible, tiny_config, write_model
 
 from pcsd_jax.errors import Stopped, UserError
-from pcsd_jax.hardware.programs import Shelf
+from pcsd_jax.hardware.compiling import Shelf
+from pcsd_jax.inference.evaluation import evaluate, load_policy
 from pcsd_jax.learning.learner import Learner
 from pcsd_jax.runs.episode_log import as_episode, read_records, saved_updates
 from pcsd_jax.runs.history import best_checkpoint, checkpoint_updates
 from pcsd_jax.runs.metrics import read_metrics
 from pcsd_jax.runs.workdir import Workdir, default_workdir
+from pcsd_jax.setup.experiment import set_up
 from pcsd_jax.training import loop
-from pcsd_jax.training.evaluation import evaluate, load_policy
-from pcsd_jax.training.setup import set_up
 from pcsd_jax.training.trainer import Trainer
 from pcsd_jax.weighting import pcsd_weights
 

@@ -14,17 +14,18 @@ from tiny import plain_forward, reproducible, tiny_config
 from pcsd_jax.commands import main
 from pcsd_jax.errors import Stopped, UserError
 from pcsd_jax.hardware.layout import EACH, SAME
+from pcsd_jax.inference.export import export
 from pcsd_jax.learning.learner import Learner
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.weights import TensorFiles
 from pcsd_jax.runs.history import checkpoint_updates
 from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.training import loop, sft
-from pcsd_jax.training.demonstrations import read_demonstrations
-from pcsd_jax.training.export import export
-from pcsd_jax.training.plan import make_plan
-from pcsd_jax.training.setup import set_up
-from pcsd_jax.training.snapshot import initial_snapshot
+from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.setup.initial_state import initial_snapshot
+from pcsd_jax.setup.plan import make_plan
+from pcsd_jax.supervised import loop as sft
+from pcsd_jax.supervised.demonstrations import read_demonstrations
+from pcsd_jax.training import loop
 
 CHATS = [["Hi", "Hello", "Left?", "No", "Right?", "Yes, go"], ["Hi", "Good day"], ["Count", "1 2 3", "On", "4"]]
 TURNS = 6

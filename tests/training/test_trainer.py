@@ -14,9 +14,9 @@ from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.hosts import StopRequest
 from pcsd_jax.objective import on_host
 from pcsd_jax.objective.methods import Context, Credit, Method
+from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.setup.initial_state import initial_snapshot
 from pcsd_jax.training.build import open_trainer
-from pcsd_jax.training.setup import set_up
-from pcsd_jax.training.snapshot import initial_snapshot
 
 SKILLS = {"near": "secret hint secret left", "far": "secret hint secret right right hint"}
 

@@ -18,10 +18,10 @@ from pcsd_jax.rollout.actors import Actors
 from pcsd_jax.rollout.dialogue import Dialogue, build_dialogue
 from pcsd_jax.rollout.player import Player
 from pcsd_jax.sampling.sampler import Sampler
-from pcsd_jax.training.inputs import Inputs
-from pcsd_jax.training.kernel_check import check_kernels
-from pcsd_jax.training.plan import Plan, make_plan
-from pcsd_jax.training.programs import TextSizes
+from pcsd_jax.setup.inputs import Inputs
+from pcsd_jax.setup.kernel_check import check_kernels
+from pcsd_jax.setup.plan import Plan, make_plan
+from pcsd_jax.setup.programs import TextSizes
 
 MOST_ACTORS = 32
 

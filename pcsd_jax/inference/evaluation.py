@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 
 from pcsd_jax.episodes import Episode, summarise
 from pcsd_jax.hardware import hosts
+from pcsd_jax.inference.provenance import changes_from_run, replaces_other_result, split_fingerprints
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.rollout.tasks import validation_jobs
 from pcsd_jax.runs.checkpoints import Checkpoints
@@ -16,10 +17,9 @@ from pcsd_jax.runs.episode_log import encode_episodes
 from pcsd_jax.runs.scores import summarise_records
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.loading import with_all_fields
-from pcsd_jax.training.branching import find_start, start_weights
-from pcsd_jax.training.provenance import changes_from_run, replaces_other_result, split_fingerprints
-from pcsd_jax.training.setup import Setup, set_up
-from pcsd_jax.training.snapshot import trained_shapes
+from pcsd_jax.setup.branching import find_start, start_weights
+from pcsd_jax.setup.experiment import Setup, set_up
+from pcsd_jax.setup.initial_state import trained_shapes
 
 log = logging.getLogger(__name__)
 

@@ -1,19 +1,23 @@
 """All the compiled programs of a run. They are built from shapes, so `launch/fit.py` can build them too."""
 
+import collections
 import dataclasses
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pcsd_jax.hardware.programs import Call
+from pcsd_jax.hardware.compiling import COMPILE_CLOCK, Call, compile_all
 from pcsd_jax.learning.feeding import Feeder
 from pcsd_jax.learning.learner import Learner
 from pcsd_jax.learning.scoring import Scorer
-from pcsd_jax.learning.step import Step
+from pcsd_jax.learning.step import TrainStep
 from pcsd_jax.model.logprobs import LanguageModel, Variables
 from pcsd_jax.objective.interface import Method
 from pcsd_jax.sampling.sampler import Sampler
-from pcsd_jax.training.plan import Plan
-from pcsd_jax.training.snapshot import snapshot_shapes
+from pcsd_jax.setup.initial_state import snapshot_shapes
+from pcsd_jax.setup.plan import Plan
+
+log = logging.getLogger(__name__)
 
 
 class TextSizes(NamedTuple):
@@ -63,7 +67,7 @@ def build_programs(
         teacher, teacher_weights = reference, frozen
     else:
         teacher, teacher_weights = policy_scorer, policy
-    learner = Learner(Step(model, method, config), feeder, state, base)
+    learner = Learner(TrainStep(model, method, config), feeder, state, base)
 
     calls = sampler.calls(policy) + reference.calls("reference", frozen, with_prefix=False)
     if old_policy:
@@ -71,3 +75,17 @@ def build_programs(
     if method.has_teacher:
         calls += teacher.calls("teacher", teacher_weights, with_prefix=True)
     return Programs(sampler, reference, old_policy, teacher, learner, calls + learner.calls())
+
+
+def compile_ahead(calls: Sequence[Call], plan: Plan) -> None:
+    if plan.layout.parallel == "pmap" and len(plan.local.devices) < len(plan.layout.devices):
+        log.info("Compiling each program when it is first needed, because pmap on a pod cannot compile from shapes.")
+        return
+    if plan.layout.platform == "cpu":
+        # A run on a CPU is small, and uses few of a program's shapes. Those are compiled when they are first needed.
+        shapes = collections.Counter(call.name for call in calls if call.has_layers)
+        calls = [call for call in calls if shapes[call.name] <= 1]
+    log.info("Compiling %d programs. For a large model, this can take some minutes.", len(calls))
+    before = COMPILE_CLOCK.seconds
+    compile_all(calls)
+    log.info("Compiled in %.0f s.", COMPILE_CLOCK.seconds - before)

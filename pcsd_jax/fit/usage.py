@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from pcsd_jax.fit.compile_ahead import Rehearsal
+from pcsd_jax.fit.workload import Exchange, Workload
 from pcsd_jax.learning.feeding import lay_out
 from pcsd_jax.learning.learner import minibatches
 from pcsd_jax.learning.packing import Row
@@ -17,8 +19,6 @@ from pcsd_jax.sampling.requests import Request
 from pcsd_jax.sampling.sampler import Stream
 from pcsd_jax.sampling.shape import SamplerShape
 from pcsd_jax.sampling.work import Copy, Decode, Prefill
-from pcsd_jax.training.fit import Rehearsal
-from pcsd_jax.training.workload import Exchange, Workload
 
 # One call of a program: what its inputs decide about its time, on the chip that has the most to do. The keys are
 #   "size"              its tokens or slots, as a share of those of the program's largest shape

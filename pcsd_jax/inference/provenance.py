@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.checks import fixed_fields
-from pcsd_jax.training.setup import Setup
+from pcsd_jax.setup.experiment import Setup
 
 
 def changes_from_run(config: ConfigDict, setup: Setup, workdir: Workdir, shows_skills: bool) -> list[str]:

@@ -14,7 +14,7 @@ from pcsd_jax.model.folder import read_json
 from pcsd_jax.rollout.wording import load_wording
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.loading import override, restore_config
-from pcsd_jax.training.inputs import Inputs
+from pcsd_jax.setup.inputs import Inputs
 
 DIALOGUE_FILE = "dialogue.json"
 FORMAT = 1

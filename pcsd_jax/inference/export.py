@@ -11,13 +11,13 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.layout import Layout
+from pcsd_jax.inference.export_settings import write_settings
 from pcsd_jax.model.folder import find_folder, read_config, read_spec
 from pcsd_jax.model.saving import copy_tokenizer, save_model
 from pcsd_jax.model.weights import TensorFiles, param_shapes, random_adapters
 from pcsd_jax.paths import user_path
 from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.training.export_settings import write_settings
 
 
 def export(workdir: Workdir, out: str, update: int | None = None, dtype: str = "float32", base: str = "") -> int:

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
+from pcsd_jax.fit.compile_ahead import Rehearsal
+from pcsd_jax.fit.usage import Usage, Use
 from pcsd_jax.hardware.hlo import Operation, parse
 from pcsd_jax.hardware.timing import Seconds, Timer, Work, hbm_bytes
 from pcsd_jax.model.attention.tpu import QUERY_TILE
-from pcsd_jax.training.fit import Rehearsal
-from pcsd_jax.training.usage import Usage, Use
 
 log = logging.getLogger(__name__)
 

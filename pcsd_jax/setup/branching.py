@@ -13,9 +13,10 @@ from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.history import Start, checkpoint_updates, read_start
 from pcsd_jax.runs.metrics import read_metrics
+from pcsd_jax.runs.snapshot import Snapshot
 from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.training.setup import Setup
-from pcsd_jax.training.snapshot import Snapshot, trained_shapes
+from pcsd_jax.setup.experiment import Setup
+from pcsd_jax.setup.initial_state import trained_shapes
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from ml_collections import ConfigDict
 from pcsd_jax.errors import Stopped
 from pcsd_jax.hardware.hosts import StopRequest, exchange
 from pcsd_jax.runs.checkpoints import Checkpoints
-from pcsd_jax.runs.metrics import Row, best_update
-from pcsd_jax.training.snapshot import Snapshot
+from pcsd_jax.runs.metrics import Metrics, best_update
+from pcsd_jax.runs.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ def is_due(update: int, every: int, config: ConfigDict) -> bool:
     return update == config.train.updates or (every > 0 and update % every == 0)
 
 
-class Keeper:
+class Checkpointer:
     def __init__(self, config: ConfigDict, checkpoints: Checkpoints) -> None:
         self.stop = StopRequest()
         self._config, self._checkpoints = config, checkpoints
@@ -48,7 +48,7 @@ class Keeper:
         if self._unsaved and is_due(self._unsaved.update, self._config.checkpoint.every, self._config):
             self._save()
 
-    def keep_best(self, rows: Sequence[Row]) -> None:
+    def keep_best(self, rows: Sequence[Metrics]) -> None:
         """With `checkpoint.keep_best`, keeps the update that has validated best in `rows`, and saves it if need be."""
         if not self._config.checkpoint.keep_best:
             return

@@ -1,12 +1,7 @@
-"""Everything that training carries from one update to the next, and how a checkpoint stores it."""
-
-import dataclasses
-import functools
-from typing import Any, Self
+"""The snapshot that a new run starts from, and its shapes."""
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from pcsd_jax.hardware.layout import placed
 from pcsd_jax.learning.step import State, make_optimizer
@@ -14,48 +9,8 @@ from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.model.weights import TensorFiles, param_shapes, random_adapters
 from pcsd_jax.objective.interface import Method
 from pcsd_jax.objective.on_host import encode_state
-from pcsd_jax.runs.checkpoints import Checkpoint
-from pcsd_jax.training.plan import Plan
-
-
-@dataclasses.dataclass(frozen=True)
-class Snapshot:
-    """The run after `update` updates."""
-
-    update: int
-    state: State
-    average: Variables | None  # The moving average of `state.trained`, for teacher=ema.
-    method_state: str | None  # The method's host state, as JSON.
-    metrics: dict[str, float]  # Of that update. A checkpoint has them, so that a resume can log them if need be.
-
-    def trees(self) -> dict[str, Any]:
-        state = self.state
-        trees = {"weights": state.trained, "optimizer": {"state": state.optimizer, "skipped": state.skipped_in_a_row}}
-        if self.average is not None:
-            trees["teacher"] = self.average
-        if state.learned is not None:
-            trees["method"] = {"params": state.learned, "optimizer": state.learned_optimizer}
-        return trees
-
-    def records(self) -> dict[str, Any]:
-        records: dict[str, Any] = {"metrics_row": self.metrics}
-        if self.method_state is not None:
-            records["method_state"] = {"json": self.method_state}
-        return records
-
-    @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
-        trees, records = checkpoint.trees, checkpoint.records
-        optimizer, method = trees["optimizer"], trees.get("method", {})
-        state = State(
-            trees["weights"], optimizer["state"], optimizer["skipped"], method.get("params"), method.get("optimizer")
-        )
-        method_state = records.get("method_state", {}).get("json")
-        return cls(checkpoint.update, state, trees.get("teacher"), method_state, records["metrics_row"])
-
-    def is_overwritten(self) -> bool:
-        """Whether the next update's steps have begun to reuse this one's memory."""
-        return any(array.is_deleted() for array in jax.tree.leaves(self.trees()))
+from pcsd_jax.runs.snapshot import Snapshot
+from pcsd_jax.setup.plan import Plan
 
 
 def trained_shapes(plan: Plan) -> Variables:
@@ -84,12 +39,6 @@ def initial_snapshot(plan: Plan, method: Method, tensors: TensorFiles) -> Snapsh
     # The average needs memory of its own, because the step overwrites the trained weights.
     average = layout.create(lambda x: jax.tree.map(jnp.copy, x), trained) if plan.config.teacher == "ema" else None
     return _first_snapshot(plan, method, State(trained, optimizer, *whole), average)
-
-
-@functools.partial(jax.jit, static_argnums=2, donate_argnums=0)
-def moved_average(average: Variables, trained: Variables, decay: float) -> Variables:
-    """decay × average + (1 − decay) × trained"""
-    return optax.incremental_update(trained, average, 1 - decay)
 
 
 def _first_snapshot(plan: Plan, method: Method, state: State, average: Variables | None) -> Snapshot:

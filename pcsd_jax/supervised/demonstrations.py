@@ -17,7 +17,7 @@ from pcsd_jax.model.chat import Chat
 from pcsd_jax.rollout.tasks import ROW_ORDER, shuffled
 from pcsd_jax.runs.episode_log import episodes_file, read_episode_file, saved_updates
 from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.training.transcripts import Transcriber
+from pcsd_jax.supervised.transcripts import Transcriber
 
 log = logging.getLogger(__name__)
 

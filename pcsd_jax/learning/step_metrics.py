@@ -19,14 +19,14 @@ class StepResult(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Report:
+class StepMetrics:
     metrics: dict[str, float]
     turns: Mapping[Turn, TokenReport]  # A turn whose step was skipped is absent.
 
 
 def report_steps(
     steps: Sequence[StepResult], method: Method, learning_rate: float, tokens: Mapping[str, int]
-) -> Report:
+) -> StepMetrics:
     """Skipped steps are counted, and are left out of every mean. `tokens` is as in `Feeder.tokens`."""
     taken = [step for step in steps if math.isfinite(step.grad_norm)]
     values = {sample: by_name for step in taken for sample, by_name in step.values.items()}
@@ -51,7 +51,7 @@ def report_steps(
     if weights := [turn.weight for turn in turns.values() if turn.weight is not None]:
         metrics["distill/weight_mean"] = _mean(weights)
         metrics["distill/gate_ratio"] = _mean([weight > 0.5 for weight in weights])
-    return Report(metrics, turns)  # type: ignore[arg-type]
+    return StepMetrics(metrics, turns)  # type: ignore[arg-type]
 
 
 def gap_statistics(gaps: Sequence[np.ndarray]) -> dict[str, float]:

@@ -12,13 +12,13 @@ from typing import Any
 import jax
 
 from pcsd_jax.configs import base
+from pcsd_jax.inference.export import export
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.saving import copy_tokenizer, hf_config, save_model
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.model.weights import random_params
 from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.training import sft
-from pcsd_jax.training.export import export
+from pcsd_jax.supervised.loop import train
 
 MOST_UPDATES = 100  # Each is one line of progress, and one stair of the learning rate.
 
@@ -57,7 +57,7 @@ def train_from_scratch(
         config.train.update(optimizer="muon", learning_rate=learning_rate, weight_decay=0.02)
         config.train.update(decay="linear", decay_updates=updates)
         config.checkpoint.update(every=20, keep=1)
-        metrics = sft.train(config, str(run))
+        metrics = train(config, str(run))
 
         trained = Path(temporary) / "trained"
         export(Workdir(run), str(trained))

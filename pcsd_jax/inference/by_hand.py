@@ -22,7 +22,7 @@ from pcsd_jax.rollout.wording import Parser, load_wording
 from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.progress import printable
 from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.training.inputs import Inputs
+from pcsd_jax.setup.inputs import Inputs
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,7 +20,7 @@ from pcsd_jax.model.pages import PAGE
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.model.weights import param_shapes
 from pcsd_jax.sampling.sampler import Sampler, SamplerShape
-from pcsd_jax.training.memory import Memory, check_fit, parameter_count
+from pcsd_jax.setup.memory import Memory, check_fit, parameter_count
 
 TINY_MODEL = 10**7  # With fewer parameters, compiling a second shape takes longer than computing its padding.
 

@@ -12,13 +12,13 @@ from jax.experimental import topologies
 from ml_collections import ConfigDict
 
 from pcsd_jax.errors import UserError
-from pcsd_jax.hardware.programs import Call
+from pcsd_jax.hardware.compiling import Call
 from pcsd_jax.objective.interface import Method
-from pcsd_jax.training.inputs import load_method
-from pcsd_jax.training.memory import KEPT_SKILL_TEXTS
-from pcsd_jax.training.plan import Plan, make_plan
-from pcsd_jax.training.programs import Programs, TextSizes, build_programs
-from pcsd_jax.training.snapshot import snapshot_shapes
+from pcsd_jax.setup.initial_state import snapshot_shapes
+from pcsd_jax.setup.inputs import load_method
+from pcsd_jax.setup.memory import KEPT_SKILL_TEXTS
+from pcsd_jax.setup.plan import Plan, make_plan
+from pcsd_jax.setup.programs import Programs, TextSizes, build_programs
 
 MAX_CHIPS = 1024
 UNITS = {"G": 2**30, "T": 2**40, ")": 1}  # The compiler writes "17.20G" or "(size=18468359372)".

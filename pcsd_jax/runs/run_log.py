@@ -13,19 +13,19 @@ from pcsd_jax.episodes import TEACHER, Episode, Sample, groups_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware import hosts
 from pcsd_jax.learning.learner import Diverged
-from pcsd_jax.learning.report import Report
+from pcsd_jax.learning.step_metrics import StepMetrics
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.runs import collapse, progress
+from pcsd_jax.runs.checkpointer import is_due
 from pcsd_jax.runs.episode_log import encode_episodes, episodes_file
 from pcsd_jax.runs.history import Start
-from pcsd_jax.runs.metrics import MetricsLog, Row, main_measure
+from pcsd_jax.runs.metrics import Metrics, MetricsLog, main_measure
 from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.training.keeper import is_due
 
 log = logging.getLogger(__name__)
 
 
-class Journal:
+class RunLog:
     """Opens a run's log as it was after `update`. All hosts call it alike, and only the leader writes."""
 
     def __init__(
@@ -35,7 +35,7 @@ class Journal:
         chat: Chat,
         update: int,
         start: Start | None = None,
-        send_to_loggers: Callable[[Row], None] = lambda row: None,
+        send_to_loggers: Callable[[Metrics], None] = lambda row: None,
     ) -> None:
         self._config, self._workdir, self._chat, self._send_to_loggers = config, workdir, chat, send_to_loggers
         self._first_kl = start.kl if start else 0.0
@@ -51,7 +51,7 @@ class Journal:
         """Whether the log has no row for `update`: the run is new, or it stopped between a save and its logging."""
         return hosts.exchange(not self.rows or self.rows[-1]["update"] < update)[0]
 
-    def note_training(self, metrics: Mapping[str, float], episodes: Sequence[Episode], report: Report) -> None:
+    def note_training(self, metrics: Mapping[str, float], episodes: Sequence[Episode], report: StepMetrics) -> None:
         """Saves the update's episodes if they are due or show a collapse, and gives any warning."""
         if not hosts.is_leader():
             return
