@@ -8,7 +8,7 @@ CPU := TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu
 # Each test file stays in one process, because the tests of a file share costly fixtures.
 PYTEST := $(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile
 
-.PHONY: quickstart test test-slow test-tpu test-versions test-colab test-newest lint install install-dev check-tools
+.PHONY: quickstart test test-slow test-tpu test-versions test-colab test-newest lint docs install install-dev check-tools
 
 quickstart: install
 	$(BIN)/python launch/train.py --config=configs/quickstart.py
@@ -44,6 +44,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+# Writes the table of config fields from their declarations.
+docs: install
+	$(BIN)/python docs/write_fields.py
 
 install: $(VENV)/.installed
 install-dev: $(VENV)/.installed-dev

@@ -20,6 +20,7 @@ class Rule:
 class Field:
     name: str  # with its section, as in "train.updates"
     default: Any  # its type is the field's type; an ml_collections placeholder makes the field optional
+    description: str  # one line of Markdown, for docs/configuration.md
     rule: Rule | None = None
     # Such a field changes only what is logged, how long the run goes on, or how its results are rounded.
     free_on_resume: bool = False

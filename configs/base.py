@@ -1,8 +1,9 @@
-"""Every config field, with its default, its rule, and whether it may change when a run resumes.
+"""Every config field, with its default, its description, its rule, and whether it may change when a run resumes.
 
-The defaults are the paper's recipe, without a model or an environment. To add a field, add one line here and one row
-to docs/configuration.md. Stored runs lack the new field and take its default, so the default must keep their behaviour.
+The defaults are the paper's recipe, without a model or an environment. To add a field, add one line here and run
+`make docs`. Stored runs lack the new field and take its default, so the default must keep their behaviour.
 """
+# ruff: noqa: E501 - the fields are a table, with one line for each
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
@@ -13,108 +14,102 @@ from pcsd_jax.configs import ABOVE_ONE, BELOW_ONE, FRACTION, NAMES, NOT_NEGATIVE
 def fields() -> list[Field]:
     """A new list at each call, because configs that shared a placeholder would share its value."""
     return [
-        Field("seed", 0, SEED),
-        Field("method", "pcsd"),  # a built-in method's name, or file.py:name
-        Field("advantage", "episode"),  # episode, turn, gigpo, or file.py:name
-        Field("teacher", "frozen", one_of("frozen", "live", "ema")),  # live is the policy at the start of an update
-        Field("teacher_path", ""),  # another model with the same tokenizer, as the frozen teacher
-        Field("teacher_decay", 0.99, FRACTION),  # the share of the EMA teacher that each update keeps
-        Field("start_from", ""),  # another run's weights: RUN, or RUN/checkpoints/N
-        Field("parallel", "fsdp", one_of("pmap", "fsdp"), free_on_resume=True),  # pmap replicates, fsdp shards
+        Field("seed", 0, "Decides the order of tasks, the sampled tokens and the mini-batches.", SEED),
+        Field("method", "pcsd", "A built-in method's name, or your own as `file.py:name`."),
+        Field("advantage", "episode", "`episode`, `turn`, `gigpo`, or your own as `file.py:name`."),
+        Field("teacher", "frozen", "`frozen` is the initial model, `live` the policy at an update's start, `ema` its moving average.", one_of("frozen", "live", "ema")),
+        Field("teacher_path", "", "Another model with the same tokenizer, as the frozen teacher."),
+        Field("teacher_decay", 0.99, "The share of its weights that the `ema` teacher keeps in each update.", FRACTION),
+        Field("start_from", "", "Another run's trained weights to start with: `RUN`, or `RUN/checkpoints/N`."),
+        Field("parallel", "fsdp", "`fsdp` shards the weights and the optimiser's state; `pmap` copies them to each device.", one_of("pmap", "fsdp"), free_on_resume=True),
         # The model.
-        Field("model.path", ""),  # a Hugging Face name or folder
-        Field("model.dtype", "auto", one_of("auto", "float32", "bfloat16")),  # of the computation
-        Field("model.attention", "auto", one_of("auto", "xla"), free_on_resume=True),  # auto is the device's kernel
-        Field("model.lora_rank", 0, NOT_NEGATIVE),  # 0 trains every weight
-        Field("model.lora_alpha", 32.0, POSITIVE),  # adapters are scaled by alpha / rank
+        Field("model.path", "", "A Hugging Face name or folder."),
+        Field("model.dtype", "auto", "The precision of the computation. `auto` is `float32` on a CPU, else `bfloat16`.", one_of("auto", "float32", "bfloat16")),
+        Field("model.attention", "auto", "`auto` uses the device's attention kernels, and `xla` plain XLA.", one_of("auto", "xla"), free_on_resume=True),
+        Field("model.lora_rank", 0, "The rank of the LoRA adapters. 0 trains every weight.", NOT_NEGATIVE),
+        Field("model.lora_alpha", 32.0, "Adapters are scaled by alpha / rank.", POSITIVE),
         # The environment. Any field that a config adds to this section is passed to the environment's constructor.
-        Field("env.name", ""),  # its import path
-        Field("env.max_turns", 50, POSITIVE),
-        Field("env.history", 2, NOT_NEGATIVE),  # (observation, action) pairs in the prompt
-        Field("env.dialogue", "rebuilt"),  # how turns become prompts: rebuilt, chat, or an import path
-        Field("env.template", ""),  # a prompt file; empty for the environment's own
-        Field("env.skills_dir", ""),  # a skill library; empty for the environment's own
-        Field("env.actors", 0, NOT_NEGATIVE, free_on_resume=True),  # processes on each host; 0 for one per core
-        Field("env.timeout", 120.0, POSITIVE, free_on_resume=True),  # seconds until a silent actor is replaced
-        # The dialogue (docs/dialogue.md). An empty field leaves the choice to the environment.
-        Field("dialogue.layout", "standard", one_of("standard", "reference")),  # reference is SDAR's and verl-agent's
-        Field("dialogue.first_template", ""),  # a prompt file for an episode's first turn, in place of env.template
-        Field("dialogue.follow_up_template", ""),  # a prompt file for a chat's later messages
-        Field("dialogue.system_prompt", ""),  # the text itself
-        Field("dialogue.parser", ""),  # the import path of a function from a reply to (action, valid)
-        Field("dialogue.stop_strings", (), NAMES),  # a reply ends with the first of these that it contains
+        Field("env.name", "", "The environment's import path."),
+        Field("env.max_turns", 50, "An episode ends after this many turns.", POSITIVE),
+        Field("env.history", 2, "Earlier observations, each with its action, that a prompt shows.", NOT_NEGATIVE),
+        Field("env.dialogue", "rebuilt", "`rebuilt` writes a new prompt each turn; `chat` grows one conversation. Or an import path."),
+        Field("env.template", "", "A prompt file, in place of the environment's own."),
+        Field("env.skills_dir", "", "A skill library, in place of the environment's own."),
+        Field("env.actors", 0, "Processes that run games on each host. 0 is one for each core, up to 32.", NOT_NEGATIVE, free_on_resume=True),
+        Field("env.timeout", 120.0, "Seconds until a silent actor is replaced.", POSITIVE, free_on_resume=True),
+        # The dialogue. An empty field leaves the choice to the environment.
+        Field("dialogue.layout", "standard", "`standard`, or `reference` for the prompts and parser of SDAR's code.", one_of("standard", "reference")),
+        Field("dialogue.first_template", "", "A prompt file for an episode's first turn."),
+        Field("dialogue.follow_up_template", "", "A prompt file for a chat's later messages."),
+        Field("dialogue.system_prompt", "", "The system prompt's text."),
+        Field("dialogue.parser", "", "The import path of a function from a reply to `(action, valid)`."),
+        Field("dialogue.stop_strings", (), "A reply ends with the first of these that it contains.", NAMES),
         # Rollouts.
-        Field("rollout.tasks", 16, POSITIVE),  # in each update
-        Field("rollout.group_size", 8, POSITIVE),  # episodes of each task
-        Field("rollout.max_prompt_tokens", 2048, POSITIVE),
-        Field("rollout.max_response_tokens", 512, POSITIVE),
-        Field("rollout.temperature", 1.0, POSITIVE),
-        # The most responses that one device decodes at a time. 0 chooses from the device's memory.
-        Field("rollout.slots", 0, NOT_NEGATIVE, free_on_resume=True),
-        Field("rollout.sync_tokens", 8, POSITIVE, free_on_resume=True),  # tokens decoded between refills of the slots
+        Field("rollout.tasks", 16, "Tasks in an update.", POSITIVE),
+        Field("rollout.group_size", 8, "Episodes played on each task.", POSITIVE),
+        Field("rollout.max_prompt_tokens", 2048, "A longer prompt is shortened. Skills do not count, and are never cut.", POSITIVE),
+        Field("rollout.max_response_tokens", 512, "A response is cut off at this length.", POSITIVE),
+        Field("rollout.temperature", 1.0, "Of sampling in training, and of every log-prob in the loss.", POSITIVE),
+        Field("rollout.slots", 0, "Responses that a device decodes at a time. 0 chooses from its memory.", NOT_NEGATIVE, free_on_resume=True),
+        Field("rollout.sync_tokens", 8, "Tokens decoded before finished responses make room for new prompts.", POSITIVE, free_on_resume=True),
         # Rewards.
-        Field("reward.signal", "won", one_of("won", "score")),  # what reward.win is multiplied by
-        Field("reward.win", 10.0),
-        Field("reward.format_penalty", 0.1, NOT_NEGATIVE),  # for the turn and gigpo advantages
-        Field("reward.gigpo_discount", 0.95, FRACTION),
-        Field("reward.gigpo_divides_by_std", True),
+        Field("reward.signal", "won", "What `reward.win` is multiplied by: `won` or `score`.", one_of("won", "score")),
+        Field("reward.win", 10.0, "The reward for a win, or for a score of 1."),
+        Field("reward.format_penalty", 0.1, "Subtracted from an invalid turn by the `turn` and `gigpo` advantages.", NOT_NEGATIVE),
+        Field("reward.gigpo_discount", 0.95, "The discount of GiGPO's returns.", FRACTION),
+        Field("reward.gigpo_divides_by_std", True, "Whether GiGPO divides advantages by their standard deviation."),
         # The policy's loss.
-        Field("loss.clip", 0.2, POSITIVE),
-        Field("loss.clip_high", placeholder(float), POSITIVE),  # the upper side of the clip; loss.clip unless set
-        Field("loss.dual_clip", 3.0, ABOVE_ONE),
-        Field("loss.kl_coef", 0.01, NOT_NEGATIVE),
-        Field("loss.entropy_coef", 0.001),
+        Field("loss.clip", 0.2, "The probability ratio is clipped to 1 ± this.", POSITIVE),
+        Field("loss.clip_high", placeholder(float), "If set, the ratio's upper limit is 1 + this.", POSITIVE),
+        Field("loss.dual_clip", 3.0, "The largest ratio that counts under a negative advantage.", ABOVE_ONE),
+        Field("loss.kl_coef", 0.01, "The weight of the KL penalty against the initial model.", NOT_NEGATIVE),
+        Field("loss.entropy_coef", 0.001, "The weight of the entropy bonus."),
         # PCSD's weighting. pcsd_jax/weighting.py explains and checks these.
-        Field("pcsd.coef", 0.01, NOT_NEGATIVE),  # λ; the gated baselines use it and beta too
-        Field("pcsd.n_min", 1),
-        Field("pcsd.n_max", 8),
-        Field("pcsd.n_trend", placeholder(int)),  # n_max unless set
-        Field("pcsd.alpha", 0.8),
-        Field("pcsd.tau_low", 0.05),
-        Field("pcsd.tau_high", 0.5),
-        Field("pcsd.gamma", 0.3),
-        Field("pcsd.beta", 5.0),
+        Field("pcsd.coef", 0.01, "λ, the weight of the distillation loss, also in `sdar`.", NOT_NEGATIVE),
+        Field("pcsd.n_min", 1, "The short window, in tokens."),
+        Field("pcsd.n_max", 8, "The long window, in tokens."),
+        Field("pcsd.n_trend", placeholder(int), "The window in which the trend is measured. `n_max` unless set."),
+        Field("pcsd.alpha", 0.8, "The decay from token to token within a window."),
+        Field("pcsd.tau_low", 0.05, "Below this variance of the gap, the short window is used."),
+        Field("pcsd.tau_high", 0.5, "Above this variance, the long window is used."),
+        Field("pcsd.gamma", 0.3, "How strongly a falling gap lowers a token's weight."),
+        Field("pcsd.beta", 5.0, "β, the sharpness of the gate, also in `sdar`."),
         # Optimisation.
-        Field("train.updates", 150, POSITIVE, free_on_resume=True),
-        Field("train.minibatch_rows", 256, POSITIVE),  # the most turns in one optimiser step
-        Field("train.optimizer", "adamw", one_of("adamw", "muon")),
-        Field("train.learning_rate", 1e-6, NOT_NEGATIVE),
-        Field("train.warmup_updates", 0, NOT_NEGATIVE),
-        Field("train.decay", "constant", one_of("constant", "linear", "cosine")),  # of the learning rate
-        Field("train.decay_updates", 0, NOT_NEGATIVE),  # the update at which the decay ends
-        Field("train.adam_b1", 0.9, BELOW_ONE),
-        Field("train.adam_b2", 0.999, BELOW_ONE),
-        Field("train.adam_eps", 1e-8, POSITIVE),
-        Field("train.weight_decay", 0.01, NOT_NEGATIVE),
-        Field("train.max_grad_norm", 1.0, POSITIVE),
-        Field("train.max_skipped_steps", 3, POSITIVE, free_on_resume=True),  # non-finite steps in a row
-        Field("train.old_logp", "auto", one_of("auto", "sampler", "recompute")),  # auto is the same as sampler
-        # Tokens on one device at a time. 0 chooses from the device's memory.
-        Field("train.micro_tokens", 0, NOT_NEGATIVE, free_on_resume=True),
-        # The sizes of micro-batches are rounded up to a multiple of this. 0 means 256.
-        Field("train.length_step", 0, NOT_NEGATIVE, free_on_resume=True),
-        # light keeps activations for the backward pass, full recomputes them, and auto chooses from the memory.
-        Field("train.remat", "auto", one_of("auto", "light", "full"), free_on_resume=True),
-        # Supervised training, which launch/sft.py does (docs/sft.md).
-        Field("sft.data", (), NAMES),  # JSON Lines files, runs' folders, or files of saved episodes
-        Field("sft.episodes", "won", one_of("won", "all")),  # which saved episodes are imitated
-        Field("sft.too_long", "refuse", one_of("refuse", "skip")),  # for a turn beyond rollout's token limits
-        Field("sft.steps", 1, POSITIVE),  # optimiser steps in each update
-        Field("sft.epochs", 0.0, NOT_NEGATIVE, free_on_resume=True),  # if above 0, it decides train.updates
-        # Validation, which also happens before the first update and after the last.
-        Field("eval.every", 5, NOT_NEGATIVE, free_on_resume=True),
-        Field("eval.episodes", 128, POSITIVE),
-        Field("eval.temperature", 0.4, NOT_NEGATIVE),  # 0 is greedy
-        # Checkpoints, which are also saved after the last update and when the run stops early.
-        Field("checkpoint.every", 5, NOT_NEGATIVE, free_on_resume=True),
-        Field("checkpoint.keep", 2, POSITIVE, free_on_resume=True),
-        Field("checkpoint.keep_best", False, free_on_resume=True),  # also keep the one that validated best
-        # Logs.
-        Field("log.episodes_every", 10, NOT_NEGATIVE, free_on_resume=True),  # also in the first and the last update
-        Field("log.groups", 2, NOT_NEGATIVE, free_on_resume=True),  # groups of episodes that are saved each time
-        Field("log.loggers", (), NAMES, free_on_resume=True),  # names or import paths of further metric loggers
-        Field("log.profile_update", 0, NOT_NEGATIVE, free_on_resume=True),  # the update to profile; 0 for none
-    ]
+        Field("train.updates", 150, "The length of the run.", POSITIVE, free_on_resume=True),
+        Field("train.minibatch_rows", 256, "The most turns in one optimiser step.", POSITIVE),
+        Field("train.optimizer", "adamw", "`adamw`, or `muon` for small models from random weights. Muon on several devices needs `pmap`.", one_of("adamw", "muon")),
+        Field("train.learning_rate", 1e-6, "The peak learning rate.", NOT_NEGATIVE),
+        Field("train.warmup_updates", 0, "The learning rate rises linearly over this many updates.", NOT_NEGATIVE),
+        Field("train.decay", "constant", "The learning rate after the warm-up: `constant`, `linear` or `cosine`.", one_of("constant", "linear", "cosine")),
+        Field("train.decay_updates", 0, "The update at which the decay ends.", NOT_NEGATIVE),
+        Field("train.adam_b1", 0.9, "Adam's β₁, and Muon's momentum.", BELOW_ONE),
+        Field("train.adam_b2", 0.999, "Adam's β₂.", BELOW_ONE),
+        Field("train.adam_eps", 1e-8, "Adam's ε.", POSITIVE),
+        Field("train.weight_decay", 0.01, "Decoupled weight decay.", NOT_NEGATIVE),
+        Field("train.max_grad_norm", 1.0, "The gradient is clipped to this global norm.", POSITIVE),
+        Field("train.max_skipped_steps", 3, "A step with a non-finite gradient is skipped. This many in a row stop the run.", POSITIVE, free_on_resume=True),
+        Field("train.old_logp", "auto", "Old log-probs: `auto` and `sampler` take the sampler's, and `recompute` scores again.", one_of("auto", "sampler", "recompute")),
+        Field("train.micro_tokens", 0, "Tokens that a device computes at a time. 0 chooses from its memory.", NOT_NEGATIVE, free_on_resume=True),
+        Field("train.length_step", 0, "Micro-batches are padded to a multiple of this. 0 means 256.", NOT_NEGATIVE, free_on_resume=True),
+        Field("train.remat", "auto", "`light` keeps activations, `full` recomputes them, and `auto` chooses from the memory.", one_of("auto", "light", "full"), free_on_resume=True),
+        # Supervised training, which launch/sft.py does.
+        Field("sft.data", (), "Demonstrations: JSON Lines files of chats, runs' folders, or saved episodes.", NAMES),
+        Field("sft.episodes", "won", "Which saved episodes are imitated: `won` or `all`.", one_of("won", "all")),
+        Field("sft.too_long", "refuse", "`refuse` or `skip` a turn beyond the token limits of `rollout`.", one_of("refuse", "skip")),
+        Field("sft.steps", 1, "Optimiser steps in an update.", POSITIVE),
+        Field("sft.epochs", 0.0, "If above 0, it sets the run's length in place of `train.updates`.", NOT_NEGATIVE, free_on_resume=True),
+        # Validation, checkpoints and logs.
+        Field("eval.every", 5, "Updates between validations. A run also validates at its start and end.", NOT_NEGATIVE, free_on_resume=True),
+        Field("eval.episodes", 128, "The size of the fixed validation sample. A smaller split's tasks repeat evenly.", POSITIVE),
+        Field("eval.temperature", 0.4, "Of sampling in validation and evaluation. 0 is greedy.", NOT_NEGATIVE),
+        Field("checkpoint.every", 5, "Updates between checkpoints. A run also saves when it ends or stops.", NOT_NEGATIVE, free_on_resume=True),
+        Field("checkpoint.keep", 2, "How many of the newest checkpoints are kept.", POSITIVE, free_on_resume=True),
+        Field("checkpoint.keep_best", False, "Also keep the checkpoint that validated best.", free_on_resume=True),
+        Field("log.episodes_every", 10, "Updates between saved episodes. The first and last update's are saved too.", NOT_NEGATIVE, free_on_resume=True),
+        Field("log.groups", 2, "Groups of episodes that are saved each time.", NOT_NEGATIVE, free_on_resume=True),
+        Field("log.loggers", (), "Further metric loggers: `wandb`, or import paths.", NAMES, free_on_resume=True),
+        Field("log.profile_update", 0, "The update that JAX's profiler records. 0 records none.", NOT_NEGATIVE, free_on_resume=True),
+    ]  # fmt: skip
 
 
 def get_config() -> ConfigDict:

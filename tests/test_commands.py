@@ -11,10 +11,8 @@ import pytest
 from tiny import ROOT
 
 from pcsd_jax.commands import COMMANDS, launch, main
-from pcsd_jax.configs import base
 from pcsd_jax.hardware.hosts import StopRequest
 from pcsd_jax.runs.run_log import RunLog
-from pcsd_jax.settings.checks import flatten
 from pcsd_jax.settings.loading import load_config, parse_overrides
 
 CORRIDOR = f"--config={ROOT}/tests/corridor/config.py"
@@ -39,11 +37,6 @@ def test_flags_take_their_fields_types():
     config = load_config("alfworld", parse_overrides([*flags, "--config.env.data_dir=a=b c"]))
     assert (config.pcsd.n_trend, repr(config.pcsd.coef), config.reward.gigpo_divides_by_std) == (4, "0.0", False)
     assert config.env.data_dir == "a=b c"
-
-
-def test_the_docs_list_every_config_field():
-    page = (ROOT / "docs/configuration.md").read_text()
-    assert [name for name in flatten(base.get_config()) if f"`{name}`" not in page] == []
 
 
 @pytest.mark.parametrize(
