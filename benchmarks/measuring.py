@@ -1,4 +1,4 @@
-"""What the benchmarks of the model share. Tunix's environment imports this too, so it needs no pcsd_jax."""
+"""What the benchmarks of the model share."""
 
 import collections
 import concurrent.futures

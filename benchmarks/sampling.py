@@ -1,19 +1,14 @@
-"""How fast are responses of uneven lengths sampled: by ours, by transformers' `generate`, and by Tunix?
+"""How fast are responses of uneven lengths sampled, by ours and by transformers' `generate`?
 
-    python benchmarks/sampling.py [--tunix_python=VENV/bin/python] [--requests=16] [--config.a.b=VALUE ...]
+    python benchmarks/sampling.py [--requests=16] [--config.a.b=VALUE ...]
 
-All three run SmolLM2-135M in float32, with 8 rows in flight and distinct prompts of one length. The other two take
-the requests in order, 8 at a time, and each batch ends with its longest response. Prefill counts; compiling does
-not. Tunix needs an environment of its own: python3.12 -m venv VENV && VENV/bin/pip install google-tunix
+Both run SmolLM2-135M in float32, with 8 rows in flight and distinct prompts of one length. `generate` takes the
+requests in order, 8 at a time, and each batch ends with its longest response. Prefill counts; compiling does not.
 """
 
 import argparse
-import dataclasses
 import importlib.util
 import json
-import os
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -66,28 +61,10 @@ def run_transformers(folder: Path, batches: Batches, platform: str) -> dict[str,
     return dict(clock.seconds)
 
 
-def run_tunix(python: str, folder: Path, batches: Batches, platform: str) -> dict[str, float]:
-    here = Path(__file__).resolve().parent
-    job = {"folder": str(folder), "batches": batches, "platform": platform}
-    done = subprocess.run(
-        [python, here / "sampling_tunix.py"],
-        input=json.dumps(job | {"spec": dataclasses.asdict(read_spec(str(folder)))}),
-        env=os.environ | {"PYTHONPATH": str(here.parent)},  # for our allocator setting
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    if done.returncode:
-        raise UserError(f"Tunix failed, as shown above. Check that {python} has google-tunix.")
-    *notes, seconds = done.stdout.splitlines()
-    print(*notes, sep="\n")
-    return json.loads(seconds)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
-    parser.add_argument("--tunix_python", help="the Python of an environment with google-tunix")
     parser.add_argument("--ours_only", action="store_true")
     parser.add_argument("--requests", type=int, default=16)
     parser.add_argument("--rows", type=int, default=8, help="in flight")
@@ -96,8 +73,6 @@ def main() -> None:
     flags, rest = parser.parse_known_args()
     if min(flags.requests, flags.rows, flags.prompt_tokens, flags.mean_tokens) < 1:
         parser.error("the numbers must be positive")
-    if flags.tunix_python and not shutil.which(flags.tunix_python):
-        parser.error(f"--tunix_python={flags.tunix_python} is not a program")
     if not flags.ours_only and not importlib.util.find_spec("torch"):
         raise UserError("transformers needs PyTorch. Run `make install-dev`, or pass --ours_only.")
     fixed = {"model.dtype": "float32", "rollout.slots": flags.rows, "rollout.tasks": flags.requests}
@@ -122,10 +97,6 @@ def main() -> None:
         print("transformers was left out: PyTorch has no device on a TPU.")
     elif not flags.ours_only:
         note("transformers", in_new_process(run_transformers, folder, batches, platform))
-    if flags.tunix_python and not flags.ours_only:
-        note("tunix", run_tunix(flags.tunix_python, folder, batches, platform))
-    else:
-        print("Tunix was left out: it runs only with --tunix_python, and not with --ours_only.")
     ratios = {f"speedup_over_{name}": rates["ours"] / rate for name, rate in rates.items() if name != "ours"}
     print(json.dumps({"platform": platform, "useful_tokens": int(lengths.sum()), "tokens_per_second": rates} | ratios))
 
