@@ -27,6 +27,8 @@ class Observation:
     done: bool = False
     won: bool = False
     score: float = 0.0  # from 0 to 1, the episode's score if it ended here
+    # Named numbers for the log. An episode keeps each name's last value, and the log has the mean over those with one.
+    metrics: Mapping[str, float] = dataclasses.field(default_factory=dict, hash=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +42,14 @@ class Step:
 
 
 class Game(Protocol):
-    """One episode. The same actions give the same observations, unless the environment is not `replayable`."""
+    """One episode. The same actions give the same observations, unless the environment is not `replayable`.
+
+    These further methods are optional:
+
+        read_reply(text: str, ids: list[int]) -> None  is given the whole reply, before `step` is given its action
+        truncate() -> Observation | None               is called when env.max_turns ends the episode; an Observation
+                                                       that it returns replaces the last step's, with its score
+    """
 
     def reset(self) -> Observation: ...
 
@@ -63,6 +72,7 @@ class Environment(Protocol):
         follow_up_template: Path                       the messages after the first, when env.dialogue is chat
         reference_layout: ReferenceLayout              what dialogue.layout=reference selects
         replayable: bool                               if False, an episode whose actor fails is started again
+        thread_safe: bool                              if False, rollout.threads above 1 is refused
         forgives_nonsense: bool                        if False, a meaningless action may change the game
         sample_actions: Sequence[str]                  what `check_environment` plays if the games list no actions
 
@@ -108,14 +118,16 @@ def plain_observation(observation: Observation, task: Task) -> Observation:
             done=bool(observation.done),
             won=bool(observation.won),
             score=float(observation.score),
+            metrics={valid_unicode(name): float(value) for name, value in observation.metrics.items()},
         )
     except (AttributeError, TypeError, ValueError) as error:
         raise UserError(
             f"The task {task.id} gave {observation!r:.200}. Make its game return an Observation whose goal, text "
-            "and admissible actions are strings, and whose score is a number."
+            "and admissible actions are strings, whose score is a number, and whose metrics map names to numbers."
         ) from error
-    if not math.isfinite(plain.score):
-        raise UserError(f"The task {task.id} gave the score {plain.score}. Make its game return a finite score.")
+    for name, value in (("score", plain.score), *plain.metrics.items()):
+        if not math.isfinite(value):
+            raise UserError(f"The task {task.id} gave the {name} {value}. Make its game return a finite {name}.")
     return plain
 
 

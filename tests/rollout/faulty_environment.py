@@ -14,7 +14,8 @@ def numpy_fields():
     import numpy as np
 
     flags = dict.fromkeys(("accepted", "done", "won"), np.True_)
-    return {"text": np.str_("a"), "admissible": np.array(["b", "c"]), "score": np.float32(0.5), **flags}
+    numbers = {"score": np.float32(0.5), "metrics": {"n": np.int64(2)}}
+    return {"text": np.str_("a"), "admissible": np.array(["b", "c"]), **numbers, **flags}
 
 
 ODDITIES = {
@@ -23,6 +24,8 @@ ODDITIES = {
     "nan": lambda: {"score": float("nan")},
     "infinity": lambda: {"score": float("inf")},
     "no score": lambda: {"score": None},
+    "nan metric": lambda: {"metrics": {"n": float("nan")}},
+    "text metric": lambda: {"metrics": {"n": "many"}},
     "bytes": lambda: {"text": b"page"},
 }
 

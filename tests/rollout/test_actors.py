@@ -206,12 +206,12 @@ def test_observations_arrive_with_plain_types_and_valid_text(tmp_path):
         start(actors, "a")
         actors.act("a", "numpy")
         seen = actors.result("a")
-        assert json.dumps(dataclasses.astuple(seen)) == '["", "a", ["b", "c"], true, true, true, 0.5]'
+        assert json.dumps(dataclasses.astuple(seen)) == '["", "a", ["b", "c"], true, true, true, 0.5, {"n": 2.0}]'
         actors.act("a", "surrogates")
         assert actors.result("a") == Observation("😀", "caf\ufffd", ("\ufffd",))
 
 
-@pytest.mark.parametrize("oddity", ["nan", "infinity", "no score", "bytes"])
+@pytest.mark.parametrize("oddity", ["nan", "infinity", "no score", "bytes", "nan metric", "text metric"])
 def test_an_unusable_observation_names_its_task(tmp_path, oddity):
     with echo_actors(tmp_path) as actors:
         start(actors, "odd one")
