@@ -1,10 +1,12 @@
 """The one place that reads text which a user saved."""
 
+import gzip
 import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +29,9 @@ def read_text(path: str | Path, what: str, max_bytes: int = MAX_BYTES) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def read_lines(path: str | Path, what: str, max_bytes: float = math.inf) -> Iterator[str]:
+def read_lines(
+    path: str | Path, what: str, max_bytes: float = math.inf, open_file: Callable[..., Any] = open
+) -> Iterator[str]:
     """A file's lines, one at a time, the same whatever its Unicode encoding and line ends."""
     path = user_path(path)
     try:
@@ -37,9 +41,9 @@ def read_lines(path: str | Path, what: str, max_bytes: float = math.inf) -> Iter
             raise UserError(f"The {what} {path} {problem}. Check the path.")
         if path.stat().st_size > max_bytes:
             raise UserError(f"The {what} {path} is over the limit of {max_bytes:,} bytes. Use a smaller file.")
-        with path.open("rb") as file:
+        with open_file(path, "rb") as file:
             encoding = json.detect_encoding(file.read(4))
-        with path.open(encoding=encoding, errors="surrogateescape") as lines:
+        with open_file(path, "rt", encoding=encoding, errors="surrogateescape") as lines:
             for number, line in enumerate(lines, 1):
                 if _NOT_TEXT.search(line):
                     raise UserError(f"The {what} {path} is not UTF-8 text (see line {number}). Save it as UTF-8.")
@@ -47,6 +51,8 @@ def read_lines(path: str | Path, what: str, max_bytes: float = math.inf) -> Iter
                 yield line.lstrip("\ufeff")
     except UnicodeDecodeError as error:
         raise UserError(f"The {what} {path} is not {encoding.upper()} text. Save it as UTF-8.") from error
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"The {what} {path} is not a whole gzip file ({error}). Download or pack it again.") from error
     except OSError as error:
         raise UserError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from error
 

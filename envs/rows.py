@@ -1,0 +1,140 @@
+"""Reads the rows of a data file. Its name gives its format: Parquet, CSV or TSV, or else JSON Lines or a JSON array.
+
+A name that ends in .gz is unpacked first.
+"""
+
+import csv
+import gzip
+import itertools
+import json
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from pcsd_jax.envs.text_files import read_lines
+from pcsd_jax.errors import UserError, gist
+from pcsd_jax.paths import user_path
+
+MAX_CELL_CHARACTERS = 1 << 26
+_SEPARATORS = ",;\t"
+
+PlacedRows = Iterator[tuple[str, dict[str, Any]]]
+
+
+def read_rows(
+    path: str | Path,
+    what: str = "data file",
+    columns: Collection[str] | None = None,
+    parse_float: Callable[[str], Any] = float,
+) -> PlacedRows:
+    """Each row with its place in the file, such as "line 3". Only a JSON array is held in memory as a whole.
+
+    `what` names the file in errors. Of a Parquet file only `columns` are read, if they are given. `parse_float` gets
+    the text of JSON's decimal numbers. The cells of a CSV file stay text, so that 007 and NA are not lost.
+    """
+    path = user_path(path)
+    name = path.name.lower()
+    lines = read_lines(path, what, open_file=gzip.open if name.endswith(".gz") else open)
+    if name.endswith((".parquet", ".pq")):
+        rows = _parquet_rows(path, what, columns)
+    elif name.removesuffix(".gz").endswith((".csv", ".tsv")):
+        rows = _csv_rows(path, lines)
+    else:
+        rows = _json_rows(path, lines, json.JSONDecoder(parse_float=parse_float))
+    if (first := next(rows, None)) is None:
+        raise UserError(f"The {what} {path} has no rows. Check that it was written completely.")
+    yield first
+    yield from rows
+
+
+def _json_rows(path: Path, lines: Iterator[str], decoder: json.JSONDecoder) -> PlacedRows:
+    def decode(text: str, first_line: int) -> Any:
+        try:
+            return decoder.decode(text)
+        except (ValueError, RecursionError) as error:
+            line = first_line + getattr(error, "lineno", 1) - 1
+            cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else gist(error)
+            raise UserError(
+                f"{path}, line {line}, is not valid JSON ({cause}). Write one whole object on each line, or make the "
+                "file one JSON array. The name of a table must end in .csv, .tsv or .parquet."
+            ) from error
+
+    def values() -> Iterator[tuple[str, Any]]:
+        filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+        for index, (number, line) in enumerate(filled):
+            if index == 0 and line.lstrip().startswith("["):
+                array = decode("".join(itertools.chain([line], lines)), number)
+                yield from ((f"row {position}", value) for position, value in enumerate(array, 1))
+            else:
+                yield f"line {number}", decode(line.rstrip(), number)
+
+    for place, value in values():
+        if not isinstance(value, dict):
+            raise UserError(f"{path}, {place}: it is not a JSON object ({{...}}). Mend or remove that row.")
+        yield place, value
+
+
+def _csv_rows(path: Path, lines: Iterator[str]) -> PlacedRows:
+    records = _csv_records(path, lines)
+    header_line, names = next(records, (0, []))
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise UserError(f"{path}, line {header_line}, names the column {repeated[0]!r} twice. Rename one of them.")
+    width = max((index + 1 for index, name in enumerate(names) if name), default=0)
+    # pandas and R write their row numbers in a first column without a name.
+    unnamed = [index for index in range(1, width) if not names[index]]
+    for number, cells in records:
+        if len(cells) < width or any(cells[width:]) or any(cells[index] for index in unnamed):
+            raise UserError(
+                f"{path}, line {number}: its {len(cells)} cells do not match the columns that line {header_line} "
+                f"names ({', '.join(filter(None, names)):.200}). Start the file with a name for every column, and put "
+                "a cell that holds a separator or a line break in double quotes."
+            )
+        yield f"line {number}", {name: cell for name, cell in zip(names, cells, strict=False) if name}
+
+
+def _csv_records(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each record that has any text, with the number of its first line."""
+    top = []
+    for line in lines:
+        top.append(line)
+        if line.strip():
+            break
+    header = top[-1] if top else ""
+    # The header decides, since the texts below it are full of commas. Separators in quoted names do not count.
+    separator = max(_SEPARATORS, key="".join(header.split('"')[::2]).count)
+    if header.strip("\n") == f"sep={separator}":  # a line for Excel
+        top[-1] = "\n"
+    elif separator not in header and ".tsv" in path.name.lower():
+        separator = "\t"
+    csv.field_size_limit(MAX_CELL_CHARACTERS)
+    reader = csv.reader(itertools.chain(top, lines), delimiter=separator, skipinitialspace=True, strict=True)
+    number = 1
+    try:
+        for record in reader:
+            # In a cell of several lines, such as code, spaces at the ends may be meant.
+            cells = [cell if "\n" in cell else cell.strip() for cell in record]
+            if any(cells):
+                yield number, cells
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {number}, is not valid CSV ({gist(error)}). A cell that starts with a double quote must "
+            "end with one, and those inside it must be doubled."
+        ) from error
+
+
+def _parquet_rows(path: Path, what: str, columns: Collection[str] | None) -> PlacedRows:
+    import pyarrow.parquet  # It is large, and only Parquet files need it.
+
+    if not path.is_file():
+        raise UserError(f"The {what} {path} {'is not a file' if path.exists() else 'does not exist'}. Check the path.")
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            names = [name for name in file.schema_arrow.names if columns is None or name in columns]
+            if columns and not names:
+                raise UserError(f"{path} has none of the columns {', '.join(sorted(columns))}. Rename its columns.")
+            batches = file.iter_batches(batch_size=4096, columns=names)
+            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+    except (OSError, KeyError, ValueError, pyarrow.ArrowException) as error:
+        raise UserError(f"Cannot read {path} as Parquet ({gist(error)}). Download or write it again.") from error
