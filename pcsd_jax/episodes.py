@@ -49,6 +49,10 @@ class Context:
     before_template: str = ""  # Before everything else. It is read once for all the turns that share it.
     in_message: str = ""  # At the start of the last user message.
     before_reply: str = ""  # Just before the marker that opens the reply.
+    # (role, text) pairs before the last user message, in which "user" and "assistant" take turns.
+    earlier_turns: Sequence[tuple[str, str]] = ()
+    prompt: str = ""  # A user message in place of all the student's messages. The system prompt stays.
+    earlier_reply: str = ""  # The last user message was sent before, got this reply, and is now sent again.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -46,7 +46,7 @@ def chatml(content="m.content", after_marker=""):
 FORGETFUL_TEMPLATE = chatml("m.content.split('</think>')[-1]", "<think>\\n\\n</think>\\n\\n")
 
 
-def write_chat_model(folder, template=TOOL_TEMPLATE, special=(), eos="<|im_end|>"):
+def write_chat_model(folder, template=TOOL_TEMPLATE, special=(), eos="<|im_end|>", bos=None):
     """One token for each byte, and one for a blank line, which real tokenizers merge too."""
     alphabet = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({x: i for i, x in enumerate(alphabet)}, [("Ċ", "Ċ")]))
@@ -57,8 +57,19 @@ def write_chat_model(folder, template=TOOL_TEMPLATE, special=(), eos="<|im_end|>
     save_model(folder, hf_config(spec) | {"eos_token_id": tokenizer.token_to_id(eos)}, noisy_params(spec))
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": eos, "chat_template": template}
+    settings |= {"bos_token": bos} if bos else {}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
+
+
+def write_llama_model(folder, start="{{ bos_token }}"):
+    """As in Llama 3, a start token stands apart, two markers enclose each role, and messages are trimmed."""
+    template = start + (
+        "{% for m in messages %}{{ '<|role|>' + m.role + '<|says|>\\n\\n' + m.content | trim + '<|over|>' }}"
+        "{% endfor %}{% if add_generation_prompt %}{{ '<|role|>assistant<|says|>\\n\\n' }}{% endif %}"
+    )
+    markers = ["<|start|>", "<|role|>", "<|says|>", "<|over|>"]
+    return write_chat_model(folder, template, markers, eos="<|over|>", bos="<|start|>")
 
 
 class ScriptedSampler:

@@ -4,6 +4,7 @@ A *control token* is a special token that frames messages or ends them, such as 
 such as tags that were added to the vocabulary, are ordinary text here.
 """
 
+import functools
 import json
 import os
 import re
@@ -13,12 +14,17 @@ from typing import Any
 import numpy as np
 
 from pcsd_jax.envs.protocol import valid_unicode
+from pcsd_jax.episodes import Context
 from pcsd_jax.errors import UserError
 from pcsd_jax.model.chat_template import ChatTemplate, Frame, Messages, Tools
 from pcsd_jax.model.folder import folder_with, read_json, tokenizer_folder
 
 # A template may write these tags, and a checkpoint may list one as an end token. A parser must still see them.
 _TAG = re.compile(r"</?(think|action|answer|search|tools?|tool_call|tool_response)>", re.IGNORECASE)
+_NO_MARKER = (
+    "The model's chat template starts a user message with no special token, so a teacher's text cannot be put among "
+    "the messages. Use a method that puts it before the prompt."
+)
 
 
 class Chat:
@@ -51,6 +57,11 @@ class Chat:
         }
         self._control_ids = frozenset(controls)
         self._control_text = re.compile("|".join(map(re.escape, controls.values())) or "(?!)")
+
+        # Llama 3's start token stands apart from any message. SmolLM2's is the marker that opens each message.
+        apart = tokenizer.bos_token and self.template.starts_once_with(tokenizer.bos_token)
+        self._start = np.array([tokenizer.bos_token_id] if apart else [], np.int32)
+        self.prefix = functools.lru_cache(256)(self._prefix)  # Many turns share one.
 
     def prompt(self, message: str) -> np.ndarray:
         """The ids of one stripped user message, up to where the reply begins."""
@@ -88,26 +99,27 @@ class Chat:
         """The ids of text that is not a message. Control tokens that it spells out stay control tokens."""
         return self._ids(text)
 
-    def prefix(self, context: str) -> np.ndarray:
-        """The ids of what the teacher reads before the student's prompt."""
-        return self._ids(self._as_text(context.strip()) + "\n\n" if context.strip() else "")
+    def paragraph(self, text: str) -> np.ndarray:
+        """The ids of a text and a blank line, or none if the text is blank."""
+        return self._ids(self._as_text(text.strip()) + "\n\n" if text.strip() else "")
 
-    def insert(self, prompt_ids: np.ndarray, in_message: str = "", before_reply: str = "") -> np.ndarray:
-        """The prompt with a teacher's text in it. The prompt's own ids stay as they are.
+    def in_context(self, prompt_ids: np.ndarray, context: Context) -> tuple[np.ndarray, np.ndarray]:
+        """What a teacher reads in place of a student's prompt: a prefix, and then a prompt.
 
-        `in_message` and a blank line go at the start of the last message. `before_reply` goes between blank lines,
-        just before the final assistant marker.
+        The prefix is `self.prefix(context.before_template)`. Those of the student's ids that stay are never tokenised
+        again.
         """
-        if not in_message.strip() and not before_reply.strip():
-            return prompt_ids
-        marker = self._ids(self.template.generation_prompt)
-        marker_start = len(prompt_ids) - _common_length(prompt_ids[::-1], marker[::-1])
-        parts = [prompt_ids[:marker_start], prompt_ids[marker_start:]]
-        if before_reply.strip():
-            parts.insert(1, self._ids(f"\n\n{self._as_text(before_reply.strip())}\n\n"))
-        if in_message.strip():
-            parts[0] = self._insert_in_last_message(parts[0], self.prefix(in_message))
-        return np.concatenate(parts)
+        if context.prompt.strip():
+            prompt_ids = self._with_only_message(prompt_ids, context.prompt)
+        if context.earlier_turns or context.earlier_reply or context.in_message or context.before_reply:
+            prompt_ids = self._with_insertions(prompt_ids, context)
+        prefix_ids = self.prefix(context.before_template)
+        if len(prefix_ids):
+            prompt_ids = prompt_ids[_common_length(prompt_ids, self._start) :]
+        return prefix_ids, prompt_ids
+
+    def insert(self, prompt_ids: np.ndarray, in_message: str, before_reply: str) -> np.ndarray:
+        return self.in_context(prompt_ids, Context("", in_message, before_reply))[1]
 
     def text(self, ids: np.ndarray, controls: bool = False) -> str:
         shown = [token for token in ids.tolist() if controls or token not in self._control_ids]
@@ -133,15 +145,61 @@ class Chat:
     def _merges(self) -> Any:
         return json.loads(self._backend.to_str())["model"].get("merges")
 
+    def _prefix(self, text: str) -> np.ndarray:
+        """The ids of a text that stands before all messages, with the start token if that stands apart from them."""
+        ids = self.paragraph(text)
+        return np.concatenate([self._start, ids]) if len(ids) else ids
+
+    def _with_only_message(self, prompt_ids: np.ndarray, message: str) -> np.ndarray:
+        """The prompt's system message, if it has one, and then `message`."""
+        ids = self._ids(self._turns([("user", message.strip())]) + self.template.generation_prompt)
+        header = self._ids(self._user_header.rstrip())  # White space can have merged with the message.
+        starts = np.flatnonzero(prompt_ids == header[0]).tolist()
+        first = next((x for x in starts if _common_length(prompt_ids[x:], header) == len(header)), 0)
+        return np.concatenate([prompt_ids[:first], ids])
+
+    def _with_insertions(self, prompt_ids: np.ndarray, context: Context) -> np.ndarray:
+        marker = self._ids(self.template.generation_prompt)
+        marker_start = len(prompt_ids) - _common_length(prompt_ids[::-1], marker[::-1])
+        messages, marker = prompt_ids[:marker_start], prompt_ids[marker_start:]
+        if context.earlier_turns or context.earlier_reply.strip():
+            messages = self._with_earlier_turns(messages, context.earlier_turns, context.earlier_reply.strip())
+        if context.in_message.strip():
+            messages = self._insert_in_last_message(messages, self.paragraph(context.in_message))
+        if context.before_reply.strip():
+            messages = np.append(messages, self._ids(f"\n\n{self._as_text(context.before_reply.strip())}\n\n"))
+        return np.concatenate([messages, marker])
+
+    def _with_earlier_turns(self, ids: np.ndarray, turns: Messages, reply: str) -> np.ndarray:
+        start = int(np.flatnonzero(ids == self._ids(self._user_header)[0])[-1])
+        parts, last_message = [ids[:start]], ids[start:]
+        if turns:
+            parts.append(self._ids(self._turns(turns)))
+        if reply:
+            answered = self._turns([("user", "?"), ("assistant", reply)])
+            parts += [last_message, self._ids(answered.removeprefix(self._turns([("user", "?")])))]
+        return np.concatenate([*parts, last_message])
+
+    def _turns(self, messages: Messages) -> str:
+        """The text of messages, the first of them the user's, as they stand in the middle of a chat."""
+        messages = [(role, self._as_text(text)) for role, text in messages]
+        return self.template.turns(messages, self._user_header, self._backend.id_to_token(self.end_of_turn))
+
+    @functools.cached_property
+    def _user_header(self) -> str:
+        """What opens a user message that follows a reply, such as "<|im_start|>user\\n"."""
+        text = self.template.before_later_message(self._backend.id_to_token(self.end_of_turn))
+        for token in self._ids(text).tolist():
+            if self._is_marker(token) and token not in self.end_ids:
+                return text[text.index(self._added[token].content) :]
+        raise UserError(_NO_MARKER)
+
     def _insert_in_last_message(self, ids: np.ndarray, text_ids: np.ndarray) -> np.ndarray:
         # A user message's header starts at a token such as <|im_start|>, and may go on with plain text: "user\n".
         before = self._ids(self.template.plain.before)
         markers = [index for index, token in enumerate(before.tolist()) if self._is_marker(token)]
         if not markers:
-            raise UserError(
-                "The model's chat template starts a user message with no special token, so a teacher's text cannot "
-                "be put inside the message. Use a method that puts it before the prompt."
-            )
+            raise UserError(_NO_MARKER)
         header = before[markers[-1] :]
         start = int(np.flatnonzero(ids == header[0])[-1])
         # The header's last newline can have merged with the message into one token. It is then written again.

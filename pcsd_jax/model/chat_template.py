@@ -32,8 +32,8 @@ class ChatTemplate:
         self._tokenizer, self._folder = tokenizer, folder
         self.plain = self.frame()
         # The final assistant marker, with any think tags that follow it.
-        unasked = self._render([("user", _USER)], ask_for_reply=False).partition(_USER)[2]
-        self.generation_prompt = self.plain.after.removeprefix(unasked)
+        self._after_message = self._render([("user", _USER)], ask_for_reply=False).partition(_USER)[2]
+        self.generation_prompt = self.plain.after.removeprefix(self._after_message)
         # What the template writes after a reply, and a sample of all its markers. Some show no replies at all.
         self.after_reply = self._sample([("user", _USER), ("assistant", _REPLY)]).partition(_REPLY)[2]
         chat = [("user", _USER), ("assistant", _REPLY), ("user", _NEXT)]
@@ -71,6 +71,26 @@ class ChatTemplate:
         if not reply:
             raise self._cannot("show earlier replies", "Use env.dialogue=rebuilt")
         return text
+
+    def before_later_message(self, end_of_turn: str) -> str:
+        """The text between a reply and the user's next words."""
+        return self.follow_up([("user", _NEXT)], end_of_turn).partition(_NEXT)[0]
+
+    def turns(self, messages: Messages, user_header: str, end_of_turn: str) -> str:
+        """The text of messages in the middle of a chat. The first is the user's, and starts with `user_header`."""
+        if not self._shows_later_messages:
+            forms = {"user": (user_header, self._after_message), "assistant": (self.generation_prompt, end_of_turn)}
+            return "".join(forms[role][0] + text + forms[role][1] for role, text in messages)
+        if messages[-1][0] == "user":
+            text = self.follow_up(messages, end_of_turn).removesuffix(self.generation_prompt)
+        else:  # Some templates write the last reply in another way than earlier ones.
+            text = self.follow_up([*messages, ("user", _NEXT)], end_of_turn).rpartition(user_header + _NEXT)[0]
+        return text[text.index(user_header) :]
+
+    def starts_once_with(self, token: str) -> bool:
+        """Whether a chat starts with `token`, and does not have it again."""
+        chat = self._sample([("user", _USER), ("assistant", _REPLY), ("user", _NEXT)])
+        return chat.startswith(token) and chat.count(token) == 1
 
     def reply_with_calls(self, reply: str, tool_calls: Sequence[Mapping[str, Any]]) -> str:
         """The text of a reply that calls tools, without what closes it."""

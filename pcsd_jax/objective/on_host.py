@@ -1,6 +1,7 @@
 """Calls the parts of a method that see whole episodes, and checks what they return."""
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -48,6 +49,8 @@ def teacher_views(method: Method, episodes: Sequence[Episode], update: Update) -
                     f"The views of {name} gave a turn {contexts!r:.80}. Give it a dictionary of Contexts of strings, "
                     f'such as {{"{TEACHER}": Context(before_template=text)}}.'
                 )
+            for context in contexts.values():
+                _check_earlier_turns(context.earlier_turns, name)
         # The order decides how rows are packed. It must be the same on all hosts, even if the method used a set.
         return {turn: dict(sorted(views[turn].items())) for turn in turns_of(episodes) if turn in views}
     if method.context is None:
@@ -116,7 +119,24 @@ def encode_state(state: Any, config: ConfigDict) -> str:
 
 
 def _is_context(context: object) -> bool:
-    return isinstance(context, Context) and all(isinstance(text, str) for text in vars(context).values())
+    if not isinstance(context, Context):
+        return False
+    return all(isinstance(text, str) for name, text in vars(context).items() if name != "earlier_turns")
+
+
+def _check_earlier_turns(turns: Any, name: str) -> None:
+    def is_message(message: object, role: str) -> bool:
+        match message:
+            case (given, str()):
+                return given == role
+        return False
+
+    whole_rounds = isinstance(turns, list | tuple) and len(turns) % 2 == 0
+    if not whole_rounds or not all(map(is_message, turns, itertools.cycle(["user", "assistant"]))):
+        raise UserError(
+            f"The views of {name} gave the earlier_turns {turns!r:.80}. Let the user and the assistant take turns, as "
+            'in (("user", question), ("assistant", answer)).'
+        )
 
 
 def check_keys(by_turn: object, episodes: Sequence[Episode], what: str) -> None:

@@ -66,7 +66,7 @@ class Dialogue:
 
     def room_for(self, skills: str) -> int:
         """The length of the longest prompt with these skills in it."""
-        return self.max_tokens + (len(self.chat.prefix(skills)) + _SPARE_TOKENS if skills else 0)
+        return self.max_tokens + (len(self.chat.paragraph(skills)) + _SPARE_TOKENS if skills else 0)
 
     def _shortened(self, steps: int, history: Sequence[tuple[str, str]], now: Observation) -> str:
         """Drops the oldest history first, and then the middle of the observation."""

@@ -123,8 +123,13 @@ def _as_turn(record: dict[str, Any]) -> SavedTurn:
     fields = _fields_of(SavedTurn, record)
     fields |= {name: np.array(fields[name], dtype) for name, dtype in ARRAYS.items() if fields.get(name) is not None}
     if "contexts" in fields:
-        fields["contexts"] = {name: Context(**texts) for name, texts in fields["contexts"].items()}
+        fields["contexts"] = {name: _as_context(parts) for name, parts in fields["contexts"].items()}
     return SavedTurn(**fields)
+
+
+def _as_context(record: dict[str, Any]) -> Context:
+    earlier_turns = tuple((role, text) for role, text in record.get("earlier_turns", ()))
+    return Context(**record | {"earlier_turns": earlier_turns})
 
 
 def _fields_of(kind: type, record: dict[str, Any]) -> dict[str, Any]:

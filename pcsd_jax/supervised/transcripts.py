@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pcsd_jax.episodes import Context
 from pcsd_jax.errors import UserError
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.model.chat import Chat
@@ -42,7 +43,6 @@ class Transcriber:
         self._chat = chat
         # Most of a file's lines have the same system prompt, tools and prefixes.
         self._frame = functools.lru_cache(256)(lambda system, tools: chat.frame(system, json.loads(tools)))
-        self._prefix = functools.lru_cache(256)(chat.prefix)
         self._check_role = functools.cache(chat.template.check_role)
 
     def rows(self, record: Any) -> list[Row]:
@@ -50,7 +50,7 @@ class Transcriber:
         if not isinstance(record, dict):
             raise UserError("It holds no JSON object. Write one {...} on each line.")
         _check_keys(record, "It", UNSUPPORTED_LINE_KEYS)
-        prefix = self._prefix(_text(record.get("prefix") or "", "prefix"))
+        prefix = Context(_text(record.get("prefix") or "", "prefix"))
         tools = _objects(_decoded(record.get("tools") or [], "tools"), "tools")
         match record.get("messages"), record.get("prompt"), record.get("completion"):
             case list(messages), _, None:  # Some datasets repeat the first message as `prompt`.
@@ -64,24 +64,30 @@ class Transcriber:
             "that are both lists of messages or, without tools, both strings."
         )
 
-    def _plain_row(self, prefix: np.ndarray, prompt: str, completion: str) -> Row:
+    def _plain_row(self, prefix: Context, prompt: str, completion: str) -> Row:
         chat = self._chat
-        prompt_ids, response_ids = np.concatenate([prefix, chat.verbatim(prompt)]), chat.verbatim(completion)
+        prompt_ids, response_ids = (
+            np.concatenate(chat.in_context(chat.verbatim(prompt), prefix)),
+            chat.verbatim(completion),
+        )
         if not len(prompt_ids):
             raise UserError("Its prompt is empty. Give it at least one token.")
         if not len(response_ids) or response_ids[-1] not in chat.end_ids:
             response_ids = np.append(response_ids, np.int32(chat.end_of_turn))
         return Row(prompt_ids, response_ids)
 
-    def _chat_rows(self, prefix: np.ndarray, messages: Sequence[Message], tools: list, first_learnt: int) -> list[Row]:
+    def _chat_rows(self, prefix: Context, messages: Sequence[Message], tools: list, first_learnt: int) -> list[Row]:
         """The replies from message number `first_learnt` on are learnt."""
-        parts, learnt = [prefix], []  # the chat's ids in parts, and which of the parts are learnt
+        parts, learnt = list[np.ndarray](), []  # the chat's ids in parts, and which of the parts are learnt
         before: list[tuple[str, str]] = []  # the messages since the last reply
         for number, message in enumerate(messages):
             if message.role != "assistant":
                 before.append((message.role, message.content))
                 continue
-            parts.append(self._opening(before, tools) if len(parts) == 1 else self._follow_up(parts[-1], before))
+            if parts:
+                parts.append(self._follow_up(parts[-1], before))
+            else:
+                parts += self._chat.in_context(self._opening(before, tools), prefix)
             if number >= first_learnt:
                 learnt.append(len(parts))
             parts.append(self._reply(message))

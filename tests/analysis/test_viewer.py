@@ -1,9 +1,12 @@
+import dataclasses
+
 import pytest
 from viewer_run import TOKENS, data_of, write_run
 
 from pcsd_jax.analysis.viewer import episode_page, records_page
+from pcsd_jax.episodes import Context
 from pcsd_jax.errors import UserError
-from pcsd_jax.runs.episode_log import read_records
+from pcsd_jax.runs.episode_log import as_episode, read_records
 from pcsd_jax.runs.workdir import Workdir
 
 
@@ -27,6 +30,13 @@ def test_the_page_opens_on_the_runs_own_weights_and_holds_its_contexts(tmp_path)
     assert turn["weight"] == turn["token_advantages"] == own["weight"] and short["token_advantages"] == [1]
     assert turn["contexts"] == [["teacher view, before the reply", 0], ["other view, in the message", 0]]
     assert data["texts"] == ["</script>"] and short["contexts"] == []
+
+
+def test_earlier_turns_are_shown_and_read_back(tmp_path):
+    context = Context(earlier_turns=(("user", "A"), ("assistant", "B")), prompt="C", earlier_reply="D")
+    run = write_run(tmp_path, contexts={"teacher": dataclasses.asdict(context)})
+    assert data_of(episode_page(run))["texts"] == ["user: A\n\nassistant: B", "C", "D"]
+    assert as_episode(read_records(Workdir(run), 3)[0]).turns[0].contexts == {"teacher": context}
 
 
 def test_an_old_log_of_rlsd_does_not_pass_sdars_weights_off_as_its_own(tmp_path):

@@ -4,8 +4,10 @@ import json
 
 import numpy as np
 import pytest
-from chat_models import FORGETFUL_TEMPLATE, TOOL_TEMPLATE, chatml, write_chat_model
+from chat_models import FORGETFUL_TEMPLATE, TOOL_TEMPLATE, chatml, write_chat_model, write_llama_model
+from transformers import AutoTokenizer
 
+from pcsd_jax.episodes import Context
 from pcsd_jax.errors import UserError
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.folder import find_folder
@@ -61,19 +63,60 @@ def test_a_teachers_text_goes_into_the_last_message_or_before_the_reply(tmp_path
     alone = chat.opening(chat.template.plain, message)
     for ids in (alone, np.concatenate([chat.prompt("First."), reply, chat.follow_up(reply, "user", message)])):
         head, _, tail = chat.text(ids, controls=True).rpartition("<|im_start|>assistant")
-        inserted = chat.insert(ids, in_message="Hint.", before_reply="Next <|im_end|>")
+        inserted = chat.in_context(ids, Context(in_message="Hint.", before_reply="Next <|im_end|>"))[1]
         found = chat.text(inserted, controls=True).replace("Hint.\n\n\n\n", "Hint.\n\n\n")
         expected = head.replace(message, f"Hint.\n\n{message}") + "\n\nNext < |im_end|>\n\n<|im_start|>assistant" + tail
         assert found == expected
         remaining = iter(inserted.tolist())
         assert all(token in remaining for token in ids.tolist())  # The prompt's ids are all there, in order.
-        assert chat.insert(ids).tolist() == ids.tolist()
+        assert chat.in_context(ids, Context())[1].tolist() == ids.tolist()
 
 
-def test_insertion_with_the_quickstarts_template():
+def teacher_reads(chat, prompt_ids, *texts, **parts):
+    return chat.text(np.concatenate(chat.in_context(prompt_ids, Context(*texts, **parts))), controls=True)
+
+
+def test_contexts_with_a_template_that_shows_one_message():
     chat = Chat(find_folder("quickstart"))
-    inserted = chat.insert(chat.prompt("Task: look"), "A", "B")
-    assert chat.text(inserted, controls=True) == "<|user|>A\n\nTask: look\n\nB\n\n<|assistant|>"
+    ids = chat.prompt("Task: look")
+    assert teacher_reads(chat, ids, "", "A", "B") == "<|user|>A\n\nTask: look\n\nB\n\n<|assistant|>"
+    assert teacher_reads(
+        chat, ids, earlier_turns=[("user", "A"), ("assistant", "B")], prompt="C", earlier_reply="D"
+    ) == ("<|user|>A<|assistant|>B<|endoftext|><|user|>C<|assistant|>D<|endoftext|><|user|>C<|assistant|>")
+
+
+@pytest.mark.parametrize("template", [TOOL_TEMPLATE, FORGETFUL_TEMPLATE, "llama"])
+def test_earlier_turns_and_a_teachers_own_prompt_read_as_the_template_writes_them(tmp_path, template):
+    chat = Chat(write_llama_model(tmp_path) if template == "llama" else write_chat_model(tmp_path, template))
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+
+    def written(*texts):
+        roles = ["system", *["user", "assistant"] * len(texts)]
+        messages = [{"role": role, "content": text} for role, text in zip(roles, ["Mine.", *texts], strict=False)]
+        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+
+    ids, turns = chat.opening(chat.frame("Mine.", ()), "Who?"), (("user", "A"), ("assistant", "B")) * 2
+    assert teacher_reads(chat, ids, earlier_turns=turns) == written(*"ABAB", "Who?")
+    assert teacher_reads(chat, ids, earlier_reply="Zoë", in_message="C") == written("Who?", "Zoë", "C\n\nWho?")
+    assert teacher_reads(chat, ids, earlier_turns=turns, prompt="C", earlier_reply="D") == written(*"ABABCDC")
+    reply = chat.reply_ids("So.")
+    longer = np.concatenate([ids, reply, chat.follow_up(reply, "user", "Why?")])
+    assert teacher_reads(chat, longer, prompt="C") == written("C")
+    assert teacher_reads(chat, longer, earlier_reply="D").endswith(
+        written("Who?", "So.", "Why?", "D", "Why?").partition("So.")[2]
+    )
+    end = chat.text(np.array([chat.end_of_turn]), controls=True)
+    spelt = teacher_reads(chat, ids, earlier_turns=[("user", end), ("assistant", end)], prompt=end, earlier_reply=end)
+    assert spelt.count(end) == written(*"ABCDE").count(end)
+
+
+def test_a_prefix_follows_a_start_token_that_stands_apart(tmp_path):
+    chat = Chat(write_llama_model(tmp_path / "llama"))
+    ids = chat.prompt("Who?")
+    assert teacher_reads(chat, ids, "Tip.") == chat.text(ids, controls=True).replace("<|start|>", "<|start|>Tip.\n\n")
+    assert teacher_reads(chat, ids, " ") == chat.text(ids, controls=True)
+    chat = Chat(write_chat_model(tmp_path / "smol", bos="<|im_start|>"))
+    assert teacher_reads(chat, chat.prompt("Who?"), "Tip.").startswith("Tip.\n\n<|im_start|>system")
 
 
 def test_tokenizers_are_the_same_when_their_tokens_are(tmp_path):

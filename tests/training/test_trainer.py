@@ -151,9 +151,9 @@ def test_views_credit_values_and_metrics_reach_the_step(tiny_model, episodes):
     assert now.metrics["method/advantage"] == pytest.approx(entropies.mean())
 
     viewed = [turn for turn in report.turns if turn.views]
-    first = [(chat.insert(x.prompt_ids, in_message="hint"), x.response_ids) for x in viewed]
+    first = [(chat.in_context(x.prompt_ids, Context(in_message="hint"))[1], x.response_ids) for x in viewed]
     other = [
-        (np.r_[chat.prefix("secret"), chat.insert(x.prompt_ids, before_reply="left")], x.response_ids) for x in viewed
+        (np.concatenate(chat.in_context(x.prompt_ids, Context("secret", "", "left"))), x.response_ids) for x in viewed
     ]
     logp = np.array(plain_scores(trainer.learner.step.model, trainer.fixed_teacher, first + other)[0])
     assert len(viewed) == len(episodes) < len(report.turns)
@@ -196,6 +196,10 @@ def test_generated_text_depends_on_the_update_the_call_and_the_index_alone(pcsd)
     [
         ({"context": lambda *_: None}, "Return a string"),
         ({"views": lambda groups, _: {groups[0][0].turns[0]: "hint"}}, "dictionary of Contexts"),
+        (
+            {"views": lambda groups, _: {groups[0][0].turns[0]: {"a": Context(earlier_turns=("user", "Hi"))}}},
+            "take turns",
+        ),
         ({"views": lambda groups, _: {groups[0][0]: {}}}, "keys are the turns"),
         ({"credit": lambda *_: {}}, "Return a Credit"),
         ({"credit": lambda groups, _: Credit({groups[0][0].turns[0]: np.zeros(99)})}, r"\(\d+,\), but gave it \(99,\)"),
