@@ -7,20 +7,21 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax.tree_util import DictKey
 
 from pcsd_jax.hardware.compiling import Program
 from pcsd_jax.hardware.cpu import compiler_options
+from pcsd_jax.hardware.weight_roles import STACK, role_of
 
 AXIS = "devices"
 EACH = "each"  # An argument or result with a leading device axis. Each device sees its own slice.
 SAME = P()  # An argument or result that is whole, and the same, on every device.
 
 
-def sharded_axis(shape: Sequence[int], devices: int) -> int | None:
-    """The fsdp rule: a matrix is split along its first axis that divides evenly, and a vector stays whole."""
-    if len(shape) != 2:
-        return None
-    return next((axis for axis, size in enumerate(shape) if size % devices == 0), None)
+def weight_path(keys: jax.tree_util.KeyPath) -> tuple[str, ...]:
+    """A leaf's names, if it is a weight or an optimiser's moment of one. Empty for such as an optimiser's count."""
+    names = tuple(key.key for key in keys if isinstance(key, DictKey))
+    return names if isinstance(keys[-1], DictKey) else ()
 
 
 def placed(tree: Any, sharding: jax.sharding.Sharding) -> Any:
@@ -44,16 +45,27 @@ class Layout:
         return self.parallel == "fsdp" and len(self.devices) > 1
 
     def specs(self, tree: Any) -> Any:
-        """How each weight is split: by `sharded_axis` under fsdp, and not at all under pmap."""
+        """How each weight is split: as its role says under fsdp, and not at all under pmap."""
 
-        def spec(path: Any, leaf: Any) -> P:
-            first = int("['layers']" in jax.tree_util.keystr(path))  # the scan needs the layer axis whole
-            axis = sharded_axis(leaf.shape[first:], len(self.devices))
-            if self.parallel != "fsdp" or axis is None:
-                return SAME
-            return P(*[None] * (first + axis), AXIS)
+        def spec(keys: jax.tree_util.KeyPath, leaf: Any) -> P:
+            path = weight_path(keys)
+            first = int(STACK in path)
+            axis = role_of(path).fsdp_axis(leaf.shape[first:], len(self.devices)) if path else None
+            return SAME if self.parallel != "fsdp" or axis is None else P(*[None] * (first + axis), AXIS)
 
         return jax.tree.map_with_path(spec, tree)
+
+    def unsplit_advice(self, weights: Any) -> str:
+        """Says why, if fsdp must leave much of `weights` whole on every device. Otherwise empty."""
+        shapes, count = jax.tree.leaves(self.sharded_shapes(weights)), len(self.devices)
+        share = sum(x.size for x in shapes if x.sharding.spec == SAME) / sum(x.size for x in shapes)
+        if not self.is_sharded or share < 0.1:
+            return ""
+        # Padding would split them, but then a checkpoint's shapes would depend on the number of devices.
+        return (
+            f"fsdp leaves {share:.0%} of the weights whole on every device, because {count} divides neither side of "
+            f"their matrices. To split them, use a number of devices that does, such as a power of two."
+        )
 
     def sharded_shapes(self, tree: Any, dtype: Any = None) -> Any:
         """The shapes of `tree`, each with the sharding that it gets here."""

@@ -11,6 +11,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.layout import Layout
+from pcsd_jax.hardware.weight_roles import role_of
 from pcsd_jax.inference.export_settings import write_settings
 from pcsd_jax.model.folder import find_folder, read_config, read_spec
 from pcsd_jax.model.saving import copy_tokenizer, save_model
@@ -62,8 +63,8 @@ def merged(tensors: TensorFiles, shapes: dict, adapters: dict, scale: float, dty
     weights, factors = {}, flatten_dict(adapters)
     for path, shape in flatten_dict(shapes).items():
         weight = np.asarray(flatten_dict(tensors.load(unflatten_dict({path: shape})))[path])
-        a, b = (factors.get((*path[:-1], name)) for name in "ab")
-        if path[-1] == "weight" and a is not None:
-            weight = weight + scale * np.asarray(b) @ np.asarray(a)
+        if role_of(path).lora:
+            a, b = (np.asarray(factors[*path[:-1], name]) for name in "ab")
+            weight = weight + scale * b @ a
         weights[path] = np.asarray(weight, jnp.dtype(dtype))
     return unflatten_dict(weights)

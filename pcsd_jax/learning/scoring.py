@@ -11,11 +11,13 @@ import numpy as np
 from jax import Array, lax
 
 from pcsd_jax.hardware.compiling import Call, Program
-from pcsd_jax.hardware.layout import AXIS, EACH, SAME, placed
+from pcsd_jax.hardware.layout import AXIS, EACH, SAME, placed, weight_path
+from pcsd_jax.hardware.weight_roles import STACK, role_of
 from pcsd_jax.learning.feeding import Feeder
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.model.attention import TILE
 from pcsd_jax.model.logprobs import LanguageModel, Prefix, Variables
+from pcsd_jax.model.memory import memory_shapes
 from pcsd_jax.model.pages import Pages, Responses, single_row
 
 
@@ -48,13 +50,17 @@ class Scorer:
             return (Prefix(model.forward(weights, single_row(ids)).memory, length),)
 
         def gathered(weight: Array) -> Array:
-            # Stacked matrices go layer by layer. A TPU would otherwise gather into a second whole copy first.
-            if weight.ndim == 3:
-                return lax.map(gathered, weight)
             return lax.with_sharding_constraint(weight.astype(dtype), layout.same)
 
+        def converted(keys: jax.tree_util.KeyPath, weight: Array) -> Array:
+            if not whole:
+                return weight.astype(dtype)
+            # Stacked matrices go layer by layer. A TPU would otherwise gather into a second whole copy first.
+            path = weight_path(keys)
+            return lax.map(gathered, weight) if STACK in path and role_of(path).fsdp_axes else gathered(weight)
+
         def convert(variables: Variables) -> Variables:
-            return jax.tree.map(gathered if whole else lambda x: x.astype(dtype), variables)
+            return jax.tree.map_with_path(converted, variables)
 
         specs = jax.tree.map(lambda x: x.sharding.spec, self.weight_shapes)
         self._score = layout.map(score, (specs, EACH, EACH, SAME), (SAME,))
@@ -77,9 +83,8 @@ class Scorer:
         return self.feeder.run(rows, lambda _, pages, responses: self._score(weights, pages, responses, prefix)[0])
 
     def prefix_shapes(self) -> Prefix:
-        spec, padded = self.model.spec, self._padded_length(self._usual_prefix)
-        keys = jax.ShapeDtypeStruct((spec.layers, padded, spec.kv_heads, spec.head_size), self.model.compute.dtype)
-        return placed(Prefix((keys, keys), jax.ShapeDtypeStruct((), jnp.int32)), self.feeder.layout.same)  # type: ignore[arg-type]
+        memory = memory_shapes(self.model.spec, self._padded_length(self._usual_prefix), self.model.compute.dtype)
+        return placed(Prefix(memory, jax.ShapeDtypeStruct((), jnp.int32)), self.feeder.layout.same)  # type: ignore[arg-type]
 
     def calls(self, name: str, variables: Variables, with_prefix: bool) -> list[Call]:
         """The programs that scoring with weights like `variables` runs. Those called `name` follow `packer.shapes`."""

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from pcsd_jax.hardware.layout import AXIS
+from pcsd_jax.hardware.weight_roles import STACK
 from pcsd_jax.model.attention import KEPT
 from pcsd_jax.model.layers import Compute, Linear, RMSNorm, Table, look_up, look_up_in_parts
 from pcsd_jax.model.spec import ModelSpec
@@ -140,6 +141,6 @@ class Decoder(nn.Module):
                 length=spec.layers,
                 check_constancy_invariants=False,  # nothing is broadcast, and the check traces twice
             )
-            x, memory = stack(spec, compute, self.attend, name="layers")(x, memory, rotation)
+            x, memory = stack(spec, compute, self.attend, name=STACK)(x, memory, rotation)
         head = embedding if spec.tied else Table(compute, name="lm_head")(spec.vocab, spec.width)
         return Output(RMSNorm(compute, spec.norm_eps, name="norm")(x), head, memory)

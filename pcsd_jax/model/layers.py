@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pcsd_jax.hardware.layout import AXIS, sharded_axis
+from pcsd_jax.hardware.layout import AXIS
+from pcsd_jax.hardware.weight_roles import role_of
 
 FEW_ROWS = 64  # Up to this many, as in decoding, a CPU multiplies faster with the operands swapped.
 
@@ -26,7 +27,7 @@ class Compute:
     logit_chunk: int = 128  # tokens whose logits exist at one time
     lora_rank: int = 0
     lora_scale: float = 1.0
-    sharded: bool = False  # each device has its `sharded_axis` part of a weight (fsdp), and gathers the rest
+    sharded: bool = False  # each device has its part of a weight (fsdp), and gathers the rest
     unrolled: bool = False  # the layers' weights are apart ("layers_0", ...), and not stacked for a scan
     split: bool = False  # each device multiplies all devices' tokens by its own part of the MLPs and the tables
 
@@ -78,10 +79,10 @@ def look_up_in_parts(part: Array, ids: Array) -> Array:
 class Weighted(nn.Module):
     compute: Compute
 
-    def whole(self, value: Array, shape: tuple[int, ...]) -> Array:
-        """The weight of this shape in the compute dtype, given what this device stores of it."""
+    def whole(self, name: str, value: Array, shape: tuple[int, ...]) -> Array:
+        """The weight of this name and shape in the compute dtype, given what this device stores of it."""
         devices = lax.axis_size(AXIS) if self.compute.sharded else 1
-        axis = sharded_axis(shape, devices)
+        axis = role_of((*self.path, name)).fsdp_axis(shape, devices)
         if devices > 1 and axis is not None:
             return _gather(value, axis, self.compute.dtype)
         return value.astype(self.compute.dtype)
@@ -89,7 +90,7 @@ class Weighted(nn.Module):
     def weight(self, name: str, shape: tuple[int, ...], init: Callable[..., Array]) -> Array:
         # Not self.param, which would reject a shard for its shape.
         stored = self.variable("params", name, lambda: init(self.make_rng("params"), shape))
-        return self.whole(stored.value, shape)
+        return self.whole(name, stored.value, shape)
 
 
 class Table(Weighted):
@@ -123,8 +124,8 @@ class Linear(Weighted):
         if self.bias:
             y += self.weight("bias", (self.features,), nn.initializers.zeros)
         if self.has_variable("lora", "a"):
-            a = self.whole(self.get_variable("lora", "a"), (rank, inputs))
-            b = self.whole(self.get_variable("lora", "b"), (self.features, rank))
+            a = self.whole("a", self.get_variable("lora", "a"), (rank, inputs))
+            b = self.whole("b", self.get_variable("lora", "b"), (self.features, rank))
             y += self.compute.lora_scale * project(project(x, a), b)
         return y
 

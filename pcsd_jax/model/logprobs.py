@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pcsd_jax.model.attention import MASKED, KeysValues, attend
+from pcsd_jax.model.attention import MASKED, attend
 from pcsd_jax.model.decoder import Decoder, Output
 from pcsd_jax.model.layers import Compute, matmul, project
 from pcsd_jax.model.pages import Pages, Responses
@@ -22,7 +22,7 @@ Variables = dict[str, dict]  # {"params": ...}, and {"lora": ...} beside it wher
 class Prefix(NamedTuple):
     """Text that the model has already read, and that every row of a batch follows."""
 
-    keys_values: KeysValues  # two of [layers, padded, kv_heads, size]
+    memory: Any  # see `memory_shapes`
     length: Array  # [] how many of the padded entries are real
 
 
@@ -42,7 +42,7 @@ class LanguageModel:
 
     def forward(self, variables: Variables, pages: Pages, prefix: Prefix | None = None) -> Output:
         """Hidden states [tokens, width], the head, and every layer's keys and values."""
-        offset, memory = (prefix.length, prefix.keys_values) if prefix else (0, None)
+        offset, memory = (prefix.length, prefix.memory) if prefix else (0, None)
         decoder = Decoder(self.spec, self.compute, functools.partial(attend, self.compute, pages, offset))
         return cast(Output, decoder.apply(variables, pages.ids, offset + pages.positions, memory))
 

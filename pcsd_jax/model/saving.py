@@ -10,6 +10,7 @@ import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict
 
+from pcsd_jax.hardware.weight_roles import STACK
 from pcsd_jax.model.folder import TOKENIZER_FILES, folder_with, tokenizer_folder
 from pcsd_jax.model.peft import ADAPTER_CONFIG
 from pcsd_jax.model.spec import ModelSpec
@@ -40,7 +41,7 @@ def save_model(folder: Path, config: Mapping[str, Any], params: dict) -> None:
     spec = ModelSpec.from_hf(config)
     tensors: dict[str, np.ndarray] = {}
     for path, value in flatten_dict(params).items():
-        parts = np.asarray(value) if path[0] == "layers" else [np.asarray(value)]
+        parts = np.asarray(value) if path[0] == STACK else [np.asarray(value)]
         tensors |= dict(zip(tensor_names(path, spec), map(np.ascontiguousarray, parts), strict=True))
     folder.mkdir(parents=True, exist_ok=True)
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

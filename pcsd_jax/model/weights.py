@@ -12,6 +12,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 
 from pcsd_jax.errors import UserError
+from pcsd_jax.hardware.weight_roles import STACK, role_of
 from pcsd_jax.model.decoder import Decoder
 from pcsd_jax.model.folder import log_adapters, open_tensors, read_config
 from pcsd_jax.model.layers import Compute
@@ -36,7 +37,7 @@ def param_shapes(spec: ModelSpec) -> dict:
 
 def tensor_names(path: tuple[str, ...], spec: ModelSpec) -> list[str]:
     """The Hugging Face names of one of our weights. We stack the layers' weights, so those have one name a layer."""
-    if path[0] == "layers":
+    if path[0] == STACK:
         return [".".join(("model.layers", str(index), *path[1:])) for index in range(spec.layers)]
     return [".".join(path if path[0] == "lm_head" else ("model", *path))]
 
@@ -55,7 +56,7 @@ class TensorFiles:
         """Every tensor that the model needs must be there, and no trained tensor may go unused."""
         needed: dict[str, tuple[int, ...]] = {}
         for path, leaf in flatten_dict(param_shapes(self.spec)).items():
-            shape = leaf.shape[1:] if path[0] == "layers" else leaf.shape
+            shape = leaf.shape[1:] if path[0] == STACK else leaf.shape
             needed |= dict.fromkeys(tensor_names(path, self.spec), shape)
         unused = [name for name in sorted(self.tensors) if name not in needed and not name.endswith(_BUFFERS)]
         if HEAD in unused and not has_own_head(self.tensors):
@@ -95,7 +96,7 @@ class TensorFiles:
     def _read_shard(self, path: tuple[str, ...], dtype: Any, index: Any) -> np.ndarray:
         """`index` has a slice for each axis of our weight. Under "layers", the first axis chooses the layers."""
         tensors = [self.tensors[name] for name in tensor_names(path, self.spec)]
-        if path[0] == "layers":
+        if path[0] == STACK:
             return np.stack([tensor.read(index[1:]).astype(dtype) for tensor in tensors[index[0]]])
         return tensors[0].read(index).astype(dtype)
 
@@ -107,7 +108,7 @@ def random_adapters(spec: ModelSpec, rank: int, key: Array) -> dict:
     """
     adapters = {}
     for index, (path, leaf) in enumerate(sorted(flatten_dict(param_shapes(spec)).items())):
-        if leaf.ndim == 3:  # Only the layers' matrices have three axes.
+        if role_of(path).lora:
             layers, outputs, inputs = leaf.shape
             a = jax.random.uniform(jax.random.fold_in(key, index), (layers, rank, inputs), minval=-1)
             adapters[*path[:-1], "a"] = a * inputs**-0.5

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pcsd_jax.model.memory import layer_memory
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.sampling.shape import CACHE_BLOCK
 from pcsd_jax.sampling.work import Copy
@@ -59,8 +60,11 @@ Cache = list[LayerCache]
 
 
 def empty_cache(spec: ModelSpec, slots: int, capacity: int, dtype: Any) -> Cache:
-    shape = slots, spec.kv_heads, capacity, spec.head_size
-    return [LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(spec.layers)]
+    def by_head(x: Any) -> Array:
+        positions, kv_heads, size = x.shape
+        return jnp.zeros((slots, kv_heads, positions, size), x.dtype)
+
+    return [LayerCache(*map(by_head, layer_memory(spec, capacity, dtype))) for _ in range(spec.layers)]
 
 
 def copy_slots(cache: Cache, work: Copy) -> Cache:

@@ -4,10 +4,11 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
+from pcsd_jax.model.memory import byte_count
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.model.weights import param_shapes, random_adapters
+from pcsd_jax.sampling.cache import empty_cache
 from pcsd_jax.sampling.shape import SamplerShape
 from pcsd_jax.sampling.weights import published_shapes
 
@@ -34,8 +35,7 @@ def sampler_bytes(
     variables = {"params": param_shapes(spec)}
     if lora_rank:
         variables["lora"] = jax.eval_shape(lambda: random_adapters(spec, lora_rank, jax.random.key(0)))
-    itemsize = jnp.dtype(dtype).itemsize
-    weights = sum(part.size for part in jax.tree.leaves(published_shapes(variables, dtype, host_devices)))
-    positions = SamplerShape(1, max_prompt, max_response).capacity
-    cache = positions * spec.layers * 2 * spec.kv_heads * spec.head_size
-    return SamplerBytes(weights * itemsize, cache * itemsize + LOGIT_COPIES * spec.vocab * 4)
+    capacity = SamplerShape(1, max_prompt, max_response).capacity
+    cache = jax.eval_shape(lambda: empty_cache(spec, 1, capacity, dtype))
+    weights = published_shapes(variables, dtype, host_devices)
+    return SamplerBytes(byte_count(weights), byte_count(cache) + LOGIT_COPIES * spec.vocab * 4)

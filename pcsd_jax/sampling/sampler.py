@@ -131,7 +131,7 @@ class Stream:
         self._temperature = np.float32(temperature)
         self._scheduler = Scheduler(sampler.shape, sampler.local.platform, len(sampler.local.devices))
         self.statistics = self._scheduler.statistics
-        self._stopwatch = Stopwatch(self.statistics)
+        self._timer = ProgramTimer(self.statistics)
         self._sampled: Sampled | None = None
 
     def submit(self, request: Request) -> None:
@@ -166,7 +166,7 @@ class Stream:
         return any(x is not None for x in outlines)
 
     def _run(self, work: Work) -> Sampled | None:
-        sampler, timed = self._sampler, self._stopwatch.run
+        sampler, timed = self._sampler, self._timer.run
         if isinstance(work, Copy):
             self._cache = sampler.copy(self._cache, work)
             return None
@@ -179,11 +179,11 @@ class Stream:
         return sampled
 
     def close(self) -> None:
-        self._stopwatch.close()
+        self._timer.close()
         del self._weights, self._cache
 
 
-class Stopwatch:
+class ProgramTimer:
     """Times programs from a thread of its own, so that the host never waits for a device just to time it."""
 
     def __init__(self, statistics: Statistics) -> None:

@@ -14,31 +14,19 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
 from pcsd_jax.hardware.layout import AXIS, SAME, Layout
+from pcsd_jax.hardware.weight_roles import STACK, TABLE, role_of
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.sampling.draw import VOCAB_BLOCK
 
 Path = tuple[str, ...]
 
-# The axis along which a weight is split, by the last two names of its path. Every device has the others whole.
-SPLIT_AXES = {
-    ("embed_tokens", "weight"): 0,
-    ("lm_head", "weight"): 0,
-    ("gate_proj", "weight"): 0,
-    ("gate_proj", "b"): 0,
-    ("up_proj", "weight"): 0,
-    ("up_proj", "b"): 0,
-    ("down_proj", "weight"): 1,
-    ("down_proj", "a"): 1,
-}
-TABLES = ("embed_tokens", "lm_head")
-
 
 def part_shape(path: Path, shape: tuple[int, ...], devices: int) -> tuple[int, ...]:
     """The shape of a device's part of one layer's weight. Sizes that do not divide are padded with zeros."""
-    axis = SPLIT_AXES.get(path[-2:])  # type: ignore[arg-type]
+    axis = role_of(path).sampler_axis
     if axis is None:
         return shape
-    unit = VOCAB_BLOCK if path[-2] in TABLES else 1
+    unit = VOCAB_BLOCK if role_of(path) == TABLE else 1
     return *shape[:axis], math.ceil(shape[axis] / (devices * unit)) * unit, *shape[axis + 1 :]
 
 
@@ -46,7 +34,7 @@ def split_specs(weights: Variables, names: str | tuple[str, ...]) -> Variables:
     """How the copy lies on a mesh whose axes with these names run over all devices."""
 
     def spec(path: Path) -> P:
-        axis = SPLIT_AXES.get(path[-2:])  # type: ignore[arg-type]
+        axis = role_of(path).sampler_axis
         return SAME if axis is None else P(*[None] * axis, names)
 
     return unflatten_dict({path: spec(path) for path in flatten_dict(weights)})
@@ -63,7 +51,7 @@ def publish(layout: Layout, host_devices: int, dtype: Any, variables: Variables)
         weight = stored.astype(dtype)
         if AXIS in spec:
             weight = lax.all_gather(weight, AXIS, axis=spec.index(AXIS), tiled=True)
-        axis = SPLIT_AXES.get(path[-2:])  # type: ignore[arg-type]
+        axis = role_of(path).sampler_axis
         if axis is None:
             return weight
         size = part_shape(path, weight.shape, host_devices)[axis]
@@ -77,7 +65,7 @@ def publish(layout: Layout, host_devices: int, dtype: Any, variables: Variables)
             # One weight at a time, and one layer of it: a TPU would gather them all first, and hold the whole model.
             parts, stored = lax.optimization_barrier((parts, stored))
             spec = tuple(specs[path])
-            if path[1] == "layers":
+            if path[1] == STACK:
                 layers = lax.map(functools.partial(own_part, path, spec[1:]), stored)
                 parts |= {_in_layer(path, index): layer for index, layer in enumerate(layers)}
             else:
@@ -98,7 +86,7 @@ def published_shapes(variables: Variables, dtype: Any, devices: int) -> Variable
     """The shapes of one device's copy, for variables (or their shapes) with stacked layers."""
     parts: dict[tuple[str, ...], Any] = {}
     for path, leaf in flatten_dict(variables).items():
-        if path[1] == "layers":
+        if path[1] == STACK:
             part = jax.ShapeDtypeStruct(part_shape(path, leaf.shape[1:], devices), dtype)
             parts |= {_in_layer(path, index): part for index in range(leaf.shape[0])}
         else:

@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 
 from pcsd_jax.errors import DoesNotFit
 from pcsd_jax.hardware.layout import Layout
+from pcsd_jax.model.memory import byte_count, memory_shapes
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.model.weights import param_shapes
 from pcsd_jax.sampling.memory import SamplerBytes, sampler_bytes
@@ -176,4 +177,4 @@ class Memory:
         return self.logit_chunk * spec.vocab * 8
 
     def _cache(self, spec: ModelSpec, positions: int) -> float:
-        return positions * spec.layers * 2 * spec.kv_heads * spec.head_size * self.dtype.itemsize
+        return byte_count(memory_shapes(spec, positions, self.dtype))

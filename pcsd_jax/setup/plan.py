@@ -1,6 +1,7 @@
 """How a run is laid over its devices. A plan holds only sizes and shapes: it reads no weights, tokenizer or data."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +24,8 @@ from pcsd_jax.sampling.sampler import Sampler, SamplerShape
 from pcsd_jax.setup.memory import Memory, check_fit, parameter_count
 
 TINY_MODEL = 10**7  # With fewer parameters, compiling a second shape takes longer than computing its padding.
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +81,8 @@ def make_plan(config: ConfigDict, devices: Sequence[Any] | None = None, trains: 
     automatic_dtype = "float32" if layout.platform == "cpu" else "bfloat16"
     dtype = jnp.dtype(automatic_dtype if config.model.dtype == "auto" else config.model.dtype)
 
+    if advice := layout.unsplit_advice(param_shapes(spec)):
+        log.warning(advice)
     memory = Memory(config, spec, teacher_spec, layout, local, dtype, trains)
     check_fit(memory.least_needs(), local.devices[0])
     micro_tokens, remat = memory.micro_batch()
