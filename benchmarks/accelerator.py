@@ -22,8 +22,7 @@ from ml_collections import ConfigDict
 from pcsd_jax.commands.flags import positive
 from pcsd_jax.episodes import TEACHER, Context, Sample, ScoredTurn, View
 from pcsd_jax.errors import UserError
-from pcsd_jax.fit.usage import play
-from pcsd_jax.fit.workload import SKILLS_TOKENS, Workload, synthetic_workload
+from pcsd_jax.fit.workload import SKILLS_TOKENS, Workload, play, synthetic_workload
 from pcsd_jax.hardware.compiling import compile_all
 from pcsd_jax.hardware.cpu import compiler_options
 from pcsd_jax.hardware.peaks import PEAKS

@@ -1,19 +1,17 @@
-"""Says whether a run fits a TPU and estimates how long it takes there, by compiling for that TPU on this CPU.
+"""Says whether a run fits some GPUs or a TPU, and estimates its time there, by compiling for them on this CPU.
 
-Needs Linux and libtpu (pip install "jax[tpu]"), but no TPU, weights or data. Exits with status 3 if it does not fit.
+Needs Linux and JAX's plugin for the device, but no accelerator, weights or data. Status 3 means that it does not fit.
 """
 
 import argparse
-import importlib.util
 import json
 import os
 from typing import TYPE_CHECKING, Any
 
 from pcsd_jax.commands.flags import add_config_flags, config_from, positive
-from pcsd_jax.errors import UserError
 
 if TYPE_CHECKING:
-    from pcsd_jax.fit.compile_ahead import Rehearsal
+    from pcsd_jax.fit.compile_ahead import AbstractRun
 
 # libtpu must not look for chips or ask a cloud metadata server, and warns unless it is told some TPU and host.
 COMPILE_ONLY = {
@@ -27,7 +25,7 @@ COMPILE_ONLY = {
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser)
-    parser.add_argument("--topology", required=True, help="such as v5e:2x4 (a v5e-8), v6e:2x2, v5e:1x1 or v4:2x2x1")
+    parser.add_argument("--topology", required=True, help="such as h100:8, a100:4, l4:1, v5e:2x4 (a v5e-8) or v6e:2x2")
     lengths: dict[str, Any] = {"type": positive, "metavar": "N"}
     parser.add_argument("--skills-tokens", **lengths, help="of the longest skills (default: 1280)")
     parser.add_argument("--prompt-tokens", **lengths, help="of the mean prompt (default: 500 for each 2048 allowed)")
@@ -38,54 +36,55 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     os.environ.update(COMPILE_ONLY)
     config = config_from(flags)
-    if not importlib.util.find_spec("libtpu"):
-        raise UserError('The TPU compiler is not installed. On Linux, run: pip install "jax[tpu]"')
 
-    from pcsd_jax.fit.compile_ahead import rehearse, tpu_devices
+    from pcsd_jax.fit.compile_ahead import abstract_run
+    from pcsd_jax.fit.topologies import described_devices
     from pcsd_jax.setup.memory import SKILLS_TOKENS
 
     flags.skills_tokens = flags.skills_tokens or SKILLS_TOKENS
-    rehearsal = rehearse(config, tpu_devices(flags.topology), flags.skills_tokens)
-    plan, programs = rehearsal.plan, rehearsal.programs
+    abstract = abstract_run(config, described_devices(flags.topology), flags.skills_tokens)
+    plan, programs = abstract.plan, abstract.programs
     print(f"{config.model.path} on {plan.describe()}")
     print(
-        f"Each chip has {programs.sampler.shape.slots} slots and takes {plan.micro_tokens} tokens at a time, with "
-        f"{plan.compute.remat} rematerialisation. The run compiles {rehearsal.large_programs()} large programs."
+        f"Each device has {programs.sampler.shape.slots} slots and takes {plan.micro_tokens} tokens at a time, with "
+        f"{plan.compute.remat} rematerialisation. The run compiles {abstract.large_programs()} large programs."
     )
-    figures = {"programs": rehearsal.large_programs()} | _report_memory(rehearsal) | _report_time(rehearsal, flags)
+    figures = {"programs": abstract.large_programs()} | _report_memory(abstract) | _report_time(abstract, flags)
     if flags.json:
         print(json.dumps(figures))
 
 
-def _report_memory(rehearsal: "Rehearsal") -> dict:
+def _report_memory(abstract: "AbstractRun") -> dict:
     from pcsd_jax.setup.memory import GIB, check_fit, device_memory
 
-    chip = rehearsal.plan.local.devices[0]
-    limit, peaks = device_memory(chip), dict[str, float]()
-    print(f"\nPeak GiB on each chip, of {limit / GIB:.2f}, with all that stays resident:", flush=True)
-    for stage in rehearsal.stages:
+    device = abstract.plan.local.devices[0]
+    limit, peaks = device_memory(device), dict[str, float]()
+    print(f"\nPeak GiB on each device, of {limit / GIB:.2f}, with all that stays resident:", flush=True)
+    for stage in abstract.stages:
         name, peak = stage.call.name, stage.peak()
         peaks[name] = max(peak, peaks.get(name, 0))
         print(f"  {name:16}{peak / GIB:6.2f}{'  too much' if peak > limit else ''}", flush=True)
-    check_fit(peaks, chip)
+    check_fit(peaks, device)
     print(f"It fits, with {(limit - max(peaks.values())) / GIB:.2f} GiB to spare.")
     return {"peak_gib": max(peaks.values()) / GIB}
 
 
-def _report_time(rehearsal: "Rehearsal", flags: argparse.Namespace) -> dict:
-    from pcsd_jax.fit.forecast import forecast
-    from pcsd_jax.fit.usage import count_usage
+def _report_time(abstract: "AbstractRun", flags: argparse.Namespace) -> dict:
+    from pcsd_jax.fit.costs import count_costs
+    from pcsd_jax.fit.forecast import hours_of_run, seconds_by_limit
     from pcsd_jax.fit.workload import synthetic_workload
+    from pcsd_jax.hardware.peaks import PEAKS
 
-    config, vocab = rehearsal.plan.config, rehearsal.plan.spec.vocab
-    workload = synthetic_workload(config, vocab, flags.prompt_tokens, flags.response_tokens, flags.skills_tokens)
-    result = forecast(rehearsal, count_usage(rehearsal, workload))
-    seconds, hours = result.seconds(), result.hours(config)
-    print(f"\nEstimated seconds for an update of {workload.describe()}, and what limits them:")
-    for phase in result.phases:
-        limits = ", ".join(f"{limit} {part:.1f}" for limit, part in result.limits(phase))
-        print(f"  {phase:16}{seconds[phase]:6.1f}  {limits}")
-    print(f"  {'total':16}{seconds['total']:6.1f}")
-    print(f"That makes {hours:.1f} hours for {config.train.updates} such updates and their validation.")
-    print("This is an estimate from the compiler's cycles, without the host's time. See docs/fit.md.")
-    return {"seconds": seconds, "hours": hours}
+    plan, seconds = abstract.plan, dict[str, float]()
+    lengths = flags.prompt_tokens, flags.response_tokens, flags.skills_tokens
+    workload = synthetic_workload(plan.config, plan.spec.vocab, *lengths)
+    print(f"\nEstimated seconds for an update of {workload.describe()}, and what limits them:", flush=True)
+    for phase, calls in count_costs(abstract, workload).items():
+        limits = seconds_by_limit(calls, PEAKS[plan.local.devices[0].device_kind])
+        seconds[phase] = sum(limits.values())
+        print(f"  {phase:16}{seconds[phase]:6.1f}  {', '.join(f'{name} {x:.1f}' for name, x in limits.items())}")
+    total, hours = sum(seconds.values()), hours_of_run(seconds, plan.config)
+    print(f"  {'total':16}{total:6.1f}")
+    print(f"That makes {hours:.1f} hours for {plan.config.train.updates} such updates and their validation.")
+    print("This is counted work at assumed shares of the peak rates, without the host's time. Nothing was timed.")
+    return {"seconds": seconds | {"total": total}, "hours": hours}

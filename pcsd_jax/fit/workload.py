@@ -5,11 +5,17 @@ SmolLM2's tokenizer on 16 real games, each played 8 times with random admissible
 itself more than that, and so shares more.
 """
 
+import collections
 import dataclasses
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
+
+from pcsd_jax.sampling.dry_run import DryStream
+from pcsd_jax.sampling.requests import Request
+from pcsd_jax.sampling.sampler import Stream
 
 PROMPT_SHARE = 500 / 2048  # the mean prompt, as a share of rollout.max_prompt_tokens
 RESPONSE_TOKENS = 130
@@ -87,3 +93,27 @@ def synthetic_workload(
             )
             skills.append(library[group % SKILL_TEXTS])
     return Workload(episodes, skills)
+
+
+def play(stream: Stream | DryStream, episodes: Sequence[list[Exchange]], slots: int) -> Iterator[None]:
+    """Asks for the episodes' responses as the `Player` would, and yields after each launch.
+
+    An episode's next request comes one visit to the host after its response, which is the time that its actor has.
+    """
+    unstarted = collections.deque(enumerate(episodes))
+    live: dict[int, collections.deque[Exchange]] = {}
+    stepping: list[int] = []
+    while unstarted or live:
+        while unstarted and len(live) < 2 * slots:
+            index, episode = unstarted.popleft()
+            live[index] = collections.deque(episode)
+            stepping.append(index)
+        stream.launch()
+        yield
+        for index in stepping:
+            if live[index]:
+                prompt, response = live[index].popleft()
+                stream.submit(Request(index, prompt, (index, len(live[index])), len(response)))
+            else:
+                del live[index]
+        stepping = [response.tag for response in stream.collect()]

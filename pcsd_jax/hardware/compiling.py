@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import dataclasses
+import math
 import os
 import threading
 import time
@@ -90,6 +91,11 @@ class Call:
 
     def compile(self) -> Any:
         return self.program.compile(*self.arguments)
+
+
+def bytes_on_device(tree: Any) -> int:
+    """What one device holds of these arrays, or of shapes with shardings."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def compile_all(calls: Sequence[Call]) -> None:

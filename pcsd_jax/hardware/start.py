@@ -13,7 +13,14 @@ from pcsd_jax.paths import cache_folder
 # launch/fit.py needs libtpu even without a TPU. There it prints errors unless it is told some TPU type and host name.
 NO_TPU = {"TPU_ACCELERATOR_TYPE": "v5litepod-4", "TPU_WORKER_HOSTNAMES": "localhost"}
 # JAX would take only 75% of a GPU, which is too little for the paper's run on 80 GB. The rest is for cuDNN and NCCL.
-GPU_SHARE = "0.94"
+GPU_SHARE = 0.94
+
+
+def gpu_share() -> float:
+    """The share of a GPU's memory that a command takes, unless the user has set another."""
+    return float(
+        os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", GPU_SHARE)
+    )
 
 
 def start_jax() -> None:
@@ -22,7 +29,7 @@ def start_jax() -> None:
         for name, value in NO_TPU.items():
             os.environ.setdefault(name, value)
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # This is the variable's newer name, and JAX refuses to have both.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", GPU_SHARE)
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_SHARE))
     pod.join()
     try:
         platform = jax.default_backend()

@@ -5,6 +5,7 @@ and `launch/fit.py` make the same ones.
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -14,6 +15,7 @@ from ml_collections import ConfigDict
 
 from pcsd_jax.errors import DoesNotFit
 from pcsd_jax.hardware.layout import Layout
+from pcsd_jax.hardware.start import GPU_SHARE, gpu_share
 from pcsd_jax.model.memory import byte_count, memory_shapes
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.model.weights import param_shapes
@@ -30,26 +32,35 @@ LOGIT_CHUNK = {"cpu": 256, "accelerator": 1024}
 
 
 def device_memory(device: Any) -> float:
-    """In bytes. A CPU's devices share the host's memory."""
+    """The bytes that JAX may use. A CPU's devices share the host's memory, and of a GPU's JAX takes only a share."""
     if device.platform == "cpu":
         return psutil.virtual_memory().total / jax.local_device_count()
-    described = getattr(device, "device_memory_bytes_limit", None)  # A TPU has this even when it is only compiled for.
-    return described or (device.memory_stats() or {}).get("bytes_limit", math.inf)
+    whole = getattr(device, "device_memory_bytes_limit", math.inf)
+    if device.platform == "tpu" and whole < math.inf:
+        return whole
+    try:
+        return (device.memory_stats() or {}).get("bytes_limit", whole)
+    except jax.errors.JaxRuntimeError:  # The device is only compiled for.
+        return whole * gpu_share()
 
 
 def check_fit(needs: dict[str, float], device: Any) -> None:
     """`needs` gives the bytes on each device in each phase."""
     phase, limit = max(needs, key=needs.__getitem__), device_memory(device)
-    if needs[phase] > limit:
-        first_advice = (
-            "On a CPU, start with `make quickstart` (--config=quickstart). " if device.platform == "cpu" else ""
-        )
-        raise DoesNotFit(
-            f"This run needs at least {needs[phase] / GIB:.2f} GiB on each device for {phase}, and a "
-            f"{device.device_kind} has {limit / GIB:.2f} GiB. {first_advice}{DoesNotFit.advice}"
-        )
+    if needs[phase] <= limit:
+        return
+    first_advice = ""
+    if device.platform == "cpu":
+        first_advice = "On a CPU, start with `make quickstart` (--config=quickstart). "
+    elif device.platform == "gpu" and needs[phase] < GPU_SHARE * getattr(device, "device_memory_bytes_limit", 0):
+        first_advice = f"Give it more of the card: set XLA_PYTHON_CLIENT_MEM_FRACTION={GPU_SHARE} before JAX starts. "
+    raise DoesNotFit(
+        f"This run needs at least {needs[phase] / GIB:.2f} GiB on each device for {phase}, and JAX has "
+        f"{limit / GIB:.2f} GiB of each {device.device_kind}. {first_advice}{DoesNotFit.advice}"
+    )
 
 
+@functools.cache
 def parameter_count(spec: ModelSpec) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(param_shapes(spec)))
 

@@ -7,7 +7,7 @@ import pytest
 
 from pcsd_jax.commands import launch
 from pcsd_jax.errors import DoesNotFit, UserError
-from pcsd_jax.fit.compile_ahead import tpu_devices
+from pcsd_jax.fit.topologies import described_devices
 from pcsd_jax.hardware.start import GPU_SHARE
 from pcsd_jax.settings.loading import load_config
 from pcsd_jax.setup import memory
@@ -33,7 +33,7 @@ def plan_on_one_gpu(monkeypatch, gib, **overrides):
 
 
 def test_an_80_gb_gpu_decodes_all_episodes_at_once_and_keeps_its_activations(monkeypatch):
-    plan = plan_on_one_gpu(monkeypatch, 79.1 * float(GPU_SHARE))
+    plan = plan_on_one_gpu(monkeypatch, 79.1 * GPU_SHARE)
     assert (plan.memory.slots(2048, 512), plan.compute.remat) == (128, "light") and plan.micro_tokens >= 3072
 
 
@@ -50,10 +50,12 @@ def test_a_teacher_with_weights_of_its_own_is_counted(monkeypatch, teacher):
         plan_on_one_gpu(monkeypatch, 60, **teacher)
 
 
-@pytest.mark.parametrize("topology", ["v5e-8", "v5e:2x2x1", "v4:2x2", "v5e:0x4", "v5e:1000x1000", "h100"])
+@pytest.mark.parametrize(
+    "topology", ["v5e-8", "v5e:2x2x1", "v4:2x2", "v5e:0x4", "v5e:1000x1000", "h100", "h100:2x4", "h100:0", "k80:1"]
+)
 def test_a_bad_topology_is_answered_with_examples(topology):
     with pytest.raises(UserError, match="v5e:2x4"):
-        tpu_devices(topology)
+        described_devices(topology)
 
 
 @pytest.mark.parametrize(

@@ -22,11 +22,11 @@ from pcsd_jax.model.logprobs import LanguageModel
 from pcsd_jax.model.spec import STANDARD_SPECS
 from pcsd_jax.model.weights import param_shapes
 from pcsd_jax.sampling.sampler import Sampler, SamplerShape
-from pcsd_jax.fit.compile_ahead import tpu_devices
+from pcsd_jax.fit.topologies import described_devices
 
 topology, size, layers, name = sys.argv[1:]
 spec = dataclasses.replace(STANDARD_SPECS[f"Qwen/Qwen2.5-{size}-Instruct"], layers=int(layers))
-layout = Layout(tpu_devices(topology), "fsdp")
+layout = Layout(described_devices(topology), "fsdp")
 local = Layout([device for device in layout.devices if device.process_index == 0])
 model = LanguageModel(spec, Compute(jnp.bfloat16, "pallas"), spec.vocab)
 sampler = Sampler(model, (0,), SamplerShape(16, 2048, 512), layout, local)

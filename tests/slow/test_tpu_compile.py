@@ -22,30 +22,15 @@ SMALL = {
     "rollout.max_response_tokens": 32,
     "train.micro_tokens": 512,
 }
-LOOPS = """
-import json, jax
-from pcsd_jax.fit.compile_ahead import tpu_devices
-from pcsd_jax.fit.forecast import price
-
-def products(x, count):
-    x = jax.lax.scan(lambda y, _: (y @ x, None), x, length=7)[0]
-    with jax.named_scope("more"):
-        return jax.lax.fori_loop(0, count, lambda _, y: y @ x, x)
-
-chip = jax.sharding.SingleDeviceSharding(*tpu_devices("v5e:1x1"))
-x = jax.ShapeDtypeStruct((2048, 2048), "bfloat16", sharding=chip)
-count = jax.ShapeDtypeStruct((), "int32", sharding=chip)
-text = jax.jit(products).lower(x, count).compile().as_text()
-print(json.dumps([sum(price(text, "TPU v5 lite", [{"more": trips}]).values()) for trips in (0, 20)]))
-"""
 REFUSED = """
 import jax
 from pcsd_jax.hardware.compiling import Call, Program
-from pcsd_jax.fit.compile_ahead import Stage, tpu_devices
+from pcsd_jax.fit.compile_ahead import Stage
+from pcsd_jax.fit.topologies import described_devices
 
-chip = jax.sharding.SingleDeviceSharding(*tpu_devices("v5e:1x1"))
+chip = jax.sharding.SingleDeviceSharding(*described_devices("v5e:1x1"))
 large = jax.ShapeDtypeStruct((10, 2**14, 2**14), "float32", sharding=chip)
-print(Stage("step", Call("add", Program(jax.jit(lambda x: x + 1)), (large,)), held=20 * 2**30).peak() / 2**30)
+print(Stage(Call("add", Program(jax.jit(lambda x: x + 1)), (large,)), held=20 * 2**30).peak() / 2**30)
 """
 
 
@@ -66,19 +51,13 @@ def shapes_only(tmp_path):
 def test_every_program_compiles_for_several_hosts_and_is_forecast(shapes_only):
     flags = [f"--config.{name}={value}" for name, value in (SMALL | {"model.path": shapes_only}).items()]
     result = launch("fit", "--config=webshop", "--topology=v5e:4x4", "--skills-tokens=100", "--json", *flags)
-    assert result.returncode == 0 and "no known length" not in result.stderr, result.stderr
+    assert result.returncode == 0, result.stderr
     assert "pallas attention" in result.stdout
     figures = json.loads(result.stdout.splitlines()[-1])
     total = figures["seconds"].pop("total")
     assert list(figures["seconds"]) == ["prefill", "decode", "reference", "teacher", "step"]
     assert min(figures["seconds"].values()) > 0 and total == pytest.approx(sum(figures["seconds"].values()), abs=1e-5)
     assert figures["programs"] == 6 and 0 < figures["peak_gib"] < 1
-
-
-@pytest.mark.xfail(reason="With libtpu 0.0.42 the price is 1.92 times that of the peak rate.", raises=AssertionError)
-def test_matrix_products_in_real_loops_are_priced_near_the_peak_rate():
-    for seconds, products in zip(compile_only(LOOPS), (7, 27), strict=True):
-        assert 1 < seconds / (products * 2 * 2048**3 / 197e12) < 1.6
 
 
 def test_the_3b_config_does_not_fit_one_chip():

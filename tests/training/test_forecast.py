@@ -1,61 +1,76 @@
-"""The parts of `launch/fit.py` that need no TPU compiler, rehearsed on the CPU's devices."""
+"""The parts of `launch/fit.py` that need no accelerator's compiler, on the CPU's devices."""
 
 import jax
 import numpy as np
 import pytest
 from tiny import tiny_config
 
-from pcsd_jax.fit.compile_ahead import rehearse
-from pcsd_jax.fit.forecast import Forecast, price
-from pcsd_jax.fit.usage import count_usage
+from pcsd_jax.fit.compile_ahead import abstract_run
+from pcsd_jax.fit.costs import Cost, count_costs
+from pcsd_jax.fit.forecast import hours_of_run, seconds_by_limit
 from pcsd_jax.fit.workload import Exchange, Workload
-from pcsd_jax.hardware.timing import Cause
+from pcsd_jax.hardware.peaks import Peak
 from pcsd_jax.settings.loading import load_config
 from pcsd_jax.setup.memory import parameter_count
 
 
-def rehearsal_of(model, **overrides):
-    return rehearse(tiny_config(model, **overrides), jax.devices()[:1], skills_tokens=10)
+def run_of(model, devices=1, **overrides):
+    return abstract_run(tiny_config(model, **overrides), jax.devices()[:devices], skills_tokens=10)
 
 
-def held(rehearsal):
-    return {stage.call.name: stage.held for stage in rehearsal.stages}
+def held(run):
+    return {stage.call.name: stage.held for stage in run.stages}
 
 
 def test_weights_that_a_program_does_not_read_still_count(tiny_model):
-    plain = rehearsal_of(tiny_model)
+    plain = run_of(tiny_model)
     weights, before = 4 * parameter_count(plain.plan.spec), held(plain)
     assert before["decode"] > 5 * weights  # the frozen, the trained and the sampler's weights, and two moments
-    assert held(rehearsal_of(tiny_model, teacher_path=str(tiny_model)))["decode"] == before["decode"] + weights
-    live, ema = (held(rehearsal_of(tiny_model, teacher=teacher)) for teacher in ("live", "ema"))
+    assert held(run_of(tiny_model, teacher_path=str(tiny_model)))["decode"] == before["decode"] + weights
+    live, ema = (held(run_of(tiny_model, teacher=teacher)) for teacher in ("live", "ema"))
     assert ema["accumulate"] == live["accumulate"] + weights
 
 
-def test_calls_are_counted_as_by_hand(tiny_model):
+def costs_of_six_rows(model, devices=1, **overrides):
+    """The rows have 108 + 20 tokens and share nothing, so two of them fill a bin."""
     sizes = {"rollout__max_prompt_tokens": 200, "rollout__max_response_tokens": 56, "rollout__sync_tokens": 8}
     sizes |= {"rollout__tasks": 3, "rollout__group_size": 2, "train__micro_tokens": 256, "train__minibatch_rows": 3}
-    sizes |= {"rollout__slots": 6}
     draw = np.random.default_rng(0).integers
-    # Six rows of 128 tokens share nothing, so two of them fill a bin.
     episodes = [[Exchange(draw(99, size=108, dtype=np.int32), draw(99, size=20))] for _ in range(6)]
-    usage = count_usage(rehearsal_of(tiny_model, **sizes), Workload(episodes, [np.arange(10)] * 6))
-    assert [use["decode_steps"] for use in usage["decode"]] == [8, 8, 4]
-    assert [len(usage[name]) for name in ("reference", "teacher", "accumulate", "apply")] == [3, 3, 4, 2]
-    # A row sees 3 of its own 4 tiles of 64 × 64, and for the teacher 2 of the prefix too.
-    assert (usage["reference"][0]["scores"], usage["teacher"][0]["scores"]) == (6 * 64**2, 10 * 64**2)
+    run = run_of(model, devices, rollout__slots=6, **sizes | overrides)
+    return count_costs(run, Workload(episodes, [np.arange(10)] * 6))
 
 
-def test_a_smaller_shape_computes_less_but_waits_as_long_for_the_links():
-    program = """ENTRY %main (p: f32[]) -> f32[] {
-  %x = f32[25000000] parameter(0)
-  %y = f32[] all-gather(%x), replica_groups={{0,1}}
-  %z = f32[] fusion(), backend_config={"estimated_cycles":"3000000"}
-}"""
-    seconds = price(program, "TPU v5 lite", [{"size": 1}, {"size": 0.25}])
-    assert sum(seconds.values()) == pytest.approx(2 * 1.001e-3 + 1.25 * 2e-3)
+# The tiny model's parameters: in two layers of attention, MLP and norms with the last norm, and in its table.
+LAYERS, TABLE = 2 * (32 * 192 + 3 * 32 * 48 + 96) + 32, 20 * 32
+WEIGHTS, PAIR = 4 * (LAYERS + TABLE), 2 * 4 * 64  # bytes, and the FLOPs for one query and one key
+
+
+def test_work_is_counted_as_by_hand(tiny_model):
+    costs = costs_of_six_rows(tiny_model, train__remat="light")
+    forward = 2 * LAYERS * 256 + 2 * TABLE * 40 + PAIR * 2 * 128 * 64
+    assert costs["reference"] == [Cost(forward, WEIGHTS)] * 3
+    assert costs["teacher"] == [Cost(forward + PAIR * 256 * 10, WEIGHTS)] * 3
+    # Each of two mini-batches takes a full bin, a half-empty one and the optimiser.
+    assert len(costs["step"]) == 6 and (costs["step"][0].flops, costs["step"][2].flops) == (3 * forward, 0)
+    assert costs_of_six_rows(tiny_model, train__remat="full")["step"][0].flops == 4 * forward
+    # 20 steps of 6 rows, which read 117 positions of the cache on average.
+    decoded = sum(cost.flops for cost in costs["decode"])
+    assert decoded == 20 * 6 * (2 * (LAYERS + TABLE) + PAIR * 117)
+
+
+def test_pmap_sends_a_gradient_for_each_step_and_fsdp_for_each_micro_batch(tiny_model):
+    pmap, fsdp = (costs_of_six_rows(tiny_model, 2, parallel=parallel)["step"] for parallel in ("pmap", "fsdp"))
+    assert [cost.sent for cost in pmap[:2]] == pytest.approx([0, WEIGHTS], rel=0.02)
+    assert [cost.sent for cost in fsdp[:2]] == pytest.approx([1.5 * WEIGHTS, 0], rel=0.02)
+
+
+def test_a_call_takes_the_longer_of_its_flops_and_its_bytes_and_then_waits_for_the_links():
+    calls = [Cost(flops=550, bytes=7), Cost(flops=55, bytes=21, sent=0.7, collectives=1000)]
+    assert seconds_by_limit(calls, Peak(100, 10, 1)) == pytest.approx({"compute": 10, "memory": 3, "links": 1.01})
 
 
 def test_the_hours_include_validation():
-    result = Forecast({phase: {Cause("compute", ""): 60} for phase in ("prefill", "decode", "step")})
+    seconds, config = dict.fromkeys(("prefill", "decode", "step"), 60), load_config("alfworld", {"eval.episodes": 64})
     # There are 150 updates of 3 minutes, and 31 validations that play half as many episodes.
-    assert result.hours(load_config("alfworld", {"eval.episodes": 64})) == pytest.approx((150 * 3 + 31) / 60)
+    assert hours_of_run(seconds, config) == pytest.approx((150 * 3 + 31) / 60)
