@@ -15,12 +15,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from measuring import Clock, jax_clock, matmul_rate
 from ml_collections import ConfigDict
 
 from pcsd_jax.commands.flags import positive
-from pcsd_jax.episodes import TEACHER, Context, Sample, ScoredTurn, View
+from pcsd_jax.episodes import TEACHER, Context, ScoredTurn, View
 from pcsd_jax.errors import UserError
 from pcsd_jax.fit.workload import SKILLS_TOKENS, Workload, play, synthetic_workload
 from pcsd_jax.hardware.compiling import compile_all
@@ -28,16 +27,18 @@ from pcsd_jax.hardware.cpu import compiler_options
 from pcsd_jax.hardware.peaks import PEAKS
 from pcsd_jax.hardware.start import start_jax
 from pcsd_jax.learning.packing import Row
+from pcsd_jax.learning.samples import sample_of
 from pcsd_jax.learning.scoring import Scores
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.model.weights import random_params
+from pcsd_jax.objective.interface import Credit
 from pcsd_jax.settings.loading import load_config
 from pcsd_jax.setup.initial_state import initial_snapshot
-from pcsd_jax.setup.inputs import load_method
 from pcsd_jax.setup.kernel_check import check_kernels
 from pcsd_jax.setup.memory import GIB
+from pcsd_jax.setup.method import load_method
 from pcsd_jax.setup.plan import Plan, make_plan
-from pcsd_jax.setup.programs import Programs, TextSizes, build_programs
+from pcsd_jax.setup.programs import Programs, build_programs
 from pcsd_jax.training.speed import model_flops
 
 FIRST_TURN = 3  # Earlier turns share more of their prompts than most do.
@@ -90,7 +91,7 @@ def sample(programs: Programs, policy: Variables, part: Workload, clock: Clock) 
     clock.seconds.update(prefill=statistics.prefill_seconds, decode=statistics.decode_seconds)
 
 
-def score(programs: Programs, frozen: Variables, part: Workload, clock: Clock) -> list[Sample]:
+def score(programs: Programs, frozen: Variables, part: Workload, clock: Clock) -> list[ScoredTurn]:
     episodes = [[Row(*exchange) for exchange in episode] for episode in part.episodes]
     with clock.phase("reference"):
         rows = [row for episode in episodes for row in episode]
@@ -105,14 +106,23 @@ def score(programs: Programs, frozen: Variables, part: Workload, clock: Clock) -
                 prefix = programs.teacher.read_prefix(weights, skills)
             teacher |= programs.teacher.score(weights, rows, prefix)
 
-    def as_sample(row: Row, advantage: float) -> Sample:
+    def as_turn(row: Row, advantage: float) -> ScoredTurn:
         logp, views = reference[row].logp, {TEACHER: View(Context(), *teacher[row])}
-        turn = ScoredTurn(
-            "", row.prompt_ids, row.response_ids, logp, "", "", True, old_logp=logp, ref_logp=logp, views=views
+        return ScoredTurn(
+            "",
+            row.prompt_ids,
+            row.response_ids,
+            logp,
+            "",
+            "",
+            True,
+            old_logp=logp,
+            ref_logp=logp,
+            views=views,
+            advantage=advantage,
         )
-        return Sample(turn, np.array([advantage], np.float32))
 
-    return [as_sample(row, (-1) ** index) for index, episode in enumerate(episodes) for row in episode]
+    return [as_turn(row, (-1) ** index) for index, episode in enumerate(episodes) for row in episode]
 
 
 def tokens_in(workload: Workload) -> int:
@@ -133,17 +143,17 @@ def run(config: ConfigDict, turns: int, skills_tokens: int) -> dict:
     files = types.SimpleNamespace(load=lambda _: random_weights(plan, jnp.float32))
     state = initial_snapshot(plan, method, files).state
     # Without end tokens, every response gets the length that the workload asks for.
-    sizes = TextSizes(plan.spec.vocab, (), config.rollout.max_prompt_tokens, skills_tokens)
-    programs = build_programs(plan, method, sizes, frozen)
+    sizes = {"max_prompt": config.rollout.max_prompt_tokens, "longest_skills": skills_tokens}
+    programs = build_programs(plan, method, frozen, known_ids=plan.spec.vocab, end_ids=(), **sizes)
     start = time.perf_counter()
     compile_all(programs.calls)
     compile_seconds = time.perf_counter() - start
 
     clock = jax_clock()
     sample(programs, state.trained, part, clock)
-    samples = score(programs, frozen, part, clock)
+    scored = score(programs, frozen, part, clock)
     with clock.phase("step"):
-        state, report = programs.learner.optimise(state, samples, 1)
+        state, report = programs.learner.optimise(state, [sample_of(turn, Credit()) for turn in scored], 1)
 
     # A run reads the skills and compiles only once.
     measured = {name: x for name, x in clock.seconds.items() if name not in ("skills", "compile")}
@@ -160,7 +170,7 @@ def run(config: ConfigDict, turns: int, skills_tokens: int) -> dict:
         "measured_seconds": measured,
         "update": whole.describe(),
         "update_seconds": {name: x * tokens_in(whole) / tokens_in(part) for name, x in measured.items()},
-        "model_flops_per_second": model_flops(plan, [x.turn for x in samples]) / measured["total"],
+        "model_flops_per_second": model_flops(plan, scored) / measured["total"],
         "peak_gib": (plan.local.devices[0].memory_stats() or {}).get("peak_bytes_in_use", 0) / GIB,
         "grad_norm": report.metrics["grad_norm"],
     }

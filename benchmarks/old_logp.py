@@ -21,7 +21,6 @@ from pcsd_jax.objective.losses import clip_range
 from pcsd_jax.rollout.tasks import training_jobs
 from pcsd_jax.settings.loading import load_config, parse_overrides
 from pcsd_jax.setup.experiment import set_up
-from pcsd_jax.setup.programs import build_programs
 
 DEFAULTS = {
     "model.path": SMALL_MODEL,
@@ -35,11 +34,11 @@ DEFAULTS = {
 def main() -> None:
     config = load_config("alfworld", DEFAULTS | parse_overrides(sys.argv[1:]))
     start_jax()
-    setup = set_up(config)
-    weights, rollout = setup.load_frozen(), config.rollout
-    programs = build_programs(setup.plan, setup.inputs.method, setup.text_sizes(), weights)
-    with setup.player(programs.sampler) as player:
-        jobs = training_jobs(setup.inputs.tasks("train"), config.seed, 1, rollout.tasks, rollout.group_size)
+    experiment = set_up(config)
+    weights, rollout = experiment.load_frozen(), config.rollout
+    programs = experiment.programs(weights)
+    with experiment.player(programs.sampler) as player:
+        jobs = training_jobs(experiment.tasks("train"), config.seed, 1, rollout.tasks, rollout.group_size)
         turns = turns_of(player.play(weights, jobs, rollout.temperature))
 
     rows = {Row(turn.prompt_ids, turn.response_ids): turn for turn in turns}
@@ -47,7 +46,7 @@ def main() -> None:
     differences = np.concatenate([scores[row].logp - turn.sampler_logp for row, turn in rows.items()])
     low, high = clip_range(config)
     result = {
-        "hardware": setup.plan.describe(),
+        "hardware": experiment.plan.describe(),
         "tokens": len(differences),
         "clipped_share": float(np.mean((np.exp(differences) < low) | (np.exp(differences) > high))),
         "mean_difference": float(np.abs(differences).mean()),

@@ -21,12 +21,11 @@ from pcsd_jax.analysis.teacher_quality import NO_SKILLS, OTHER_SKILLS, summarise
 from pcsd_jax.episodes import TEACHER, Context, Episode, turns_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.start import start_jax
-from pcsd_jax.learning.episode_scoring import Teacher
+from pcsd_jax.learning.teacher import Teacher
 from pcsd_jax.rollout.tasks import Job, training_jobs
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.loading import load_config, parse_overrides
-from pcsd_jax.setup.experiment import Setup, set_up
-from pcsd_jax.setup.programs import build_programs
+from pcsd_jax.setup.experiment import Experiment, set_up
 
 # On a CPU, prompts cost more than responses. So there are few prompts, and each is answered several times.
 DEFAULTS = {
@@ -42,9 +41,9 @@ DEFAULTS = {
 }
 
 
-def one_group_of_each_type(setup: Setup) -> list[Job]:
+def one_group_of_each_type(experiment: Experiment) -> list[Job]:
     """Of each type, the first task in the order of training."""
-    config, tasks = setup.config, setup.inputs.tasks("train")
+    config, tasks = experiment.config, experiment.tasks("train")
     jobs = training_jobs(tasks, config.seed, 1, len(tasks), config.rollout.group_size)
     first_group: dict[str, int] = {}
     for job in jobs:
@@ -52,23 +51,23 @@ def one_group_of_each_type(setup: Setup) -> list[Job]:
     return [job for job in jobs if job.group == first_group[job.task.type]]
 
 
-def teacher_contexts(setup: Setup, episode: Episode) -> dict[str, Context]:
+def teacher_contexts(experiment: Experiment, episode: Episode) -> dict[str, Context]:
     """The task's own skills, and the next skills in the library."""
-    texts, own = setup.inputs.skill_texts, setup.inputs.skills_for(episode.task)
+    texts, own = experiment.skill_texts, experiment.skills_for(episode.task)
     other = texts[(texts.index(own) + 1) % len(texts)]
     return {TEACHER: Context(own), OTHER_SKILLS: Context(other)}
 
 
-def measure_gaps(setup: Setup) -> dict[str, list[np.ndarray]]:
+def measure_gaps(experiment: Experiment) -> dict[str, list[np.ndarray]]:
     """Each turn's gaps, under each of the teacher's contexts."""
-    weights = setup.load_frozen()
-    programs = build_programs(setup.plan, setup.inputs.method, setup.text_sizes(), weights)
-    with setup.player(programs.sampler) as player:
-        episodes = player.play(weights, one_group_of_each_type(setup), setup.config.rollout.temperature)
+    weights = experiment.load_frozen()
+    programs = experiment.programs(weights)
+    with experiment.player(programs.sampler) as player:
+        episodes = player.play(weights, one_group_of_each_type(experiment), experiment.config.rollout.temperature)
     for flag in ("prompt_cut", "response_cut", "valid_format"):
         print(f"{flag}: {np.mean([getattr(turn, flag) for turn in turns_of(episodes)]):.0%} of the turns", flush=True)
-    contexts = {turn: teacher_contexts(setup, episode) for episode in episodes for turn in episode.turns}
-    views = Teacher(programs.teacher, setup.chat, kept_prefixes=0).score(weights, contexts)
+    contexts = {turn: teacher_contexts(experiment, episode) for episode in episodes for turn in episode.turns}
+    views = Teacher(programs.teacher, experiment.chat, kept_prefixes=0).score(weights, contexts)
     return {
         name: [views[turn][name].logp - turn.sampler_logp for turn in turns_of(episodes)]
         for name in (TEACHER, OTHER_SKILLS)

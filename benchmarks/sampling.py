@@ -31,10 +31,10 @@ def run_ours(fields: dict, prompts: np.ndarray, lengths: np.ndarray) -> tuple[di
     from pcsd_jax.setup.experiment import set_up
 
     start_jax()
-    setup = set_up(restore_config(fields), jax.devices()[:1], trains=False)
-    model, max_response = setup.plan.model(setup.chat.size), setup.config.rollout.max_response_tokens
-    sampler = setup.plan.sampler(model, (), prompts.shape[1], max_response)
-    variables, clock, written = setup.load_frozen(), jax_clock(), {}
+    experiment = set_up(restore_config(fields), jax.devices()[:1], trains=False)
+    model, max_response = experiment.plan.model(experiment.chat.size), experiment.config.rollout.max_response_tokens
+    sampler = experiment.plan.sampler(model, (), prompts.shape[1], max_response)
+    variables, clock, written = experiment.load_frozen(), jax_clock(), {}
     warm_heap()
     with clock.phase("sampling"), sampler.open(variables, temperature=1.0) as stream:
         for tag, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
@@ -44,7 +44,7 @@ def run_ours(fields: dict, prompts: np.ndarray, lengths: np.ndarray) -> tuple[di
             written |= {response.tag: len(response.ids) for response in stream.collect()}
     if written != dict(enumerate(lengths)):
         raise RuntimeError(f"ours wrote {written} tokens instead of {lengths}")
-    return dict(clock.seconds), setup.plan.layout.platform
+    return dict(clock.seconds), experiment.plan.layout.platform
 
 
 def run_transformers(folder: Path, batches: Batches, platform: str) -> dict[str, float]:

@@ -14,15 +14,15 @@ from update_work import Side, Work
 
 from pcsd_jax.episodes import turns_of
 from pcsd_jax.hardware.cpu import compiler_options
-from pcsd_jax.hardware.hosts import StopRequest
 from pcsd_jax.hardware.start import start_jax
-from pcsd_jax.learning.learner import minibatches
+from pcsd_jax.learning.samples import minibatches
 from pcsd_jax.model.folder import find_folder
+from pcsd_jax.rollout.tasks import ROW_ORDER
 from pcsd_jax.settings.loading import restore_config
 from pcsd_jax.setup.experiment import set_up
 from pcsd_jax.setup.initial_state import initial_snapshot
 from pcsd_jax.setup.plan import Plan
-from pcsd_jax.training.build import open_trainer
+from pcsd_jax.training.trainer import open_trainer
 
 BASELINE_CPU_TOKENS = 2048  # PyTorch's micro-batch on a CPU, unless train.micro_tokens is set.
 
@@ -43,19 +43,20 @@ def run(fields: dict, turn_counts: list[int], mean_tokens: int, compared: bool) 
     start_jax()
     config = restore_config(fields)
     one_device = compared and jax.default_backend() != "tpu"  # The baseline has only one.
-    setup = set_up(config, jax.devices()[:1] if one_device else None)
-    plan, inputs, max_response = setup.plan, setup.inputs, config.rollout.max_response_tokens
+    experiment = set_up(config, jax.devices()[:1] if one_device else None)
+    plan, max_response = experiment.plan, config.rollout.max_response_tokens
     counts = turn_counts * config.rollout.tasks
     lengths = np.split(response_lengths(sum(counts), mean_tokens, max_response), np.cumsum(counts)[:-1])
-    now = initial_snapshot(plan, inputs.method, setup.tensors)
+    now = initial_snapshot(plan, experiment.method, experiment.tensors)
 
-    with open_trainer(setup, StopRequest(), lambda: None) as (trainer, programs):
+    with open_trainer(experiment) as trainer:
         warm_heap()
         clock = jax_clock()
         # The stage that scores has three parts, which are timed apart.
-        trainer.scorer.teacher.score = clock.phase("teacher")(trainer.scorer.teacher.score)
-        programs.teacher.read_prefix = clock.phase("skills")(programs.teacher.read_prefix)
-        endless = plan.sampler(plan.model(setup.chat.size), (), setup.max_prompt(), max_response)
+        trainer.teacher.score = clock.phase("teacher")(trainer.teacher.score)
+        scorer = trainer.programs.teacher
+        scorer.read_prefix = clock.phase("skills")(scorer.read_prefix)
+        endless = plan.sampler(plan.model(experiment.chat.size), (), experiment.max_prompt(), max_response)
         trainer = dataclasses.replace(trainer, player=Schedule(trainer.player, endless, lengths, clock).player())
 
         with clock.phase("generation"):
@@ -66,7 +67,7 @@ def run(fields: dict, turn_counts: list[int], mean_tokens: int, compared: bool) 
         with clock.phase("reference"):
             episodes = trainer.score(now, episodes, update)
         with clock.phase("training"):
-            metrics = trainer.step(now, trainer.weigh(episodes, update))[0].metrics
+            metrics = trainer.step(now, episodes, trainer.credit(episodes, update))[0].metrics
 
     layout, on_cpu = plan.layout, plan.layout.platform == "cpu"
     hardware = f"{os.cpu_count()} cores" if on_cpu else f"{len(layout.devices)} × {layout.devices[0].device_kind}"
@@ -75,10 +76,10 @@ def run(fields: dict, turn_counts: list[int], mean_tokens: int, compared: bool) 
         config=fields,
         folder=find_folder(config.model.path),
         spec=plan.spec,
-        known_ids=setup.chat.size,
+        known_ids=experiment.chat.size,
         episodes=episodes,
-        skills=[setup.chat.prefix(inputs.skills_for(episode.task)) for episode in episodes for _ in episode.turns],
-        minibatches=minibatches(len(turns_of(episodes)), config.train.minibatch_rows, config.seed, 1),
+        skills=[experiment.chat.prefix(experiment.skills_for(x.task)) for x in episodes for _ in x.turns],
+        minibatches=minibatches(turns_of(episodes), config.train.minibatch_rows, (ROW_ORDER, config.seed, 1)),
         platform=layout.platform,
         hardware=f"{hardware}, {plan.compute.dtype}",
         dtype=str(plan.compute.dtype),

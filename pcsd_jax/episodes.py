@@ -1,6 +1,6 @@
 """The values that flow through an update. All are frozen: each stage returns new ones.
 
-    play → Episode of Turns → score → Episode of ScoredTurns → method → Samples → step → TokenReports
+    play → Episode of Turns → score → Episode of ScoredTurns → credit → Samples → step → TokenReports
 
 Turns and episodes compare by identity, so they can be the keys of a dictionary.
 """
@@ -93,15 +93,6 @@ class Episode:
     def map_turns(self, change: Callable[[Any], Turn]) -> Self:
         """The same episode with `change(turn)` in place of each turn."""
         return dataclasses.replace(self, turns=tuple(map(change, self.turns)))
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Sample:
-    """What the step trains on: a scored turn, and what the method made of it."""
-
-    turn: ScoredTurn
-    advantage: np.ndarray  # [1], or [response] for a method that gives each token its own
-    values: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # each [response]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.metrics import read_metrics
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.setup.initial_state import snapshot_shapes
-from pcsd_jax.setup.inputs import load_method
+from pcsd_jax.setup.method import load_method
 from pcsd_jax.setup.plan import make_plan
 
 

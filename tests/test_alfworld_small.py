@@ -18,19 +18,19 @@ from pcsd_jax.envs.prompts import parse_response
 from pcsd_jax.envs.protocol import Observation
 from pcsd_jax.model.folder import find_folder, read_spec
 from pcsd_jax.rollout.tasks import validation_jobs
-from pcsd_jax.setup.experiment import set_up
-from pcsd_jax.setup.inputs import Inputs
+from pcsd_jax.setup.experiment import Experiment, set_up
+from pcsd_jax.setup.playing import open_player, playing_sampler
 
 
 @pytest.fixture(scope="module")
-def inputs(tmp_path_factory):
+def experiment(tmp_path_factory):
     """Generated rooms with doors and several places of a kind stand in for the real ones."""
     folder = tmp_path_factory.mktemp("games")
     counts = {"train": 24, "valid_seen": 6, "valid_unseen": 6}
     generate_games(folder, 0, counts, Household(receptacles=12, closed_share=0.7))
     config = get_config()
     config.env.data_dir = str(folder)
-    return Inputs(config)
+    return Experiment(config)
 
 
 def script_wins(environment, task, carelessness):
@@ -93,9 +93,9 @@ def test_the_notes_follow_what_the_agent_did():
         assert [line.split(": ")[1] for line in game.step(action).text.splitlines()] == notes, action
 
 
-def test_the_game_under_the_notes_is_the_plain_one(inputs):
-    task, dice = inputs.tasks("train")[0], random.Random(0)
-    noted, plain = inputs.environment.open(task), AlfWorld(inputs.config.env.data_dir).open(task)
+def test_the_game_under_the_notes_is_the_plain_one(experiment):
+    task, dice = experiment.tasks("train")[0], random.Random(0)
+    noted, plain = experiment.environment.open(task), AlfWorld(experiment.config.env.data_dir).open(task)
     shown, seen = noted.reset(), plain.reset()
     for _ in range(100):
         assert set(shown.admissible) <= set(seen.admissible)
@@ -104,8 +104,8 @@ def test_the_game_under_the_notes_is_the_plain_one(inputs):
         shown, seen = noted.step(action), plain.step(action)
 
 
-def test_the_environment_keeps_the_protocol(inputs):
-    check_environment(inputs.environment, games_per_split=1)
+def test_the_environment_keeps_the_protocol(experiment):
+    check_environment(experiment.environment, games_per_split=1)
 
 
 def test_the_environment_loads_without_jax():
@@ -113,11 +113,11 @@ def test_the_environment_loads_without_jax():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_the_script_wins_every_type_of_task_unless_it_is_careless(inputs):
-    tasks = inputs.tasks("train")
-    assert {task.type for task in tasks} == set(inputs.environment.type_labels)
-    assert all(script_wins(inputs.environment, task, carelessness=0) for task in tasks)
-    assert np.mean([script_wins(inputs.environment, task, WITHOUT_SKILLS) for task in tasks]) < 0.8
+def test_the_script_wins_every_type_of_task_unless_it_is_careless(experiment):
+    tasks = experiment.tasks("train")
+    assert {task.type for task in tasks} == set(experiment.environment.type_labels)
+    assert all(script_wins(experiment.environment, task, carelessness=0) for task in tasks)
+    assert np.mean([script_wins(experiment.environment, task, WITHOUT_SKILLS) for task in tasks]) < 0.8
 
 
 @pytest.mark.parametrize(
@@ -144,13 +144,13 @@ def test_the_bundled_folder_is_small():
 def test_the_base_model_plays_real_games_poorly_alone_and_better_with_skills(real_data):
     config = get_config()
     config.env.data_dir = str(real_data / "alfworld")
-    setup = set_up(config, jax.devices()[:1])
-    inputs, weights = setup.inputs, setup.load_frozen()
-    jobs = validation_jobs(inputs.tasks("valid_unseen"), seed=0, episodes=48)
-    with setup.player(setup.sampler(inputs.skill_texts)) as player:
+    experiment = set_up(config, jax.devices()[:1])
+    weights = experiment.load_frozen()
+    jobs = validation_jobs(experiment.tasks("valid_unseen"), seed=0, episodes=48)
+    with open_player(experiment, playing_sampler(experiment, experiment.skill_texts)) as player:
         alone, with_skills = (
             np.mean([episode.won for episode in player.play(weights, jobs, config.eval.temperature, skills)])
-            for skills in (None, inputs.skills_for)
+            for skills in (None, experiment.skills_for)
         )
     assert 0.1 <= alone <= 0.4
     assert with_skills > alone + 0.2  # Over the whole split, the gain is about 0.35.

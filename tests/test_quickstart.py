@@ -19,6 +19,7 @@ from pcsd_jax.quickstart.imitation import build_from_flags
 from pcsd_jax.rollout.dialogue import Dialogue
 from pcsd_jax.rollout.tasks import validation_jobs
 from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.setup.playing import open_player, playing_sampler
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -30,7 +31,7 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def setup():
+def experiment():
     return set_up(get_config(), jax.devices()[:1])
 
 
@@ -52,30 +53,30 @@ class SkillsFirst(Dialogue):
         return np.concatenate([self.chat.prefix(skills), ids]), cut
 
 
-def test_the_base_model_plays_poorly_alone_and_better_with_skills_in_either_place(setup):
-    inputs, weights = setup.inputs, setup.load_frozen()
-    jobs = validation_jobs(inputs.tasks("valid_unseen"), seed=0, episodes=48)
+def test_the_base_model_plays_poorly_alone_and_better_with_skills_in_either_place(experiment):
+    weights = experiment.load_frozen()
+    jobs = validation_jobs(experiment.tasks("valid_unseen"), seed=0, episodes=48)
 
     def success(player, skills):
         return np.mean([episode.won for episode in player.play(weights, jobs, 0.4, skills)])
 
-    with setup.player(setup.sampler(inputs.skill_texts)) as student:
+    with open_player(experiment, playing_sampler(experiment, experiment.skill_texts)) as student:
         own = student.dialogue
         teacher = dataclasses.replace(student, dialogue=SkillsFirst(own.chat, own.wording, own.history, own.max_tokens))
         assert 0.1 < success(student, None) < 0.45
-        assert success(student, inputs.skills_for) > 0.6
-        assert success(teacher, inputs.skills_for) > 0.6
+        assert success(student, experiment.skills_for) > 0.6
+        assert success(teacher, experiment.skills_for) > 0.6
 
 
-def test_the_careful_script_wins_nearly_every_game_within_the_configs_limits(setup):
+def test_the_careful_script_wins_nearly_every_game_within_the_configs_limits(experiment):
     """It has no memory, so its search can be unlucky."""
     dice, wins = random.Random(0), []
-    config, chat, environment = setup.config, setup.chat, setup.inputs.environment
+    config, chat, environment = experiment.config, experiment.chat, experiment.environment
     for task in environment.tasks("valid_unseen"):
         game = environment.open(task)
         seen = game.reset()
         for _ in range(config.env.max_turns):
-            assert not setup.dialogue.prompt([], seen)[1], "the prompt was cut"
+            assert not experiment.dialogue.prompt([], seen)[1], "the prompt was cut"
             moves = next_moves(seen, carelessness=0)
             move = dice.choices(list(moves), list(moves.values()))[0]
             ids = chat.prompt(move.response)[1:-1]
@@ -87,8 +88,8 @@ def test_the_careful_script_wins_nearly_every_game_within_the_configs_limits(set
     assert np.mean(wins) > 0.9
 
 
-def test_the_environment_keeps_the_protocol(setup):
-    check_environment(setup.inputs.environment)
+def test_the_environment_keeps_the_protocol(experiment):
+    check_environment(experiment.environment)
 
 
 def test_a_folder_of_other_games_is_refused_and_kept(tmp_path):
@@ -98,9 +99,9 @@ def test_a_folder_of_other_games_is_refused_and_kept(tmp_path):
     assert list(theirs.parent.iterdir()) == [theirs]
 
 
-def test_the_tokenizer_keeps_any_text(setup):
+def test_the_tokenizer_keeps_any_text(experiment):
     text = "Skills of your own: don't put 3 Apples in the café!\n\tgo to shelf 12"
-    assert setup.chat.text(setup.chat.prompt(text)) == text
+    assert experiment.chat.text(experiment.chat.prompt(text)) == text
 
 
 def test_the_bundled_folder_is_small():
@@ -115,13 +116,13 @@ def test_the_builder_overwrites_no_other_model(tmp_path, monkeypatch, capsys):
     assert "is not empty" in capsys.readouterr().err and (tmp_path / "model.safetensors").read_text() == "mine"
 
 
-def test_the_builder_learns_and_writes_a_model_like_the_bundled_one(tmp_path, setup):
+def test_the_builder_learns_and_writes_a_model_like_the_bundled_one(tmp_path, experiment):
     losses = build(tmp_path, steps=8)
     assert losses[-1] < losses[0] - 1
     config = get_config()
     config.model.path = str(tmp_path)
     rebuilt = set_up(config)
-    assert rebuilt.plan.spec == setup.plan.spec
-    assert rebuilt.tensors.fingerprint() != setup.tensors.fingerprint()
+    assert rebuilt.plan.spec == experiment.plan.spec
+    assert rebuilt.tensors.fingerprint() != experiment.tensors.fingerprint()
     bundled, built = (json.loads((x / "tokenizer.json").read_text()) for x in (find_folder("quickstart"), tmp_path))
     assert built["added_tokens"] == bundled["added_tokens"], "the words have changed: rebuild the bundled model"

@@ -16,7 +16,7 @@ from pcsd_jax.envs.protocol import Observation
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.quickstart.imitation import Demonstration, build_from_flags, demonstrations
 from pcsd_jax.quickstart.vocabulary import write_word_tokenizer
-from pcsd_jax.setup.inputs import Inputs
+from pcsd_jax.setup.experiment import Experiment
 from pcsd_jax.supervised.from_scratch import train_from_scratch
 
 SPEC = ModelSpec("qwen3", layers=3, width=64, mlp_width=128, heads=4, kv_heads=2, head_size=16, rope_base=1e5)
@@ -30,7 +30,7 @@ _TOKEN = re.compile(r"</?\w+>|\n[\w ]+:|\n\n| ?\w+")
 def build(output: Path, steps: int = STEPS) -> list[float]:
     """Writes a Hugging Face folder, once training has ended. Returns each update's loss."""
     config = get_config()
-    endless = demonstrations(Inputs(config), _script, config.env.max_turns, DETOUR_SHARE)
+    endless = demonstrations(Experiment(config), _script, config.env.max_turns, DETOUR_SHARE)
     turns = list(itertools.islice(endless, steps * BATCH_ROWS))
     with tempfile.TemporaryDirectory() as tokenizer:
         write_word_tokenizer(Path(tokenizer), _words(turns))

@@ -18,10 +18,9 @@ from pcsd_jax.analysis.teacher_quality import (
 )
 from pcsd_jax.episodes import TEACHER, Context, Episode, Turn
 from pcsd_jax.errors import UserError
-from pcsd_jax.learning.episode_scoring import Teacher
+from pcsd_jax.learning.teacher import Teacher
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.setup.experiment import set_up
-from pcsd_jax.setup.programs import build_programs
 
 T = TypeVar("T")
 Contexts = dict[Turn, Context]  # What the teacher reads for each turn.
@@ -39,21 +38,20 @@ class Rescorer:
     """Loads the teacher once, for runs that are seeds of one setting."""
 
     def __init__(self, config: ConfigDict, runs: Sequence[Workdir], weigh: Weigh) -> None:
-        self.setup = setup = set_up(runs[0].with_stored_code(config))
-        now = setup.fingerprints()
+        self.experiment = experiment = set_up(runs[0].with_stored_code(config))
+        now = experiment.fingerprints()
         for run in runs:
             for name, stored in run.read_json("config.json")["fingerprints"].items():
                 if name in ("skills", "model", "teacher") and now[name] != stored:
                     raise UserError(f"The contents of the {name} have changed since {run.path} ran. Restore them.")
-        setup.check_kernels()
-        frozen = setup.load_frozen()
-        scorer = build_programs(setup.plan, setup.inputs.method, setup.text_sizes(), frozen).teacher
-        self.weigh, self.weights = weigh, setup.load_teacher(frozen)
-        self.teacher = Teacher(scorer, setup.chat, kept_prefixes=0)
+        frozen = experiment.load_frozen()
+        scorer = experiment.programs(frozen).teacher
+        self.weigh, self.weights = weigh, experiment.load_teacher(frozen)
+        self.teacher = Teacher(scorer, experiment.chat, kept_prefixes=0)
 
     def changes(self, saved: Sequence[TurnInGroup]) -> Changes:
         gap, mask = padded([item.turn.gap for item in saved])
-        if self.setup.inputs.method.views:
+        if self.experiment.method.views:
             own, worse = saved_contexts(saved)
         else:
             own, worse = self._skill_contexts(saved)
@@ -65,20 +63,20 @@ class Rescorer:
 
     def _skill_contexts(self, saved: Sequence[TurnInGroup]) -> tuple[Contexts, dict[str, Contexts]]:
         """What the method's `context` makes of each task's own skills, and of worse ones."""
-        inputs, context = self.setup.inputs, self.setup.inputs.method.context
+        experiment, context = self.experiment, self.experiment.method.context
         assert context  # The turns have gaps, so there was a teacher.
 
         def with_skills(skills: Callable[[Episode], str]) -> Contexts:
             return {turn: Context(context(episode, group, skills(episode))) for group, episode, turn in saved}
 
         def own_skills(episode: Episode) -> str:
-            return inputs.skills_for(episode.task)
+            return experiment.skills_for(episode.task)
 
         def other_skills(episode: Episode) -> str:
-            return _one_of([text for text in inputs.skill_texts if text != own_skills(episode)], episode)
+            return _one_of([text for text in experiment.skill_texts if text != own_skills(episode)], episode)
 
         worse = {NO_SKILLS: with_skills(lambda episode: "")}
-        if len(inputs.skill_texts) > 1:
+        if len(experiment.skill_texts) > 1:
             worse[OTHER_SKILLS] = with_skills(other_skills)
         return with_skills(own_skills), worse
 

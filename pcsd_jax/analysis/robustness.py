@@ -24,7 +24,7 @@ from pcsd_jax.runs.episode_log import as_episode, read_records
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.checks import FREE_ON_RESUME, check_config, fixed_fields
 from pcsd_jax.settings.loading import override
-from pcsd_jax.setup.inputs import load_method
+from pcsd_jax.setup.method import load_method
 
 MOVABLE = ("model.path", "env.skills_dir", "env.template")  # Paths whose contents may have moved since the run.
 

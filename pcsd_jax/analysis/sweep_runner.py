@@ -18,13 +18,12 @@ from pcsd_jax.errors import UserError
 from pcsd_jax.hardware import hosts
 from pcsd_jax.hardware.compiling import Shelf
 from pcsd_jax.inference.evaluation import evaluate, save_result
-from pcsd_jax.objective.advantages import ADVANTAGES
 from pcsd_jax.objective.methods import METHODS
 from pcsd_jax.runs.history import last_update
 from pcsd_jax.runs.own_code import own_code
 from pcsd_jax.runs.workdir import Busy, Workdir
 from pcsd_jax.setup.experiment import set_up
-from pcsd_jax.setup.inputs import choose, load_method
+from pcsd_jax.setup.method import load_advantage, load_method
 from pcsd_jax.training.loop import train
 
 log = logging.getLogger(__name__)
@@ -144,7 +143,7 @@ def _check_folder(run: PlannedRun) -> None:
 def _check_method(run: PlannedRun) -> None:
     config = run.config
     method = load_method(config)
-    choose("advantage", config.advantage, ADVANTAGES)
+    load_advantage(config)
     saves_gaps = run.trains and method.has_teacher and config.log.groups > 0
     if run.is_analyzed and not saves_gaps:
         raise UserError(
@@ -160,13 +159,12 @@ def _check_not_edited(run: PlannedRun, code: Mapping[Path, bytes]) -> None:
 
 
 def _check_inputs(run: PlannedRun, seeds: Sequence[Workdir]) -> None:
-    setup = set_up(run.config, trains=run.trains)
-    inputs = setup.inputs
-    for split in run.splits or inputs.environment.validation_splits:
-        for task in inputs.tasks(split):
-            if any(run.skills) or inputs.method.student_sees_skills:
-                inputs.skills_for(task)
-    fingerprints = setup.fingerprints()
+    experiment = set_up(run.config, trains=run.trains)
+    for split in run.splits or experiment.environment.validation_splits:
+        for task in experiment.tasks(split):
+            if any(run.skills) or experiment.method.student_sees_skills:
+                experiment.skills_for(task)
+    fingerprints = experiment.fingerprints()
     for workdir in seeds:
         if workdir.is_started:
             workdir.check_unchanged(workdir.config(), fingerprints)

@@ -20,13 +20,13 @@ def run(flags: argparse.Namespace) -> None:
 
     from pcsd_jax.inference.by_hand import play_by_hand
     from pcsd_jax.runs.workdir import Workdir
-    from pcsd_jax.setup.inputs import Inputs
+    from pcsd_jax.setup.experiment import Experiment
 
     workdir = Workdir(flags.workdir) if flags.workdir else None
-    inputs = Inputs(workdir.with_stored_code(config) if workdir else config)
-    tasks = inputs.tasks(flags.split)
+    experiment = Experiment(workdir.with_stored_code(config) if workdir else config)
+    tasks = experiment.tasks(flags.split)
     matches = tasks[int(flags.task) :] if flags.task.isdecimal() else [x for x in tasks if flags.task in x.id]
     if not matches:
         raise UserError(f"{flags.split} has no task {flags.task!r}. Give a number below {len(tasks)}.")
     print(f"{__doc__}\n")
-    play_by_hand(inputs, matches[0], workdir)
+    play_by_hand(experiment, matches[0], workdir)

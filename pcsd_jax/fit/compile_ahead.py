@@ -11,10 +11,10 @@ from ml_collections import ConfigDict
 
 from pcsd_jax.hardware.compiling import Call, bytes_on_device
 from pcsd_jax.setup.initial_state import snapshot_shapes
-from pcsd_jax.setup.inputs import load_method
 from pcsd_jax.setup.memory import KEPT_SKILL_TEXTS
+from pcsd_jax.setup.method import load_method
 from pcsd_jax.setup.plan import Plan, make_plan
-from pcsd_jax.setup.programs import Programs, TextSizes, build_programs
+from pcsd_jax.setup.programs import Programs, build_programs
 
 UNITS = {"G": 2**30, "T": 2**40, ")": 1}  # The compiler writes "17.20G" or "(size=18468359372)".
 SCORING = ("reference", "old log-probs", "teacher")
@@ -64,7 +64,15 @@ def abstract_run(config: ConfigDict, devices: Sequence[Any], skills_tokens: int)
     method, plan = load_method(config), make_plan(config, devices)
     max_prompt = config.rollout.max_prompt_tokens + (skills_tokens if method.student_sees_skills else 0)
     frozen = plan.frozen_shapes()
-    programs = build_programs(plan, method, TextSizes(plan.spec.vocab - 1, (0,), max_prompt, skills_tokens), frozen)
+    programs = build_programs(
+        plan,
+        method,
+        frozen,
+        known_ids=plan.spec.vocab - 1,
+        end_ids=(0,),
+        max_prompt=max_prompt,
+        longest_skills=skills_tokens,
+    )
 
     resident: list[Any] = [frozen, snapshot_shapes(plan, method).trees()]
     if plan.teacher_spec:

@@ -9,8 +9,8 @@ import numpy as np
 from pcsd_jax.fit.compile_ahead import AbstractRun
 from pcsd_jax.fit.workload import Workload, play
 from pcsd_jax.hardware.compiling import bytes_on_device
-from pcsd_jax.learning.learner import minibatches
 from pcsd_jax.learning.packing import Row
+from pcsd_jax.learning.samples import minibatches
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.sampling.dry_run import DryStream
 from pcsd_jax.sampling.work import Decode, Prefill

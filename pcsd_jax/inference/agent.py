@@ -22,6 +22,7 @@ from pcsd_jax.rollout.tasks import validation_job
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.loading import override
 from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.setup.playing import open_player, playing_sampler
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,17 +70,16 @@ def load_agent(
         else:
             workdir, sees_skills = _run_folder(path), False
             config = workdir.with_stored_code(override(workdir.config(), overrides or {}))
-        setup = set_up(config, trains=False)
+        experiment = set_up(config, trains=False)
 
-        inputs = setup.inputs
         skills_for, skill_texts = None, set[str]()
-        if sees_skills or inputs.method.student_sees_skills:
-            splits = ("train", *inputs.environment.validation_splits)
-            skills_for = inputs.skills_for
-            skill_texts = {skills_for(task) for split in splits for task in inputs.tasks(split)}
-        _, policy = load_policy(setup, workdir, update)
-        player = stack.enter_context(setup.player(setup.sampler(sorted(skill_texts))))
-        yield Agent(config, inputs.tasks, player, policy, skills_for)
+        if sees_skills or experiment.method.student_sees_skills:
+            splits = ("train", *experiment.environment.validation_splits)
+            skills_for = experiment.skills_for
+            skill_texts = {skills_for(task) for split in splits for task in experiment.tasks(split)}
+        _, policy = load_policy(experiment, workdir, update)
+        player = stack.enter_context(open_player(experiment, playing_sampler(experiment, sorted(skill_texts))))
+        yield Agent(config, experiment.tasks, player, policy, skills_for)
 
 
 def _run_folder(path: str | Path) -> Workdir:

@@ -13,16 +13,14 @@ from pcsd_jax.envs.prompts import parse_response
 from pcsd_jax.envs.protocol import Observation, Task, plain_observation
 from pcsd_jax.episodes import Episode, ScoredTurn
 from pcsd_jax.errors import UserError
-from pcsd_jax.model.chat import Chat
-from pcsd_jax.model.folder import TOKENIZER_FILES, find_folder
 from pcsd_jax.objective.interface import Update
 from pcsd_jax.objective.on_host import encode_state, teacher_views
-from pcsd_jax.rollout.dialogue import Dialogue, build_dialogue
+from pcsd_jax.rollout.dialogue import Dialogue
 from pcsd_jax.rollout.wording import Parser, load_wording
 from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.progress import printable
 from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.setup.inputs import Inputs
+from pcsd_jax.setup.experiment import Experiment
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,15 +31,15 @@ class _Move:
     result: Observation
 
 
-def play_by_hand(inputs: Inputs, task: Task, workdir: Workdir | None = None) -> None:
+def play_by_hand(experiment: Experiment, task: Task, workdir: Workdir | None = None) -> None:
     """With a `workdir`, the teacher's context comes from the method's state in that run's last checkpoint."""
-    parser = load_wording(inputs.config, inputs.environment).parser
-    prompts = _Prompts(inputs, task, workdir)
+    parser = load_wording(experiment.config, experiment.environment).parser
+    prompts = _Prompts(experiment, task, workdir)
     moves: list[_Move] = []
-    with contextlib.closing(inputs.environment.open(task)) as game, contextlib.suppress(EOFError):
+    with contextlib.closing(experiment.environment.open(task)) as game, contextlib.suppress(EOFError):
         seen = plain_observation(game.reset(), task)
         _show(f"{task.id}\nTask: {seen.goal}\n\n{seen.text}")
-        while not seen.done and len(moves) < inputs.config.env.max_turns:
+        while not seen.done and len(moves) < experiment.config.env.max_turns:
             if seen.admissible:
                 _show(f"Admissible: {' | '.join(seen.admissible)}")
             typed = input(f"\n{len(moves) + 1}> ").strip()
@@ -83,15 +81,15 @@ def _show(text: str) -> None:
 class _Prompts:
     """The tokenizer is loaded only when a prompt is first asked for."""
 
-    def __init__(self, inputs: Inputs, task: Task, workdir: Workdir | None) -> None:
-        self._inputs, self._task, self._workdir = inputs, task, workdir
+    def __init__(self, experiment: Experiment, task: Task, workdir: Workdir | None) -> None:
+        self._experiment, self._task, self._workdir = experiment, task, workdir
 
     def student(self, moves: list[_Move], seen: Observation) -> str:
         return self._dialogue.chat.text(self._episode(moves, seen).turns[-1].prompt_ids, controls=True)
 
     def teacher(self, moves: list[_Move], seen: Observation) -> str:
         """What the teacher would read in the latest turn that it scores, if this game were a whole group."""
-        method, name = self._inputs.method, self._inputs.config.method
+        method, name = self._experiment.method, self._experiment.config.method
         if not method.has_teacher:
             return f"The method {name} has no teacher."
         chat, episode = self._dialogue.chat, self._episode(moves, seen)
@@ -111,25 +109,26 @@ class _Prompts:
         return "\n\n".join(prompts)
 
     def _update(self) -> Update:
-        config, chat, initial_state = self._inputs.config, self._dialogue.chat, self._inputs.method.initial_state
+        config, chat = self._experiment.config, self._dialogue.chat
+        initial_state = self._experiment.method.initial_state
         number, state = 1, encode_state(initial_state(config) if initial_state else None, config)
         if initial_state and self._workdir and any(self._workdir.path.glob("checkpoints/[0-9]*")):
             checkpoint = Checkpoints(self._workdir).read({}, ["method_state"])
             number, state = checkpoint.update + 1, checkpoint.records["method_state"]["json"]
-        skills_for = self._inputs.skills_for
+        skills_for = self._experiment.skills_for
         return Update(number, config, skills_for, json.loads(state), _placeholders, chat.text, chat.reply_ids)
 
     @functools.cached_property
     def _dialogue(self) -> Dialogue:
-        config = self._inputs.config
-        return build_dialogue(config, self._inputs.environment, Chat(find_folder(config.model.path, TOKENIZER_FILES)))
+        self._experiment.load_tokenizer()
+        return self._experiment.dialogue
 
     def _episode(self, moves: list[_Move], seen: Observation) -> Episode:
         """The game so far, as if a model had played it, with a last turn whose reply is still empty.
 
         No model is loaded, so every log-prob is 0 and every advantage is 1.
         """
-        skills = self._inputs.skills_for(self._task) if self._inputs.method.student_sees_skills else ""
+        skills = self._experiment.skills_for(self._task) if self._experiment.method.student_sees_skills else ""
         turns: list[ScoredTurn] = []
         for move in [*moves, _Move(seen, "", "", seen)]:
             prompt_ids, cut = self._dialogue.prompt(turns, move.seen, skills)

@@ -18,8 +18,9 @@ from pcsd_jax.runs.scores import summarise_records
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.loading import with_all_fields
 from pcsd_jax.setup.branching import find_start, start_weights
-from pcsd_jax.setup.experiment import Setup, set_up
+from pcsd_jax.setup.experiment import Experiment, set_up
 from pcsd_jax.setup.initial_state import trained_shapes
+from pcsd_jax.setup.playing import open_player, playing_sampler
 
 log = logging.getLogger(__name__)
 
@@ -27,16 +28,16 @@ SAVED_EPISODES = 512  # The most of one result that are saved in full. A split c
 TURN_MEANS = ("valid_format", "admissible", "response_cut", "prompt_cut", "response_tokens")
 
 
-def load_policy(setup: Setup, workdir: Workdir | None, update: int | None = None) -> tuple[int, Variables]:
+def load_policy(experiment: Experiment, workdir: Workdir | None, update: int | None = None) -> tuple[int, Variables]:
     """A run's last checkpoint, or that of `update`. Update 0, or no run, gives the model that training starts with."""
     if workdir is not None and update != 0:
-        workdir.check_base(setup.tensors.fingerprint(), setup.config.model.path, "--config.model.path")
-        update, trained = Checkpoints(workdir).weights(trained_shapes(setup.plan), update)
-    elif start := find_start(setup, workdir):
-        update, trained = 0, start_weights(setup, start)
+        workdir.check_base(experiment.tensors.fingerprint(), experiment.config.model.path, "--config.model.path")
+        update, trained = Checkpoints(workdir).weights(trained_shapes(experiment.plan), update)
+    elif start := find_start(experiment, workdir):
+        update, trained = 0, start_weights(experiment, start)
     else:
-        return 0, setup.load_frozen()
-    return update, (setup.load_frozen() if "lora" in trained else {}) | trained
+        return 0, experiment.load_frozen()
+    return update, (experiment.load_frozen() if "lora" in trained else {}) | trained
 
 
 def evaluate(
@@ -53,25 +54,24 @@ def evaluate(
     `changes` lists how it departs from the run in `workdir`, and its `episode_log` is the content of that file.
     """
     config = with_all_fields(config)
-    setup = set_up(workdir.with_stored_code(config) if workdir else config, trains=False)
-    inputs = setup.inputs
-    if workdir and workdir.had_other_template(inputs.template_fingerprint):
-        log.warning("%s is not the template that %s was trained with.", inputs.template_file, workdir.path)
-    tasks = {split: inputs.tasks(split) for split in splits or inputs.environment.validation_splits}
-    skills = skills or sorted({False, inputs.method.student_sees_skills})
-    texts = {inputs.skills_for(task) for split in tasks.values() for task in split} if any(skills) else set()
-    update, policy = load_policy(setup, workdir, update)
-    changes = {shown: changes_from_run(config, setup, workdir, shown) if workdir else [] for shown in skills}
+    experiment = set_up(workdir.with_stored_code(config) if workdir else config, trains=False)
+    if workdir and workdir.had_other_template(experiment.template_fingerprint):
+        log.warning("%s is not the template that %s was trained with.", experiment.template_file, workdir.path)
+    tasks = {split: experiment.tasks(split) for split in splits or experiment.environment.validation_splits}
+    skills = skills or sorted({False, experiment.method.student_sees_skills})
+    texts = {experiment.skills_for(task) for split in tasks.values() for task in split} if any(skills) else set()
+    update, policy = load_policy(experiment, workdir, update)
+    changes = {shown: changes_from_run(config, experiment, workdir, shown) if workdir else [] for shown in skills}
 
     results: list[dict[str, Any]] = []
-    with setup.player(setup.sampler(sorted(texts))) as player:
+    with open_player(experiment, playing_sampler(experiment, sorted(texts))) as player:
         for split, shown in itertools.product(tasks, skills):
             jobs = validation_jobs(tasks[split], config.seed, repeats * len(tasks[split]))
             log.info("%s %d episodes of %s.", "Playing" if results else "Compiling, then playing", len(jobs), split)
-            episodes = player.play(policy, jobs, config.eval.temperature, inputs.skills_for if shown else None)
+            episodes = player.play(policy, jobs, config.eval.temperature, experiment.skills_for if shown else None)
             result: dict[str, Any] = {"update": update, "split": split, "skills": shown, "repeats": repeats}
-            result |= {"fingerprints": split_fingerprints(setup, split, shown), "changes": list(changes[shown])}
-            result |= _outcome(setup, episodes)
+            result |= {"fingerprints": split_fingerprints(experiment, split, shown), "changes": list(changes[shown])}
+            result |= _outcome(experiment, episodes)
             if (
                 workdir
                 and not result["changes"]
@@ -82,8 +82,8 @@ def evaluate(
     return results
 
 
-def _outcome(setup: Setup, episodes: Sequence[Episode]) -> dict[str, Any]:
-    config, labels = setup.config, dict(setup.inputs.environment.type_labels)
+def _outcome(experiment: Experiment, episodes: Sequence[Episode]) -> dict[str, Any]:
+    config, labels = experiment.config, dict(experiment.environment.type_labels)
     records = [
         {"task": x.task.id, "type": x.task.type, "won": x.won, "score": x.score, "turns": len(x.turns)}
         for x in episodes
@@ -99,7 +99,7 @@ def _outcome(setup: Setup, episodes: Sequence[Episode]) -> dict[str, Any]:
         "summary": summarise_records(records, labels),
         "turns": {name: means[name] for name in TURN_MEANS},
         "episodes": records,
-        "episode_log": encode_episodes(saved, {}, setup.chat),
+        "episode_log": encode_episodes(saved, {}, experiment.chat),
     }
 
 

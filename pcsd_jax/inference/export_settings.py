@@ -14,7 +14,7 @@ from pcsd_jax.model.folder import read_json
 from pcsd_jax.rollout.wording import load_wording
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.loading import override, restore_config
-from pcsd_jax.setup.inputs import Inputs
+from pcsd_jax.setup.experiment import Experiment
 
 DIALOGUE_FILE = "dialogue.json"
 FORMAT = 1
@@ -72,18 +72,18 @@ def _dialogue_settings(workdir: Workdir) -> dict[str, Any]:
     if not config.env.name:  # A supervised run needs no environment.
         return settings
     try:
-        inputs = Inputs(workdir.with_stored_code(config))
+        experiment = Experiment(workdir.with_stored_code(config))
     except UserError as error:  # The weights can be exported on a machine that lacks the environment or its data.
         log.warning("%s will name the run's templates, but not hold their texts. %s", DIALOGUE_FILE, error)
         return settings
-    wording = load_wording(inputs.config, inputs.environment)
+    wording = load_wording(experiment.config, experiment.environment)
     if workdir.had_other_template(wording.fingerprint):
         log.warning("The prompt texts have changed since training, and %s will hold the new ones.", DIALOGUE_FILE)
-    if not inputs.method.student_sees_skills:
+    if not experiment.method.student_sees_skills:
         fields["env"]["skills_dir"] = ""  # Only the teacher read them, so the export must not need that folder.
     fields["dialogue"].update(system_prompt=wording.system_prompt, stop_strings=wording.stop_strings)
     return settings | {
         "templates": wording.templates,
         "tools": wording.tools,
-        "student_sees_skills": inputs.method.student_sees_skills,
+        "student_sees_skills": experiment.method.student_sees_skills,
     }

@@ -1,6 +1,5 @@
 """Decides whether an evaluation is the run's own, or was made with other settings or data and must be kept apart."""
 
-import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -10,17 +9,17 @@ from ml_collections import ConfigDict
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.checks import fixed_fields
-from pcsd_jax.setup.experiment import Setup
+from pcsd_jax.setup.experiment import Experiment, digest
 
 
-def changes_from_run(config: ConfigDict, setup: Setup, workdir: Workdir, shows_skills: bool) -> list[str]:
+def changes_from_run(config: ConfigDict, experiment: Experiment, workdir: Workdir, shows_skills: bool) -> list[str]:
     """The settings and inputs that differ from the run's. Only fingerprints that both have can be compared."""
     trained, now = _as_json(fixed_fields(workdir.config())), _as_json(fixed_fields(config))
     changes = [f"config.{name}" for name in sorted(trained | now) if trained.get(name) != now.get(name)]
     try:
-        fingerprints = setup.fingerprints()
+        fingerprints = experiment.fingerprints()
     except UserError:  # A machine that only evaluates may lack the training tasks.
-        fingerprints = {"model": setup.tensors.fingerprint(), "template": setup.inputs.template_fingerprint}
+        fingerprints = {"model": experiment.tensors.fingerprint(), "template": experiment.template_fingerprint}
     if not shows_skills:
         fingerprints.pop("skills", None)
     stored = workdir.read_json("config.json")["fingerprints"]
@@ -30,14 +29,14 @@ def changes_from_run(config: ConfigDict, setup: Setup, workdir: Workdir, shows_s
     return changes + [f"the {name}" for name in _differing(stored, fingerprints)]
 
 
-def split_fingerprints(setup: Setup, split: str, shows_skills: bool) -> dict[str, str]:
+def split_fingerprints(experiment: Experiment, split: str, shows_skills: bool) -> dict[str, str]:
     """Hashes of what one evaluation played. The run's own fingerprints cover only the splits that training uses."""
-    inputs, tasks = setup.inputs, setup.inputs.tasks(split)
+    tasks = experiment.tasks(split)
     fingerprints = {"tasks": digest([[task.id, task.type, task.text] for task in tasks])}
-    if callable(fingerprint := getattr(inputs.environment, "fingerprint", None)):
+    if callable(fingerprint := getattr(experiment.environment, "fingerprint", None)):
         fingerprints["games"] = fingerprint(split)
     if shows_skills:
-        fingerprints["skills"] = digest(sorted({inputs.skills_for(task) for task in tasks}))
+        fingerprints["skills"] = digest(sorted({experiment.skills_for(task) for task in tasks}))
     return fingerprints
 
 
@@ -52,10 +51,6 @@ def replaces_other_result(config: ConfigDict, workdir: Workdir, name: str, resul
     if has_other_tasks or _differing(theirs, ours):
         return True
     return _data_moved(config, workdir) and not ("games" in theirs and "games" in ours)
-
-
-def digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _data_moved(config: ConfigDict, workdir: Workdir) -> bool:

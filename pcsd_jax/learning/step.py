@@ -32,18 +32,6 @@ class State(NamedTuple):
     learned_optimizer: Any = None
 
 
-class Fixed(NamedTuple):
-    """What is known about each row before the first step. See `Tokens` for the shapes."""
-
-    advantage: Any
-    old_logp: Any
-    ref_logp: Any
-    teacher_logp: Any
-    has_teacher: Any
-    values: Any
-    update: Any
-
-
 class Sums(NamedTuple):
     """One device's sums over the tokens of a mini-batch."""
 
@@ -76,19 +64,17 @@ class TrainStep:
     config: ConfigDict
 
     def accumulate(
-        self, trained: Variables, base: Variables, learned: Any, sums: Sums, batch: tuple[Pages, Responses, Fixed]
+        self, trained: Variables, base: Variables, learned: Any, sums: Sums, batch: tuple[Pages, Responses, dict]
     ) -> tuple[Sums, dict[str, Array]]:
         """Adds one micro-batch. `base` holds the weights that are not trained, if any.
 
         Also returns every device's per-token values, each [devices, rows, T].
         """
-        pages, responses, fixed = batch
+        pages, responses, columns = batch
 
         def summed_loss(trained: Variables) -> tuple[Array, tuple[Tokens, dict]]:
             logp, entropy = self.model.score(base | trained, pages, responses)
-            unweighted = Tokens(
-                responses.mask, logp, entropy, weight=jnp.zeros_like(logp), params=learned, **fixed._asdict()
-            )
+            unweighted = in_step.tokens_of(responses.mask, logp, entropy, columns, learned)
             tokens = in_step.with_weights(self.method, unweighted, self.config)
             values = in_step.token_values(self.method, tokens, self.config)
             return values["loss/total"].sum(), (tokens, values)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pcsd_jax.episodes import TEACHER, Sample, TokenReport, Turn
+from pcsd_jax.episodes import TokenReport
+from pcsd_jax.learning.samples import Sample
 from pcsd_jax.objective.interface import Method
 
 TokenValues = Mapping[Sample, Mapping[str, np.ndarray]]  # The arrays are [response]; see `in_step.token_values`.
@@ -21,21 +22,21 @@ class StepResult(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class StepMetrics:
     metrics: dict[str, float]
-    turns: Mapping[Turn, TokenReport]  # A turn whose step was skipped is absent.
+    tokens: Mapping[Sample, TokenReport]  # A sample whose step was skipped is absent.
 
 
-def report_steps(
+def summarise_steps(
     steps: Sequence[StepResult], method: Method, learning_rate: float, tokens: Mapping[str, int]
 ) -> StepMetrics:
     """Skipped steps are counted, and are left out of every mean. `tokens` is as in `Feeder.tokens`."""
     taken = [step for step in steps if math.isfinite(step.grad_norm)]
     values = {sample: by_name for step in taken for sample, by_name in step.values.items()}
-    turns = {}
+    reports = {}
     for sample, by_name in values.items():
-        has_teacher = TEACHER in sample.turn.views
+        has_teacher = np.any(sample.columns.get("has_teacher"))
         gap = by_name["gap"] if has_teacher else None
         weight = by_name.get("weight") if has_teacher or method.weighting_reads_tokens else None
-        turns[sample.turn] = TokenReport(sample.advantage, gap, weight)
+        reports[sample] = TokenReport(sample.columns.get("advantage", np.zeros(1)), gap, weight)
 
     metrics = {"steps/taken": len(taken), "steps/skipped": len(steps) - len(taken), "learning_rate": learning_rate}
     metrics |= _sampler_mismatch(steps[0].values)
@@ -46,12 +47,12 @@ def report_steps(
         for name in next(iter(values.values())):
             if "/" in name:  # Only such names are metrics. The others are logp, gap and weight.
                 metrics[name] = _mean([by_name[name] for by_name in values.values()])
-    if gaps := [turn.gap for turn in turns.values() if turn.gap is not None]:
+    if gaps := [x.gap for x in reports.values() if x.gap is not None]:
         metrics |= {f"distill/gap_{name}": value for name, value in gap_statistics(gaps).items()}
-    if weights := [turn.weight for turn in turns.values() if turn.weight is not None]:
+    if weights := [x.weight for x in reports.values() if x.weight is not None]:
         metrics["distill/weight_mean"] = _mean(weights)
         metrics["distill/gate_ratio"] = _mean([weight > 0.5 for weight in weights])
-    return StepMetrics(metrics, turns)  # type: ignore[arg-type]
+    return StepMetrics(metrics, reports)  # type: ignore[arg-type]
 
 
 def gap_statistics(gaps: Sequence[np.ndarray]) -> dict[str, float]:
@@ -69,7 +70,9 @@ def gap_statistics(gaps: Sequence[np.ndarray]) -> dict[str, float]:
 
 def _sampler_mismatch(first_step: TokenValues) -> dict[str, float]:
     """Only in the first step are the weights still those that sampled."""
-    errors = np.abs(np.concatenate([x["logp"] - sample.turn.sampler_logp for sample, x in first_step.items()]))
+    if "sampler_logp" not in next(iter(first_step)).columns:
+        return {}
+    errors = np.abs(np.concatenate([x["logp"] - sample.columns["sampler_logp"] for sample, x in first_step.items()]))
     return {
         "policy/sampler_mismatch": float(errors.mean()),
         "policy/sampler_mismatch_p99": float(np.percentile(errors, 99)),

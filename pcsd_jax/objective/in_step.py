@@ -15,6 +15,13 @@ from pcsd_jax.objective.interface import Method
 from pcsd_jax.objective.losses import Tokens
 
 
+def tokens_of(mask: Array, logp: Array, entropy: Array, columns: Mapping[str, Any], params: Any) -> Tokens:
+    """What a loss sees, before the weighting. A column named values/NAME is one of a method's own."""
+    values = {name.removeprefix("values/"): x for name, x in columns.items() if name.startswith("values/")}
+    fields = {name: x for name, x in columns.items() if not name.startswith("values/")}
+    return Tokens(mask, logp, entropy, weight=jnp.zeros_like(logp), values=values, params=params, **fields)
+
+
 def with_weights(method: Method, tokens: Tokens, config: ConfigDict) -> Tokens:
     """`tokens`, with `weight` set by the method's weighting. No gradient flows through a weight."""
     fixed = lax.stop_gradient(tokens)
@@ -32,19 +39,17 @@ def with_weights(method: Method, tokens: Tokens, config: ConfigDict) -> Tokens:
 
 def teacher_gap(tokens: Tokens) -> Array:
     """δ [rows, T], with zeros in the padding and in turns without a teacher."""
-    return jnp.where(tokens.mask, tokens.gap, 0)
+    return jnp.zeros_like(tokens.logp) if tokens.teacher_logp is None else jnp.where(tokens.mask, tokens.gap, 0)
 
 
 def token_values(method: Method, tokens: Tokens, config: ConfigDict) -> dict[str, Array]:
     """The loss ("loss/total") and everything that is logged. Each is [rows, T], and 0 in the padding."""
     name = config.method
-    values = {
-        "logp": tokens.logp,
-        "gap": teacher_gap(tokens),
-        "policy/entropy": tokens.entropy,
-        "policy/kl": losses.kl(tokens),
-        "policy/clip_share": losses.is_clipped(tokens, config),
-    }
+    values = {"logp": tokens.logp, "gap": teacher_gap(tokens), "policy/entropy": tokens.entropy}
+    if tokens.ref_logp is not None:
+        values["policy/kl"] = losses.kl(tokens)
+    if tokens.old_logp is not None:
+        values["policy/clip_share"] = losses.is_clipped(tokens, config)
     if isinstance(method.loss, losses.Sum):
         for term, loss in method.loss.terms.items():
             values[f"loss/{term}"] = _check_shape(loss(tokens, config), tokens, f"The loss term {term!r} of {name}")

@@ -14,15 +14,17 @@ class Tokens(NamedTuple):
     mask: Array  # [rows, T] true for a response's tokens
     logp: Array  # [rows, T] under the current policy
     entropy: Array  # [rows, T] of the current policy
-    old_logp: Array  # [rows, T] under the policy that sampled
-    ref_logp: Array  # [rows, T] under the initial model
-    teacher_logp: Array  # [rows, T] 0 where no teacher scored the turn
-    advantage: Array  # [rows, 1], or [rows, T] for a method with `credit`
-    weight: Array  # [rows, T] from the method's weighting
-    update: Array  # [] counted from 1
+    # The samples' columns. Supervised samples have none.
+    old_logp: Any = None  # [rows, T] under the policy that sampled
+    ref_logp: Any = None  # [rows, T] under the initial model
+    teacher_logp: Any = None  # [rows, T] 0 where no teacher scored the turn
+    advantage: Any = None  # [rows, 1], or [rows, T] for a method with `credit`
+    weight: Any = None  # [rows, T] from the method's weighting
+    update: Any = None  # [] counted from 1
     has_teacher: Any = True  # [rows, 1] whether a teacher scored the turn
     values: Mapping[str, Array] = {}  # each [rows, T], from the method's `credit`
     params: Any = None  # the method's `learned` parameters
+    sampler_logp: Any = None  # [rows, T] as the sampler gave them; `old_logp` differs only if it is recomputed
 
     @property
     def gap(self) -> Array:

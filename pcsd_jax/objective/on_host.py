@@ -4,22 +4,16 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 from numpy.typing import ArrayLike
 
-from pcsd_jax.episodes import TEACHER, Context, Episode, Sample, ScoredTurn, Turn, groups_of, turns_of
+from pcsd_jax.episodes import TEACHER, Context, Episode, ScoredTurn, Turn, groups_of, turns_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.objective.advantages import Advantage
 from pcsd_jax.objective.interface import Credit, Method, Update, Views
-
-
-class Weighed(NamedTuple):
-    samples: list[Sample]  # one for each turn, in the episodes' order
-    metrics: dict[str, float]
-    state: Any  # the method's host state after this update
 
 
 def with_advantages(episodes: Sequence[Episode], advantage: Advantage, config: ConfigDict) -> list[Episode]:
@@ -65,13 +59,12 @@ def teacher_views(method: Method, episodes: Sequence[Episode], update: Update) -
     return by_turn
 
 
-def weigh(method: Method, episodes: Sequence[Episode], update: Update) -> Weighed:
-    """Turns scored episodes into training samples, through the method's `credit` if it has one."""
-    name, turns = update.config.method, turns_of(episodes)
+def checked_credit(method: Method, episodes: Sequence[Episode], update: Update) -> Credit:
+    """The method's `credit`, with an array [response] for every turn, and the state that the next update gets."""
     if method.credit is None:
-        return Weighed([Sample(turn, np.array([turn.advantage], np.float32)) for turn in turns], {}, update.state)
+        return Credit(state=update.state)
 
-    credit = method.credit(groups_of(episodes), update)
+    name, turns, credit = update.config.method, turns_of(episodes), method.credit(groups_of(episodes), update)
     if not isinstance(credit, Credit):
         raise UserError(f"The credit of {name} returned {credit!r:.80}. Return a Credit(...).")
     if set(credit.values) != set(method.value_names):
@@ -87,19 +80,16 @@ def weigh(method: Method, episodes: Sequence[Episode], update: Update) -> Weighe
     check_keys(credit.advantages, episodes, f"The advantages of {name}")
     for key, given in credit.values.items():
         check_keys(given, episodes, f"The values {key!r} of {name}")
-    samples = []
-    for turn in turns:
-        advantage = per_token(credit.advantages.get(turn, turn.advantage), turn, f"The advantages of {name}")
-        values = {
-            key: per_token(given.get(turn, 0), turn, f"The values {key!r} of {name}")
-            for key, given in credit.values.items()
-        }
-        samples.append(Sample(turn, advantage, values))
+    advantages = {x: per_token(credit.advantages.get(x, x.advantage), x, f"The advantages of {name}") for x in turns}
+    values = {
+        key: {turn: per_token(given.get(turn, 0), turn, f"The values {key!r} of {name}") for turn in turns}
+        for key, given in credit.values.items()
+    }
     for key, value in credit.metrics.items():
         if np.ndim(value) != 0:
             raise UserError(f"The metric {key!r} of {name} must have the shape (), but has {np.shape(value)}.")
-    metrics = {f"method/{key}": float(value) for key, value in credit.metrics.items()}
-    return Weighed(samples, metrics, update.state if credit.state is None else credit.state)
+    metrics = {key: float(value) for key, value in credit.metrics.items()}
+    return Credit(advantages, values, metrics, update.state if credit.state is None else credit.state)
 
 
 def encode_state(state: Any, config: ConfigDict) -> str:

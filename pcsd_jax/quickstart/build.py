@@ -14,7 +14,7 @@ from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.quickstart.demonstrator import WITH_SKILLS, next_moves
 from pcsd_jax.quickstart.imitation import build_from_flags, demonstrations
 from pcsd_jax.quickstart.vocabulary import write_tokenizer
-from pcsd_jax.setup.inputs import Inputs
+from pcsd_jax.setup.experiment import Experiment
 from pcsd_jax.supervised.from_scratch import train_from_scratch
 
 SPEC = ModelSpec("qwen3", layers=2, width=64, mlp_width=128, heads=4, kv_heads=2, head_size=16, rope_base=1e4)
@@ -26,10 +26,10 @@ DETOUR_SHARE = 0.08  # The share of turns that play a random command, so that th
 
 def build(output: Path, steps: int = STEPS) -> list[float]:
     """Writes a Hugging Face folder, once training has ended. Returns each update's loss."""
-    inputs = Inputs(get_config())
-    turns = itertools.islice(demonstrations(inputs, _script, TURNS, DETOUR_SHARE), steps * BATCH_ROWS)
+    experiment = Experiment(get_config())
+    turns = itertools.islice(demonstrations(experiment, _script, TURNS, DETOUR_SHARE), steps * BATCH_ROWS)
     with tempfile.TemporaryDirectory() as tokenizer:
-        write_tokenizer(Path(tokenizer), inputs.skill_texts)
+        write_tokenizer(Path(tokenizer), experiment.skill_texts)
         return train_from_scratch(SPEC, Path(tokenizer), turns, output, steps=steps, rows=BATCH_ROWS, micro_tokens=512)
 
 

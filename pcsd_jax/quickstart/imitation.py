@@ -15,25 +15,25 @@ from pcsd_jax.errors import Stopped, UserError
 from pcsd_jax.hardware.start import start_jax
 from pcsd_jax.model.folder import BUNDLED
 from pcsd_jax.rollout.wording import load_wording
-from pcsd_jax.setup.inputs import Inputs
+from pcsd_jax.setup.experiment import Experiment
 
 Demonstration = dict[str, Any]  # one turn, as a line of sft.py's data holds it
 # (what the agent sees, whether it has its task's skills, dice) → the reply, and the command in it
 Script = Callable[[Observation, bool, random.Random], tuple[str, str]]
 
 
-def demonstrations(inputs: Inputs, script: Script, turns: int, detour_share: float) -> Iterator[Demonstration]:
+def demonstrations(experiment: Experiment, script: Script, turns: int, detour_share: float) -> Iterator[Demonstration]:
     """The turns of episode after episode of the training games, each of at most `turns`.
 
     Only a task's own skills make the script careful; another type's do not. In `detour_share` of the turns, a random
     command is played in place of the script's, so that the script shows how to recover.
     """
-    wording, dice = load_wording(inputs.config, inputs.environment), random.Random(0)
+    wording, dice = load_wording(experiment.config, experiment.environment), random.Random(0)
     while True:
-        task = dice.choice(inputs.tasks("train"))
-        own = inputs.skills_for(task)
-        skills = dice.choices(["", own, dice.choice(inputs.skill_texts)], [0.4, 0.4, 0.2])[0]
-        with contextlib.closing(inputs.environment.open(task)) as game:
+        task = dice.choice(experiment.tasks("train"))
+        own = experiment.skills_for(task)
+        skills = dice.choices(["", own, dice.choice(experiment.skill_texts)], [0.4, 0.4, 0.2])[0]
+        with contextlib.closing(experiment.environment.open(task)) as game:
             seen = game.reset()
             for _ in range(turns):
                 reply, command = script(seen, skills == own, dice)

@@ -9,17 +9,17 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from pcsd_jax.episodes import TEACHER, Episode, Sample, groups_of
+from pcsd_jax.episodes import Episode, TokenReport, Turn, groups_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware import hosts
 from pcsd_jax.learning.learner import Diverged
-from pcsd_jax.learning.step_metrics import StepMetrics
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.runs import collapse, progress
 from pcsd_jax.runs.checkpointer import is_due
 from pcsd_jax.runs.episode_log import encode_episodes, episodes_file
 from pcsd_jax.runs.history import Start
 from pcsd_jax.runs.metrics import Metrics, MetricsLog, main_measure
+from pcsd_jax.runs.stopwatch import Stopwatch
 from pcsd_jax.runs.workdir import Workdir
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,7 @@ class RunLog:
         self._config, self._workdir, self._chat, self._send_to_loggers = config, workdir, chat, send_to_loggers
         self._first_kl = start.kl if start else 0.0
         self._metrics = MetricsLog(workdir, update, writes=hosts.is_leader())
+        self.stopwatch = Stopwatch()
         self._example: Episode | None = None
         self._warned: set[str] = set()
 
@@ -51,17 +52,17 @@ class RunLog:
         """Whether the log has no row for `update`: the run is new, or it stopped between a save and its logging."""
         return hosts.exchange(not self.rows or self.rows[-1]["update"] < update)[0]
 
-    def note_training(self, metrics: Mapping[str, float], episodes: Sequence[Episode], report: StepMetrics) -> None:
+    def note_training(self, metrics: Metrics, episodes: Sequence[Episode], reports: Mapping[Turn, TokenReport]) -> None:
         """Saves the update's episodes if they are due or show a collapse, and gives any warning."""
         if not hosts.is_leader():
             return
         update, settings = int(metrics["update"]), self._config.log
         if signs := collapse.new_signs(self.rows, metrics, self._first_kl):
-            self._write(episodes_file(update), encode_episodes(episodes, report.turns, self._chat))
+            self._write(episodes_file(update), encode_episodes(episodes, reports, self._chat))
             log.warning("%s", progress.collapse_warning(update, signs, self._workdir))
         elif settings.groups and (update == 1 or is_due(update, settings.episodes_every, self._config)):
             kept = [episode for group in groups_of(episodes)[: settings.groups] for episode in group]
-            self._write(episodes_file(update), encode_episodes(kept, report.turns, self._chat))
+            self._write(episodes_file(update), encode_episodes(kept, reports, self._chat))
 
         warnings = [text for text in progress.warnings_for(metrics, self._config) if text not in self._warned]
         # These warnings blame the tasks or the template, which would mislead once the policy has collapsed.
@@ -92,13 +93,13 @@ class RunLog:
         return jax.profiler.trace(str(self._workdir.path / "profile"), profiler_options=options)
 
     @contextlib.contextmanager
-    def keeping_diverged(self, update: int, episodes: Sequence[Episode], samples: Sequence[Sample]) -> Iterator[None]:
+    def keeping_diverged(self, update: int, episodes: Sequence[Episode]) -> Iterator[None]:
         """If the steps diverge, saves what they trained on, and stops the run with a message."""
         try:
             yield
         except Diverged as error:
             name = f"diverged/{update:06d}"
-            self._write(f"{name}.npz", _as_npz(samples, error.samples, self._config.rollout.max_response_tokens))
+            self._write(f"{name}.npz", _as_npz(error, self._config.rollout.max_response_tokens))
             self._write(f"{name}.jsonl.gz", encode_episodes(episodes, {}, self._chat))
             raise UserError(
                 f"{self._config.train.max_skipped_steps} steps in a row had a non-finite gradient in update {update}. "
@@ -110,19 +111,12 @@ class RunLog:
             self._workdir.write(name, content)
 
 
-def _as_npz(samples: Sequence[Sample], minibatch: Sequence[Sample], width: int) -> bytes:
-    """Every turn's scores as [turns, width], and as `rows` the numbers of those in the mini-batch."""
-
-    def padded(rows: Sequence[np.ndarray], width: int = width) -> np.ndarray:
-        return np.stack([np.pad(row, (0, width - len(row))) for row in rows])
-
-    turns, file = [sample.turn for sample in samples], io.BytesIO()
-    np.savez_compressed(
-        file,
-        rows=[samples.index(sample) for sample in minibatch],
-        advantage=padded([sample.advantage for sample in samples], max(len(x.advantage) for x in samples)),
-        old_logp=padded([turn.old_logp for turn in turns]),
-        ref_logp=padded([turn.ref_logp for turn in turns]),
-        teacher_logp=padded([turn.teacher_logp if TEACHER in turn.views else np.zeros(0) for turn in turns]),
-    )
+def _as_npz(error: Diverged, width: int) -> bytes:
+    """Every turn's columns as [turns, width] or [turns, 1], and as `rows` the numbers of those in the mini-batch."""
+    arrays, file = {"rows": error.rows}, io.BytesIO()
+    for name in error.samples[0].columns:
+        column = [sample.columns[name] for sample in error.samples]
+        padded = 1 if all(len(values) == 1 for values in column) else width
+        arrays[name] = np.stack([np.pad(values, (0, padded - len(values))) for values in column])
+    np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
     return file.getvalue()

@@ -15,26 +15,26 @@ from pcsd_jax.runs.history import Start, checkpoint_updates, read_start
 from pcsd_jax.runs.metrics import read_metrics
 from pcsd_jax.runs.snapshot import Snapshot
 from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.setup.experiment import Setup
-from pcsd_jax.setup.initial_state import trained_shapes
+from pcsd_jax.setup.experiment import Experiment
+from pcsd_jax.setup.initial_state import initial_snapshot, trained_shapes
 
 log = logging.getLogger(__name__)
 
 
-def find_start(setup: Setup, workdir: Workdir | None) -> Start | None:
+def find_start(experiment: Experiment, workdir: Workdir | None) -> Start | None:
     """The checkpoint that `start_from` names. A branch that has begun keeps its own, though the other run goes on."""
-    if not setup.config.start_from:
+    if not experiment.config.start_from:
         return None
-    is_same_branch = workdir and workdir.is_started and workdir.config().start_from == setup.config.start_from
+    is_same_branch = workdir and workdir.is_started and workdir.config().start_from == experiment.config.start_from
     if workdir and is_same_branch and (start := read_start(workdir)):
         return start
-    source, update = _named_checkpoint(setup.config.start_from)
-    _check_same_model(setup, source)
+    source, update = _named_checkpoint(experiment.config.start_from)
+    _check_same_model(experiment, source)
     kl = next((row.get("policy/kl", 0.0) for row in read_metrics(source) if row["update"] == update), 0.0)
     return Start(str(source.path if source.is_remote else source.path.resolve()), update, kl)
 
 
-def start_weights(setup: Setup, start: Start) -> Variables:
+def start_weights(experiment: Experiment, start: Start) -> Variables:
     source = Workdir(start.run)
     if start.update not in checkpoint_updates(source):
         raise UserError(
@@ -42,13 +42,15 @@ def start_weights(setup: Setup, start: Start) -> Variables:
             "start another branch in a new --workdir."
         )
     log.info("Starting from the weights of %s after update %d.", start.run, start.update)
-    return Checkpoints(source).weights(trained_shapes(setup.plan), start.update)[1]
+    return Checkpoints(source).weights(trained_shapes(experiment.plan), start.update)[1]
 
 
-def branched(snapshot: Snapshot, setup: Setup, start: Start) -> Snapshot:
-    """A new run's first snapshot, with the other run's weights in it."""
-    state = snapshot.state._replace(trained=start_weights(setup, start))
-    return dataclasses.replace(snapshot, state=state)
+def first_snapshot(experiment: Experiment, start: Start | None) -> Snapshot:
+    """That of a new run, with the other run's weights in it if this is a branch."""
+    snapshot = initial_snapshot(experiment.plan, experiment.method, experiment.tensors)
+    if start is None:
+        return snapshot
+    return dataclasses.replace(snapshot, state=snapshot.state._replace(trained=start_weights(experiment, start)))
 
 
 def _named_checkpoint(name: str) -> tuple[Workdir, int]:
@@ -64,9 +66,9 @@ def _named_checkpoint(name: str) -> tuple[Workdir, int]:
     return source, int(numbered[2]) if numbered else updates[-1]
 
 
-def _check_same_model(setup: Setup, source: Workdir) -> None:
-    ours, theirs = setup.config.model, source.config().model
-    source.check_base(setup.tensors.fingerprint(), ours.path, "--config.model.path")
+def _check_same_model(experiment: Experiment, source: Workdir) -> None:
+    ours, theirs = experiment.config.model, source.config().model
+    source.check_base(experiment.tensors.fingerprint(), ours.path, "--config.model.path")
     for field in ("lora_rank", "lora_alpha") if theirs.lora_rank else ("lora_rank",):
         if ours[field] != theirs[field]:
             raise UserError(

@@ -1,52 +1,113 @@
-"""What a config names, loaded and checked. Cheap checks come first, so that mistakes show before any large download."""
+"""Everything that a config names, loaded and checked: the method, the tasks, the tokenizer and the weight files."""
 
-import contextlib
-import dataclasses
-import os
-from collections.abc import Iterator, Sequence
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from pcsd_jax.configs import base
+from pcsd_jax.envs.protocol import Task, load_environment
+from pcsd_jax.envs.skills import SkillLibrary
 from pcsd_jax.errors import UserError
-from pcsd_jax.hardware.hosts import StopRequest
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.folder import TOKENIZER_FILES, find_folder
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.model.weights import TensorFiles
-from pcsd_jax.rollout.actors import Actors
+from pcsd_jax.paths import user_path
 from pcsd_jax.rollout.dialogue import Dialogue, build_dialogue
-from pcsd_jax.rollout.player import Player
-from pcsd_jax.sampling.sampler import Sampler
-from pcsd_jax.setup.inputs import Inputs
+from pcsd_jax.rollout.wording import load_wording
 from pcsd_jax.setup.kernel_check import check_kernels
+from pcsd_jax.setup.method import load_advantage, load_method
 from pcsd_jax.setup.plan import Plan, make_plan
-from pcsd_jax.setup.programs import TextSizes
+from pcsd_jax.setup.programs import Programs, build_programs
 
-MOST_ACTORS = 32
+# The other fields of `config.env` are the environment's own.
+TRAINER_ENV_FIELDS = frozenset(base.get_config().env)
 
 
-@dataclasses.dataclass(frozen=True)
-class Setup:
-    config: ConfigDict
-    inputs: Inputs
+def set_up(config: ConfigDict, devices: Sequence[Any] | None = None, trains: bool = True) -> "Experiment":
+    """Loads every part, the cheap ones first, so that a mistake shows before any large download."""
+    experiment = Experiment(config)
+    experiment.plan = make_plan(config, devices, trains)
+    if trains:
+        experiment.check_tasks_and_skills()
+    experiment.load_tokenizer()
+    if experiment.plan.teacher_spec:
+        _check_same_tokenizer(config, experiment.chat)
+    experiment.open_weight_files()
+    return experiment
+
+
+class Experiment:
+    """The method, the environment and the skills. `set_up` adds the model's parts, which not every command needs."""
+
     plan: Plan
     chat: Chat
     dialogue: Dialogue
     tensors: TensorFiles
-    teacher_tensors: TensorFiles | None  # of `teacher_path`
+    teacher_tensors: TensorFiles | None = None  # of `teacher_path`
 
-    def fingerprints(self) -> dict[str, str]:
-        """Hashes of what a resumed run must find unchanged, though the config would not show the change."""
-        fingerprints = self.inputs.fingerprints() | {"model": self.tensors.fingerprint()}
-        if self.teacher_tensors:
-            fingerprints["teacher"] = self.teacher_tensors.fingerprint()
-        return fingerprints
+    def __init__(self, config: ConfigDict) -> None:
+        self.config, self.method, self.advantage = config, load_method(config), load_advantage(config)
+        self.env_options = {name: value for name, value in config.env.items() if name not in TRAINER_ENV_FIELDS}
+        self.environment = load_environment(config.env.name, self.env_options)
+        self.template_file = user_path(config.env.template or self.environment.template)
+        self.template_fingerprint = load_wording(config, self.environment).fingerprint
+        self.library = SkillLibrary.load(user_path(config.env.skills_dir or self.environment.skills_dir))
+        self.skills_for = functools.cache(self.library.for_task)
+        self.tasks = functools.cache(self._tasks)
+
+    def load_tokenizer(self) -> None:
+        self.chat = Chat(find_folder(self.config.model.path, TOKENIZER_FILES))
+        self.dialogue = build_dialogue(self.config, self.environment, self.chat)
+
+    def open_weight_files(self) -> None:
+        self.tensors = TensorFiles(find_folder(self.config.model.path), self.plan.spec)
+        if self.plan.teacher_spec:
+            self.teacher_tensors = TensorFiles(find_folder(self.config.teacher_path), self.plan.teacher_spec)
+
+    @property
+    def validation_split(self) -> str:
+        return self.environment.validation_splits[0]
+
+    @functools.cached_property
+    def skill_texts(self) -> list[str]:
+        """The distinct skills of the training tasks, and of the validation tasks if the student sees them."""
+        splits = ["train", self.validation_split] if self.method.student_sees_skills else ["train"]
+        return sorted({self.skills_for(task) for split in splits for task in self.tasks(split)})
+
+    def max_prompt(self, shown_skills: Sequence[str] = ()) -> int:
+        """The longest prompt of a student that may be shown any of these skills."""
+        return max(self.dialogue.room_for(text) for text in ("", *shown_skills))
+
+    def check_tasks_and_skills(self) -> None:
+        """Fetches the data if need be, and raises if a split is empty or a task has no skills."""
+        self.tasks(self.validation_split)
+        for task in self.tasks("train"):
+            self.skills_for(task)
 
     def check_kernels(self) -> None:
         """Raises if an accelerator's kernel disagrees with XLA, for the policy or for a teacher of another size."""
         for spec in filter(None, (self.plan.spec, self.plan.teacher_spec)):
             check_kernels(self.plan.model(self.chat.size, spec), self.plan.local.devices[0])
+
+    def fingerprints(self) -> dict[str, str]:
+        """Hashes of what a resumed run must find unchanged, though the config would not show the change."""
+        fingerprints = self.task_fingerprints() | {"model": self.tensors.fingerprint()}
+        if self.teacher_tensors:
+            fingerprints["teacher"] = self.teacher_tensors.fingerprint()
+        return fingerprints
+
+    def task_fingerprints(self) -> dict[str, str]:
+        splits = ("train", self.validation_split)
+        tasks = [[task.id for task in self.tasks(split)] for split in splits]
+        digests = {"tasks": digest(tasks), "skills": digest(self.skill_texts), "template": self.template_fingerprint}
+        if callable(fingerprint := getattr(self.environment, "fingerprint", None)):
+            digests["games"] = digest([fingerprint(split) for split in splits])
+        return digests
 
     def load_frozen(self) -> Variables:
         """The initial model in the compute dtype. It is the KL reference, the frozen teacher and LoRA's base."""
@@ -58,44 +119,31 @@ class Setup:
             return frozen
         return {"params": self.teacher_tensors.load(self.plan.frozen_shapes(self.plan.teacher_spec)["params"])}
 
-    def text_sizes(self) -> TextSizes:
-        """For training."""
-        skills = self.inputs.skill_texts
-        max_prompt = self.max_prompt(skills if self.inputs.method.student_sees_skills else ())
-        return TextSizes(self.chat.size, self.chat.end_ids, max_prompt, max(len(self.chat.prefix(x)) for x in skills))
-
-    def max_prompt(self, shown_skills: Sequence[str] = ()) -> int:
-        """The longest prompt of a student that may be shown any of these skills."""
-        return max(self.dialogue.room_for(text) for text in ("", *shown_skills))
-
-    def sampler(self, shown_skills: Sequence[str] = ()) -> Sampler:
-        """For playing without training."""
+    def programs(self, frozen: Variables, check_stop: Callable[[], None] = lambda: None) -> Programs:
+        """Those of training, with sizes that suit this tokenizer and these skills."""
         self.check_kernels()
-        model, max_response = self.plan.model(self.chat.size), self.config.rollout.max_response_tokens
-        return self.plan.sampler(model, self.chat.end_ids, self.max_prompt(shown_skills), max_response)
+        return build_programs(
+            self.plan,
+            self.method,
+            frozen,
+            known_ids=self.chat.size,
+            end_ids=self.chat.end_ids,
+            max_prompt=self.max_prompt(self.skill_texts if self.method.student_sees_skills else ()),
+            longest_skills=max(len(self.chat.prefix(text)) for text in self.skill_texts),
+            check_stop=check_stop,
+        )
 
-    @contextlib.contextmanager
-    def player(self, sampler: Sampler, stop: StopRequest | None = None) -> Iterator[Player]:
-        """Starts the actors, and ends them on leaving."""
-        env = self.config.env
-        processes = env.actors or min(os.cpu_count() or 1, MOST_ACTORS, sampler.slots)
-        with Actors(env.name, self.inputs.env_options, processes, env.timeout) as actors:
-            yield Player(self.config, self.dialogue, sampler, actors, stop or StopRequest())
+    def _tasks(self, split: str) -> Sequence[Task]:
+        splits = ("train", *self.environment.validation_splits)
+        if split not in splits:
+            raise UserError(f"There is no split {split!r}. Choose from {', '.join(splits)}.")
+        if not (tasks := self.environment.tasks(split)):
+            raise UserError(f"{self.config.env.name} has no {split} tasks. Check env.data_dir.")
+        return tasks
 
 
-def set_up(config: ConfigDict, devices: Sequence[Any] | None = None, trains: bool = True) -> Setup:
-    inputs = Inputs(config)
-    plan = make_plan(config, devices, trains)
-    if trains:
-        inputs.check_tasks_and_skills()
-    chat = Chat(find_folder(config.model.path, TOKENIZER_FILES))
-    dialogue = build_dialogue(config, inputs.environment, chat)
-    if plan.teacher_spec:
-        _check_same_tokenizer(config, chat)
-
-    tensors = TensorFiles(find_folder(config.model.path), plan.spec)
-    teacher_tensors = TensorFiles(find_folder(config.teacher_path), plan.teacher_spec) if plan.teacher_spec else None
-    return Setup(config, inputs, plan, chat, dialogue, tensors, teacher_tensors)
+def digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _check_same_tokenizer(config: ConfigDict, chat: Chat) -> None:

@@ -4,11 +4,11 @@ import collections
 import dataclasses
 import logging
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from pcsd_jax.hardware.compiling import COMPILE_CLOCK, Call, compile_all
 from pcsd_jax.learning.feeding import Feeder
 from pcsd_jax.learning.learner import Learner
+from pcsd_jax.learning.samples import column_shapes
 from pcsd_jax.learning.scoring import Scorer
 from pcsd_jax.learning.step import TrainStep
 from pcsd_jax.model.logprobs import LanguageModel, Variables
@@ -18,15 +18,6 @@ from pcsd_jax.setup.initial_state import snapshot_shapes
 from pcsd_jax.setup.plan import Plan
 
 log = logging.getLogger(__name__)
-
-
-class TextSizes(NamedTuple):
-    """What the programs need to know of the tokenizer and the skills."""
-
-    known_ids: int
-    end_ids: tuple[int, ...]
-    max_prompt: int  # with the skills, if the student sees them
-    longest_skills: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,34 +31,42 @@ class Programs:
 
 
 def build_programs(
-    plan: Plan, method: Method, sizes: TextSizes, frozen: Variables, check_stop: Callable[[], None] = lambda: None
+    plan: Plan,
+    method: Method,
+    frozen: Variables,
+    *,
+    known_ids: int,
+    end_ids: tuple[int, ...],
+    max_prompt: int,
+    longest_skills: int,
+    check_stop: Callable[[], None] = lambda: None,
 ) -> Programs:
     """Compiles nothing yet. `frozen` is the initial model's weights, or only their shapes."""
-    config, model = plan.config, plan.model(sizes.known_ids)
+    config, model = plan.config, plan.model(known_ids)
     max_response = config.rollout.max_response_tokens
     state = snapshot_shapes(plan, method).state
     base = frozen if config.model.lora_rank else {}
     policy = base | state.trained
-    packer = plan.packer(sizes.max_prompt + max_response)
+    packer = plan.packer(max_prompt + max_response)
     feeder = Feeder(plan.layout, packer, max_response, check_stop)
 
     def scorer(model: LanguageModel, variables: Variables) -> Scorer:
         whole = plan.memory.scores_with_whole_weights(model.spec, max(shape.tokens for shape in packer.shapes))
-        return Scorer(model, feeder, variables, whole, sizes.longest_skills)
+        return Scorer(model, feeder, variables, whole, longest_skills)
 
-    sampler = plan.sampler(model, sizes.end_ids, sizes.max_prompt, max_response)
+    sampler = plan.sampler(model, end_ids, max_prompt, max_response)
     reference = scorer(model, frozen)
     # Without adapters the policy has the frozen model's structure, and so shares its programs.
     policy_scorer = scorer(model, policy) if base else reference
     old_policy = policy_scorer if config.train.old_logp == "recompute" else None
     if plan.teacher_spec:
         teacher_weights = plan.frozen_shapes(plan.teacher_spec)
-        teacher = scorer(plan.model(sizes.known_ids, plan.teacher_spec), teacher_weights)
+        teacher = scorer(plan.model(known_ids, plan.teacher_spec), teacher_weights)
     elif config.teacher == "frozen":
         teacher, teacher_weights = reference, frozen
     else:
         teacher, teacher_weights = policy_scorer, policy
-    learner = Learner(TrainStep(model, method, config), feeder, state, base)
+    learner = Learner(TrainStep(model, method, config), feeder, state, base, column_shapes(method, max_response))
 
     calls = sampler.calls(policy) + reference.calls("reference", frozen, with_prefix=False)
     if old_policy:

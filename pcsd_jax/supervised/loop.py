@@ -5,25 +5,23 @@ import copy
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from pcsd_jax.episodes import Sample, ScoredTurn
 from pcsd_jax.errors import UserError
 from pcsd_jax.learning.feeding import Feeder
 from pcsd_jax.learning.learner import Diverged, Learner
 from pcsd_jax.learning.packing import Row
+from pcsd_jax.learning.samples import Sample
 from pcsd_jax.learning.step import TrainStep
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.folder import TOKENIZER_FILES, find_folder
 from pcsd_jax.model.weights import TensorFiles
 from pcsd_jax.objective.methods import Method, constant_gate
-from pcsd_jax.runs.checkpointer import Checkpointer
 from pcsd_jax.runs.opening import check_folder, claim_folder, open_records
-from pcsd_jax.runs.run_log import RunLog
 from pcsd_jax.runs.snapshot import Snapshot
 from pcsd_jax.runs.stopwatch import Stopwatch
 from pcsd_jax.runs.workdir import Workdir
@@ -38,70 +36,64 @@ from pcsd_jax.supervised.demonstrations import Demonstrations, read_demonstratio
 log = logging.getLogger(__name__)
 
 IMITATION = Method(loss=lambda tokens, config: -tokens.logp, weighting=constant_gate, context=None)
-# The step's other metrics compare the policy with a sampler or a reference, and there is neither.
-METRICS = ("loss/", "policy/entropy", "grad_norm", "learning_rate", "steps/", "hardware/")
-
-
-@dataclasses.dataclass(frozen=True)
-class SupervisedRun:
-    config: ConfigDict
-    data: Demonstrations
-    learner: Learner
-    checkpointer: Checkpointer
-    run_log: RunLog
-    stopwatch: Stopwatch
 
 
 def train(config: ConfigDict, workdir: str, devices: Sequence[Any] | None = None) -> list[dict[str, float]]:
     """Imitates `sft.data` in `workdir`, or resumes the run there. Returns the rows of its metrics.jsonl."""
-    with _open_run(_supervised(config), Workdir(workdir), devices) as (run, snapshot):
-        if snapshot.update and run.run_log.lacks(snapshot.update):
-            run.run_log.add_row(snapshot.metrics)
-        while snapshot.update < run.config.train.updates:
-            with run.run_log.profiling(snapshot.update + 1):
-                snapshot = one_update(run, snapshot)
-            run.checkpointer.note(snapshot)
-            run.run_log.add_row(snapshot.metrics)
-            run.checkpointer.save_if_due()
-    return run.run_log.rows
+    config, folder = _supervised(config), Workdir(workdir)
+    check_folder(config, folder)
+    plan = make_plan(config, devices)
+    chat = Chat(find_folder(config.model.path, TOKENIZER_FILES))
+    data = read_demonstrations(config, chat)
+    tensors = TensorFiles(find_folder(config.model.path), plan.spec)
+    updates_in_epoch = len(data.rows) / (config.sft.steps * config.train.minibatch_rows)
+    if config.sft.epochs:
+        config.train.updates = math.ceil(round(config.sft.epochs * updates_in_epoch, 9)) or 1
+
+    with contextlib.ExitStack() as stack:
+        fingerprints = {"model": tensors.fingerprint(), "demonstrations": data.fingerprint()}
+        stack.enter_context(claim_folder(config, folder, fingerprints, plan.describe()))
+        log.info("Training %s on demonstrations on %s, in %s", config.model.path, plan.describe(), folder.path)
+        updates, turns = config.train.updates, len(data.rows)
+        log.info("There are %d turns, so %d updates are %.2f epochs.", turns, updates, updates / updates_in_epoch)
+
+        records = open_records(config, folder, chat, snapshot_shapes(plan, IMITATION))
+        checkpointer, run_log, resumed = stack.enter_context(records)
+        snapshot = resumed or initial_snapshot(plan, IMITATION, tensors)
+        learner = build_learner(plan, chat, tensors, data.rows, checkpointer.check_stop)
+        if snapshot.update < updates:
+            compile_ahead(learner.calls(), plan)
+
+        with checkpointer.guarding():
+            if snapshot.update and run_log.lacks(snapshot.update):
+                run_log.add_row(snapshot.metrics)
+            while snapshot.update < updates:
+                with run_log.profiling(snapshot.update + 1):
+                    snapshot = one_update(learner, data, run_log.stopwatch, snapshot)
+                checkpointer.note(snapshot)
+                run_log.add_row(snapshot.metrics)
+                checkpointer.save_if_due()
+    return run_log.rows
 
 
-def one_update(run: SupervisedRun, snapshot: Snapshot) -> Snapshot:
+def one_update(learner: Learner, data: Demonstrations, stopwatch: Stopwatch, snapshot: Snapshot) -> Snapshot:
     """Takes `sft.steps` optimiser steps."""
-    config, update = run.config, snapshot.update + 1
+    config, update = learner.step.config, snapshot.update + 1
     steps, size = config.sft.steps, config.train.minibatch_rows
-    with run.stopwatch.phase("optimising"):
-        batches = [run.data.minibatch(step, size) for step in range(snapshot.update * steps, update * steps)]
+    with stopwatch.phase("optimising"):
+        rows = [row for step in range(snapshot.update * steps, update * steps) for row in data.minibatch(step, size)]
+        samples = [Sample(row.prompt_ids, row.response_ids) for row in rows]
         try:
-            state, report = run.learner.take_steps(snapshot.state, [list(map(as_sample, x)) for x in batches], update)
+            state, taken = learner.take_steps(snapshot.state, samples, np.split(np.arange(len(rows)), steps), update)
         except Diverged as error:
             raise UserError(
                 f"{config.train.max_skipped_steps} steps in a row had a non-finite gradient in update {update}. "
                 "Lower train.learning_rate."
             ) from error
 
-    metrics = {"update": update, "epoch": update * steps * size / len(run.data.rows)}
-    metrics = run.stopwatch.read(metrics | {name: x for name, x in report.metrics.items() if name.startswith(METRICS)})
-    tokens = sum(row.length for batch in batches for row in batch)
-    metrics["speed/tokens_per_second"] = tokens / metrics["time/optimising"]
+    metrics = stopwatch.read({"update": update, "epoch": update * steps * size / len(data.rows)} | taken.metrics)
+    metrics["speed/tokens_per_second"] = sum(row.length for row in rows) / metrics["time/optimising"]
     return Snapshot(update, state, None, None, metrics)
-
-
-def as_sample(row: Row) -> Sample:
-    """Nothing sampled or scored a demonstration, so its scores are zeros, which the loss does not read."""
-    zeros = np.zeros(len(row.response_ids), np.float32)
-    turn = ScoredTurn(
-        observation="",
-        prompt_ids=row.prompt_ids,
-        response_ids=row.response_ids,
-        sampler_logp=zeros,
-        response="",
-        action="",
-        valid_format=True,
-        old_logp=zeros,
-        ref_logp=zeros,
-    )
-    return Sample(turn, advantage=np.zeros(1, np.float32))
 
 
 def build_learner(
@@ -113,7 +105,7 @@ def build_learner(
     base = {"params": tensors.load(plan.frozen_shapes()["params"])} if plan.config.model.lora_rank else {}
     packer = plan.packer(max(row.length for row in rows))
     feeder = Feeder(plan.layout, packer, max(len(row.response_ids) for row in rows), check_stop)
-    return Learner(TrainStep(model, IMITATION, plan.config), feeder, snapshot_shapes(plan, IMITATION).state, base)
+    return Learner(TrainStep(model, IMITATION, plan.config), feeder, snapshot_shapes(plan, IMITATION).state, base, {})
 
 
 def _supervised(config: ConfigDict) -> ConfigDict:
@@ -126,34 +118,3 @@ def _supervised(config: ConfigDict) -> ConfigDict:
         raise UserError("Supervised training takes no start_from. Export that run, and give the export as model.path.")
     config.update(teacher="frozen", teacher_path="")
     return config
-
-
-@contextlib.contextmanager
-def _open_run(
-    config: ConfigDict, workdir: Workdir, devices: Sequence[Any] | None
-) -> Iterator[tuple[SupervisedRun, Snapshot]]:
-    """A run's parts, and the snapshot that it starts or resumes from. It holds the folder until the block ends."""
-    stopwatch = Stopwatch()
-    check_folder(config, workdir)
-    plan = make_plan(config, devices)
-    chat = Chat(find_folder(config.model.path, TOKENIZER_FILES))
-    data = read_demonstrations(config, chat)
-    tensors = TensorFiles(find_folder(config.model.path), plan.spec)
-    updates_in_epoch = len(data.rows) / (config.sft.steps * config.train.minibatch_rows)
-    if config.sft.epochs:
-        config.train.updates = math.ceil(round(config.sft.epochs * updates_in_epoch, 9)) or 1
-
-    with contextlib.ExitStack() as stack:
-        fingerprints = {"model": tensors.fingerprint(), "demonstrations": data.fingerprint()}
-        stack.enter_context(claim_folder(config, workdir, fingerprints, plan.describe()))
-        log.info("Training %s on demonstrations on %s, in %s", config.model.path, plan.describe(), workdir.path)
-        updates, turns = config.train.updates, len(data.rows)
-        log.info("There are %d turns, so %d updates are %.2f epochs.", turns, updates, updates / updates_in_epoch)
-        shapes = snapshot_shapes(plan, IMITATION)
-        checkpointer, run_log, resumed = stack.enter_context(open_records(config, workdir, chat, shapes))
-        snapshot = resumed or initial_snapshot(plan, IMITATION, tensors)
-        learner = build_learner(plan, chat, tensors, data.rows, checkpointer.check_stop)
-        if snapshot.update < updates:
-            compile_ahead(learner.calls(), plan)
-        with checkpointer.guarding():
-            yield SupervisedRun(config, data, learner, checkpointer, run_log, stopwatch), snapshot

@@ -1,23 +1,28 @@
 """The stages of an update. Each takes values and returns new ones; `loop.py` puts them in order."""
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from pcsd_jax.episodes import Episode, groups_of, summarise
-from pcsd_jax.learning.episode_scoring import EpisodeScorer
-from pcsd_jax.learning.learner import Learner
-from pcsd_jax.learning.step_metrics import StepMetrics
+from pcsd_jax.episodes import Episode, ScoredTurn, TokenReport, Turn, groups_of, summarise, turns_of
+from pcsd_jax.hardware.hosts import StopRequest
+from pcsd_jax.learning.packing import Row
+from pcsd_jax.learning.samples import sample_of
+from pcsd_jax.learning.scoring import Scorer
+from pcsd_jax.learning.teacher import Teacher
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.objective import on_host
-from pcsd_jax.objective.interface import Update
+from pcsd_jax.objective.interface import Credit, Update
 from pcsd_jax.rollout.player import Player
 from pcsd_jax.rollout.tasks import Job, training_jobs, validation_jobs
 from pcsd_jax.runs.snapshot import Snapshot, moved_average
-from pcsd_jax.setup.inputs import Inputs
+from pcsd_jax.setup.experiment import Experiment
+from pcsd_jax.setup.playing import open_player
+from pcsd_jax.setup.programs import Programs
 from pcsd_jax.training.generation import Writer
 
 Metrics = dict[str, float]
@@ -25,20 +30,23 @@ Metrics = dict[str, float]
 
 @dataclasses.dataclass(frozen=True)
 class Trainer:
-    config: ConfigDict
-    inputs: Inputs
+    experiment: Experiment
+    programs: Programs
     player: Player
-    scorer: EpisodeScorer
-    learner: Learner
+    teacher: Teacher
     writer: Writer
-    base: Variables  # The frozen weights under LoRA's adapters. Empty if every weight is trained.
-    fixed_teacher: Variables  # Used with teacher=frozen.
+    frozen: Variables  # The initial model, which is the KL reference and LoRA's base.
+    frozen_teacher: Variables  # Used with teacher=frozen.
+
+    @property
+    def config(self) -> ConfigDict:
+        return self.experiment.config
 
     def play(self, snapshot: Snapshot) -> tuple[list[Episode], Metrics]:
         """Draws the next update's tasks, and plays a group of episodes of each."""
         config, rollout = self.config, self.config.rollout
         jobs = training_jobs(
-            self.inputs.tasks("train"), config.seed, snapshot.update + 1, rollout.tasks, rollout.group_size
+            self.experiment.tasks("train"), config.seed, snapshot.update + 1, rollout.tasks, rollout.group_size
         )
         episodes, metrics = self._play(snapshot, jobs, rollout.temperature, "train")
         is_mixed = [len({episode.reward for episode in group}) > 1 for group in groups_of(episodes)]
@@ -46,49 +54,68 @@ class Trainer:
 
     def begin(self, snapshot: Snapshot) -> Update:
         """What the method is given in the next update."""
-        number, chat = snapshot.update + 1, self.writer.chat
+        number, chat = snapshot.update + 1, self.experiment.chat
         state = json.loads(snapshot.method_state) if snapshot.method_state else None
         generate = self.writer.for_update(self.policy(snapshot), number)
-        return Update(number, self.config, self.inputs.skills_for, state, generate, chat.text, chat.reply_ids)
+        return Update(number, self.config, self.experiment.skills_for, state, generate, chat.text, chat.reply_ids)
 
     def score(self, snapshot: Snapshot, episodes: Sequence[Episode], update: Update) -> list[Episode]:
         """Adds advantages, and the old policy's, the reference's and the teacher's log-probs."""
-        return self.scorer.score(episodes, self.policy(snapshot), self.teacher(snapshot), update)
+        episodes = on_host.with_advantages(episodes, self.experiment.advantage, self.config)
+        turns, old_policy = turns_of(episodes), self.programs.old_policy
+        ref_logp = _logp(self.programs.reference, self.frozen, turns)
+        old_logp = _logp(old_policy, self.policy(snapshot), turns) if old_policy else {x: x.sampler_logp for x in turns}
 
-    def weigh(self, episodes: Sequence[Episode], update: Update) -> on_host.Weighed:
-        """Lets the method turn scored episodes into training samples."""
-        return on_host.weigh(self.inputs.method, episodes, update)
+        def with_logp(turn: Turn) -> ScoredTurn:
+            return ScoredTurn.of(turn, old_logp=old_logp[turn], ref_logp=ref_logp[turn])
 
-    def step(self, snapshot: Snapshot, weighed: on_host.Weighed) -> tuple[Snapshot, StepMetrics]:
+        # The method chooses the teacher's contexts only now, so that it can go by the other scores.
+        episodes = [episode.map_turns(with_logp) for episode in episodes]
+        contexts = on_host.teacher_views(self.experiment.method, episodes, update)
+        if not contexts:
+            return episodes
+        views = self.teacher.score(self.teacher_weights(snapshot), contexts)  # type: ignore[arg-type]
+        return [x.map_turns(lambda turn: dataclasses.replace(turn, views=views.get(turn, {}))) for x in episodes]
+
+    def credit(self, episodes: Sequence[Episode], update: Update) -> Credit:
+        """What the method makes of whole scored episodes. PCSD leaves them as they are."""
+        return on_host.checked_credit(self.experiment.method, episodes, update)
+
+    def step(
+        self, snapshot: Snapshot, episodes: Sequence[Episode], credit: Credit
+    ) -> tuple[Snapshot, dict[Turn, TokenReport]]:
         """One optimiser step for each mini-batch. The next snapshot reuses the memory of `snapshot`."""
         # Encoding can fail, so it comes first, while `snapshot` can still be saved.
-        method_state = on_host.encode_state(weighed.state, self.config) if snapshot.method_state else None
-        state, report = self.learner.optimise(snapshot.state, weighed.samples, snapshot.update + 1)
+        method_state = on_host.encode_state(credit.state, self.config) if snapshot.method_state else None
+        turns = {sample_of(turn, credit): turn for turn in turns_of(episodes)}
+        state, steps = self.programs.learner.optimise(snapshot.state, list(turns), snapshot.update + 1)
         average = (
             moved_average(snapshot.average, state.trained, self.config.teacher_decay) if snapshot.average else None
         )
-        return Snapshot(snapshot.update + 1, state, average, method_state, weighed.metrics | report.metrics), report
+        metrics = {f"method/{name}": value for name, value in credit.metrics.items()} | steps.metrics
+        after = Snapshot(snapshot.update + 1, state, average, method_state, metrics)
+        return after, {turns[sample]: report for sample, report in steps.tokens.items()}
 
     def validate(self, snapshot: Snapshot) -> tuple[list[Episode], Metrics]:
         """Plays the same validation tasks, with the same random keys, every time."""
-        tasks = self.inputs.tasks(self.inputs.validation_split)
+        tasks = self.experiment.tasks(self.experiment.validation_split)
         jobs = validation_jobs(tasks, self.config.seed, self.config.eval.episodes)
         return self._play(snapshot, jobs, self.config.eval.temperature, "val")
 
     def policy(self, snapshot: Snapshot) -> Variables:
-        return self.base | snapshot.state.trained
+        return self.frozen | snapshot.state.trained  # Under LoRA only the adapters are trained.
 
-    def teacher(self, snapshot: Snapshot) -> Variables:
+    def teacher_weights(self, snapshot: Snapshot) -> Variables:
         if snapshot.average:
-            return self.base | snapshot.average
-        return self.policy(snapshot) if self.config.teacher == "live" else self.fixed_teacher
+            return self.frozen | snapshot.average
+        return self.policy(snapshot) if self.config.teacher == "live" else self.frozen_teacher
 
     def _play(
         self, snapshot: Snapshot, jobs: Sequence[Job], temperature: float, name: str
     ) -> tuple[list[Episode], Metrics]:
-        skills = self.inputs.skills_for if self.inputs.method.student_sees_skills else None
+        skills = self.experiment.skills_for if self.experiment.method.student_sees_skills else None
         episodes = self.player.play(self.policy(snapshot), jobs, temperature, skills)
-        summary = summarise(episodes, self.inputs.environment.type_labels)
+        summary = summarise(episodes, self.experiment.environment.type_labels)
         summary["restarted_episodes"] = self.player.statistics["restarted_episodes"]
         return episodes, {f"{name}/{key}": value for key, value in summary.items()}
 
@@ -99,3 +126,24 @@ class Trainer:
             "speed/decode_seconds": statistics["decode_seconds"],
             "speed/waiting_seconds": statistics["actor_seconds"],
         }
+
+
+def _logp(scorer: Scorer, variables: Variables, turns: Sequence[Turn]) -> dict[Turn, np.ndarray]:
+    rows = {Row(turn.prompt_ids, turn.response_ids): turn for turn in turns}
+    scores = scorer.score(scorer.prepare(variables), list(rows))
+    return {turn: scores[row].logp for row, turn in rows.items()}
+
+
+@contextlib.contextmanager
+def open_trainer(
+    experiment: Experiment, stop: StopRequest | None = None, check_stop: Callable[[], None] = lambda: None
+) -> Iterator[Trainer]:
+    """Loads the frozen weights and starts the actors. Nothing here touches a run's folder."""
+    stop, frozen = stop or StopRequest(), experiment.load_frozen()
+    programs = experiment.programs(frozen, check_stop)
+    # A frozen teacher reads each text of the skill library once in a run. Any other reads it once in each update.
+    kept_prefixes = len(experiment.skill_texts) if experiment.config.teacher == "frozen" else 0
+    teacher = Teacher(programs.teacher, experiment.chat, kept_prefixes)
+    writer = Writer(experiment.plan, experiment.chat, stop)
+    with open_player(experiment, programs.sampler, stop) as player:
+        yield Trainer(experiment, programs, player, teacher, writer, frozen, experiment.load_teacher(frozen))

@@ -22,7 +22,7 @@ from pcsd_jax.runs.episode_log import read_records
 from pcsd_jax.runs.metrics import read_metrics
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.loading import override
-from pcsd_jax.setup.inputs import Inputs
+from pcsd_jax.setup.experiment import Experiment
 
 EXAMPLES = ROOT / "docs/examples"
 
@@ -137,10 +137,10 @@ def test_without_skills_the_teacher_is_the_model_that_sampled_the_first_update(r
     changes = rescorer.changes(saved)
     turns = [item.turn for item in saved]
     # Whole sequences, skills first, in place of the cached prefix.
-    inputs, chat = rescorer.setup.inputs, rescorer.setup.chat
-    skills = [chat.prefix(inputs.skills_for(item.episode.task)) for item in saved]
+    chat = rescorer.experiment.chat
+    skills = [chat.prefix(rescorer.experiment.skills_for(item.episode.task)) for item in saved]
     whole = [(np.r_[ids, x.prompt_ids], x.response_ids) for x, ids in zip(turns, skills, strict=True)]
-    teacher = plain_scores(rescorer.setup.plan.model(chat.size), jax.device_get(rescorer.weights), whole)[0]
+    teacher = plain_scores(rescorer.experiment.plan.model(chat.size), jax.device_get(rescorer.weights), whole)[0]
     shifts = [turn.sampler_logp - row[: len(turn.gap)] for turn, row in zip(turns, np.array(teacher), strict=True)]
     moved = [
         np.mean(1 / (1 + np.exp(-5 * (turn.gap + shift))) - 1 / (1 + np.exp(-5 * turn.gap)))
@@ -157,7 +157,7 @@ def test_a_method_with_views_is_rescored_from_its_saved_contexts(rescoring, monk
     """This run's saved contexts are its skills, so removing them must come to the same as removing the skills."""
     rescorer, saved = rescoring
     expected = rescorer.changes(saved)["skills removed"]["PCSD"]
-    monkeypatch.setattr(rescorer.setup.inputs, "method", dataclasses.replace(METHODS["ocsd"], context=None))
+    monkeypatch.setattr(rescorer.experiment, "method", dataclasses.replace(METHODS["ocsd"], context=None))
     changes = rescorer.changes(saved)
     np.testing.assert_allclose(changes["context removed"]["PCSD"], expected, atol=1e-6)
     own, worse = saved_contexts(saved)
@@ -190,7 +190,7 @@ def test_mixed_settings_and_changed_skills_are_refused(swept, tmp_path):
     run, own = Workdir(swept[1] / "pcsd-seed0"), Workdir(swept[1] / "own-seed0")
     with pytest.raises(UserError, match="Give seeds of one setting"):
         robustness.write_analyses([run, own], Workdir(tmp_path))
-    skills = shutil.copytree(Inputs(run.config()).environment.skills_dir, tmp_path / "skills")
+    skills = shutil.copytree(Experiment(run.config()).environment.skills_dir, tmp_path / "skills")
     (skills / "far.md").write_text("left")
     config = override(run.config(), {"env.skills_dir": str(skills)})
     with pytest.raises(UserError, match="skills have changed"):

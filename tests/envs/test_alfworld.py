@@ -12,7 +12,7 @@ from pcsd_jax.envs.alfworld.games import read_game
 from pcsd_jax.envs.alfworld.generate import generate_games
 from pcsd_jax.errors import UserError
 from pcsd_jax.settings.loading import load_config
-from pcsd_jax.setup.inputs import Inputs
+from pcsd_jax.setup.experiment import Experiment
 
 NONSENSE = ["", " ", "look\nlook", "go to nowhere 9", "{r.name} #intro# [", "\0\ud800", "x" * 1_000_000]
 
@@ -184,7 +184,7 @@ def test_the_fast_engine_and_the_actors_import_nothing_heavy(paths):
 
 def test_a_run_is_fingerprinted_by_its_games_and_not_only_by_their_ids(tmp_path):
     def fingerprints(folder):
-        return Inputs(load_config("alfworld", {"env.data_dir": str(folder)})).fingerprints()
+        return Experiment(load_config("alfworld", {"env.data_dir": str(folder)})).task_fingerprints()
 
     generate_games(tmp_path / "one", 0, {"train": 1, "valid_seen": 1})
     other = shutil.copytree(tmp_path / "one", tmp_path / "other")

@@ -38,8 +38,8 @@ def run(tiny_model, tmp_path_factory):
     return Workdir(folder / "run")
 
 
-def hidden_states(setup, variables):
-    return jax.jit(lambda x: plain_forward(setup.plan.model(setup.chat.size), x, IDS).hidden)(variables)
+def hidden_states(experiment, variables):
+    return jax.jit(lambda x: plain_forward(experiment.plan.model(experiment.chat.size), x, IDS).hidden)(variables)
 
 
 def test_the_policy_starts_as_the_base_and_leaves_it_behind(run):

@@ -2,15 +2,7 @@ import numpy as np
 import pytest
 
 from pcsd_jax.learning.feeding import lay_out
-from pcsd_jax.learning.learner import minibatches
 from pcsd_jax.learning.packing import Packer, Row, bin_shapes
-
-
-def test_minibatches_are_even_and_shuffled_by_seed_and_update():
-    batches = minibatches(600, 256, seed=0, update=1)
-    assert [len(batch) for batch in batches] == [200] * 3
-    assert sorted(np.concatenate(batches)) == list(range(600))
-    assert not any((batches[0] == minibatches(600, 256, *other)[0]).all() for other in ((1, 1), (0, 2)))
 
 
 def branching_rows(random, count, longest):

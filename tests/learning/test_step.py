@@ -9,16 +9,16 @@ import optax
 import pytest
 from tiny import plain_scores, tiny_config
 
-from pcsd_jax.episodes import TEACHER, Context, Sample, ScoredTurn, View
+from pcsd_jax.episodes import TEACHER, Context, ScoredTurn, View
 from pcsd_jax.hardware.layout import EACH, SAME
 from pcsd_jax.learning.learner import Diverged
+from pcsd_jax.learning.samples import sample_of
 from pcsd_jax.learning.schedule import learning_rate
 from pcsd_jax.learning.step_metrics import gap_statistics
 from pcsd_jax.objective.losses import Tokens, distilled_loss
-from pcsd_jax.objective.methods import persistent_gate
+from pcsd_jax.objective.methods import Credit, persistent_gate
 from pcsd_jax.setup.experiment import set_up
 from pcsd_jax.setup.initial_state import initial_snapshot
-from pcsd_jax.setup.programs import build_programs
 
 RANDOM = np.random.default_rng(0)
 ROWS = 11  # Some devices get fewer rows than others.
@@ -31,7 +31,8 @@ def make_sample(row, size):
     prompt, response = np.r_[HEADER, RANDOM.integers(14, size=RANDOM.integers(1, 20))], RANDOM.integers(14, size=size)
     views = {TEACHER: View(Context(), TEACHERS[row, :size], None)}
     scores = {"old_logp": OLD[row, :size], "ref_logp": REFERENCE[row, :size], "views": views}
-    return Sample(ScoredTurn("", prompt, response, np.zeros(size), "", "", True, **scores), ADVANTAGE[row])
+    turn = ScoredTurn("", prompt, response, np.zeros(size), "", "", True, advantage=ADVANTAGE[row, 0], **scores)
+    return sample_of(turn, Credit())
 
 
 SAMPLES = [make_sample(row, size) for row, size in enumerate(RANDOM.integers(1, 17, ROWS))]
@@ -39,10 +40,10 @@ SAMPLES = [make_sample(row, size) for row, size in enumerate(RANDOM.integers(1, 
 
 def make_learner(model, devices=1, **overrides):
     """With a first state."""
-    setup = set_up(tiny_config(model, train__max_grad_norm=0.05, **overrides), jax.devices()[:devices])
-    plan, method = setup.plan, setup.inputs.method
-    learner = build_programs(plan, method, setup.text_sizes(), setup.load_frozen()).learner
-    return learner, initial_snapshot(plan, method, setup.tensors).state
+    experiment = set_up(tiny_config(model, train__max_grad_norm=0.05, **overrides), jax.devices()[:devices])
+    plan, method = experiment.plan, experiment.method
+    learner = experiment.programs(experiment.load_frozen()).learner
+    return learner, initial_snapshot(plan, method, experiment.tensors).state
 
 
 def mean_gradient(learner, state):
@@ -56,7 +57,7 @@ def mean_gradient(learner, state):
 @pytest.fixture(scope="module")
 def plain(tiny_model):
     learner, state = make_learner(tiny_model)
-    step, rows = learner.step, [(x.turn.prompt_ids, x.turn.response_ids) for x in SAMPLES]
+    step, rows = learner.step, [(x.prompt_ids, x.response_ids) for x in SAMPLES]
     mask = np.arange(16) < np.array([[len(response)] for _, response in rows])
 
     def loss(trained):
@@ -95,11 +96,11 @@ def test_one_step_is_the_same_on_any_layout(tiny_model, plain, parallel, devices
 
 def test_non_finite_steps_are_skipped_and_several_in_a_row_stop_the_run(tiny_model):
     learner, state = make_learner(tiny_model)
-    poisoned = [dataclasses.replace(sample, advantage=sample.advantage * np.nan) for sample in SAMPLES]
+    poisoned = [dataclasses.replace(sample, columns=sample.columns | {"advantage": [np.nan]}) for sample in SAMPLES]
     before = jax.tree.map(np.array, state)
     state, report = learner.optimise(state, poisoned, 1)
     assert (report.metrics["steps/taken"], report.metrics["steps/skipped"]) == (0, 1)
-    assert "loss/total" not in report.metrics and not report.turns
+    assert "loss/total" not in report.metrics and not report.tokens
     jax.tree.map(np.testing.assert_array_equal, state[:2], before[:2])
     for samples in (SAMPLES, poisoned, poisoned):  # A good step starts the count again.
         state, _ = learner.optimise(state, samples, 1)

@@ -57,7 +57,7 @@ def test_a_lesson_is_kept_only_if_it_favours_the_good_turns_of_later_episodes(fa
         update = Update(number, CONFIG, lambda task: "skills", state, generate, None, None)
         views = on_host.teacher_views(skills, episodes, update)
         read = {name: context.before_template for name, context in views[episodes[0].turns[0]].items()}
-        return read, on_host.weigh(skills, [x.map_turns(scored) for x in episodes], update).state
+        return read, on_host.checked_credit(skills, [x.map_turns(scored) for x in episodes], update).state
 
     read, state = one_update(1, skills.initial_state(CONFIG))
     assert read == {"teacher": "skills"}

@@ -12,13 +12,13 @@ from tiny import ROOT, tiny_config
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import Context, Episode, ScoredTurn, Turn, View, turns_of
 from pcsd_jax.errors import UserError
-from pcsd_jax.hardware.hosts import StopRequest
+from pcsd_jax.learning.samples import sample_of
 from pcsd_jax.objective import grsd, ocsd, on_host
 from pcsd_jax.objective.methods import METHODS, Update, scaled_advantages
 from pcsd_jax.settings.loading import load_config
 from pcsd_jax.setup.experiment import set_up
 from pcsd_jax.setup.initial_state import initial_snapshot
-from pcsd_jax.training.build import open_trainer
+from pcsd_jax.training.trainer import open_trainer
 
 RECORDED = json.loads((ROOT / "tests/data/followups.json").read_text())
 
@@ -51,30 +51,31 @@ class RecordedTeacher:
 @pytest.fixture(scope="module")
 def opened(tiny_model):
     """The three methods differ only on the host, so one compiled step serves them all. It reports its advantages."""
-    setup = set_up(tiny_config(tiny_model, advantage="turn"), jax.devices()[:1])
+    experiment = set_up(tiny_config(tiny_model, advantage="turn"), jax.devices()[:1])
     method = dataclasses.replace(METHODS["ocsd"], metrics=lambda tokens, config: {"advantage": tokens.advantage})
-    setup.inputs.method = method
-    with open_trainer(setup, StopRequest(), lambda: None) as (trainer, _):
-        yield trainer, initial_snapshot(setup.plan, method, setup.tensors)
+    experiment.method = method
+    with open_trainer(experiment) as trainer:
+        yield trainer, initial_snapshot(experiment.plan, method, experiment.tensors)
 
 
 @pytest.mark.parametrize(("name", "key"), [("agent_opsd", "agentopsd_paper"), ("grsd", "grsd"), ("ocsd", "ocsd")])
 def test_the_step_gets_the_recorded_advantages_and_logs_their_factors(opened, name, key):
     trainer, now = opened
-    method, compiled = METHODS[name], trainer.learner.step.method
+    method, compiled = METHODS[name], trainer.programs.learner.step.method
     assert (method.loss, method.weighting) == (compiled.loss, compiled.weighting)
-    trainer.inputs.method = method
-    scorer = dataclasses.replace(trainer.scorer, method=method, teacher=RecordedTeacher())
-    trainer = dataclasses.replace(trainer, scorer=scorer)
+    trainer.experiment.method = method
+    trainer = dataclasses.replace(trainer, teacher=RecordedTeacher())
     update = dataclasses.replace(trainer.begin(now), generate=lambda messages, **limits: ["hint"] * len(messages))
 
-    samples = trainer.weigh(trainer.score(now, recorded_episodes(), update), update).samples
-    _, values = trainer.learner.accumulate(now.state, samples, 1)
+    scored = trainer.score(now, recorded_episodes(), update)
+    credit = trainer.credit(scored, update)
+    samples = [sample_of(turn, credit) for turn in turns_of(scored)]
+    _, values = trainer.programs.learner.accumulate(now.state, samples, 1)
     for sample, row, expected in zip(samples, RECORDED["turns"], RECORDED["expected"][key], strict=True):
         np.testing.assert_allclose(values[sample]["method/advantage"], expected, atol=1e-4)
         np.testing.assert_allclose(values[sample]["weight"] * row["advantage"], expected, atol=1e-4)
     if name == "ocsd":
-        assert [bool(sample.turn.views) for sample in samples] == RECORDED["ocsd_selected"]
+        assert [bool(turn.views) for turn in turns_of(scored)] == RECORDED["ocsd_selected"]
 
 
 def episode(won, group=0, turns=1, prompt_tokens=4, unsure=0):
@@ -152,8 +153,10 @@ def test_agent_opsd_stays_finite_however_large_the_gaps():
         return dataclasses.replace(turn, views={"teacher": View(Context(), np.array([-5000.0]), None)})
 
     with np.errstate(all="raise"):
-        weighed = on_host.weigh(METHODS["agent_opsd"], [episode(False, turns=3).map_turns(with_gap)], update_with())
-    assert [x.advantage[0] for x in weighed.samples] == pytest.approx([0.9, 1.07, 1.07], abs=0.01)
+        credit = on_host.checked_credit(
+            METHODS["agent_opsd"], [episode(False, turns=3).map_turns(with_gap)], update_with()
+        )
+    assert [x[0] for x in credit.advantages.values()] == pytest.approx([0.9, 1.07, 1.07], abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -163,4 +166,4 @@ def test_agent_opsd_stays_finite_however_large_the_gaps():
 def test_wrong_factors_are_named(factor, words):
     method = scaled_advantages(lambda group, update: {group[0].turns[0]: factor})
     with pytest.raises(UserError, match=words):
-        on_host.weigh(method, [episode(True)], update_with())
+        on_host.checked_credit(method, [episode(True)], update_with())

@@ -11,8 +11,8 @@ from tiny import ROOT
 from pcsd_jax.configs import base
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import Episode, ScoredTurn, Turn, View
+from pcsd_jax.learning.samples import sample_of
 from pcsd_jax.objective import in_step, on_host
-from pcsd_jax.objective.losses import Tokens
 from pcsd_jax.objective.methods import Update
 
 BLOCKS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
@@ -36,10 +36,11 @@ def test_the_method_runs(block):
         views = {name: View(x, turn.old_logp / 2, turn.entropy) for name, x in contexts.get(turn, {}).items()}
         return dataclasses.replace(turn, views=views)
 
-    sample = on_host.weigh(method, [x.map_turns(scored) for x in episodes], update).samples[0]
-    logp, params = sample.turn.old_logp[None], method.learned and method.learned.init(None, config)
-    tokens = Tokens(logp < 0, logp, -logp, logp, logp, logp / 2, sample.advantage[None], 0 * logp, 1, params=params)
-    tokens = tokens._replace(values={name: value[None] for name, value in sample.values.items()})
+    episodes = [x.map_turns(scored) for x in episodes]
+    sample = sample_of(episodes[0].turns[0], on_host.checked_credit(method, episodes, update))
+    columns = {name: values[None] for name, values in sample.columns.items()} | {"update": 1}
+    logp, params = columns["old_logp"], method.learned and method.learned.init(None, config)
+    tokens = in_step.tokens_of(logp < 0, logp, -logp, columns, params)
 
     def step():
         values = in_step.token_values(method, in_step.with_weights(method, tokens, config), config)

@@ -12,7 +12,6 @@ from pcsd_jax.model.pages import PAGE
 from pcsd_jax.rollout.player import Player
 from pcsd_jax.rollout.tasks import training_jobs
 from pcsd_jax.setup.experiment import set_up
-from pcsd_jax.setup.programs import build_programs
 
 EPISODES = 6  # More than the sampler has slots.
 
@@ -39,11 +38,11 @@ class EndlessGames:
 def test_the_tokens_computed_grow_linearly_with_the_turns(tiny_model):
     fields = {"rollout__max_prompt_tokens": 1000, "rollout__max_response_tokens": 8, "train__micro_tokens": 2048}
     config = tiny_config(tiny_model, env__dialogue="chat", **fields)
-    setup = set_up(config, jax.devices()[:1])
-    weights = setup.load_frozen()
-    programs = build_programs(setup.plan, setup.inputs.method, setup.text_sizes(), weights)
-    scorer, jobs = programs.reference, training_jobs(setup.inputs.tasks("train"), 0, 1, EPISODES, 1)
-    player = Player(config, setup.dialogue, programs.sampler, EndlessGames())
+    experiment = set_up(config, jax.devices()[:1])
+    weights = experiment.load_frozen()
+    programs = experiment.programs(weights)
+    scorer, jobs = programs.reference, training_jobs(experiment.tasks("train"), 0, 1, EPISODES, 1)
+    player = Player(config, experiment.dialogue, programs.sampler, EndlessGames())
 
     for length in (5, 10):
         config.env.max_turns = length

@@ -23,16 +23,16 @@ def test_same_logits(tmp_path, family, tied, lora_rank):
     import transformers
 
     config = tiny_config(write_model(tmp_path / "base", tiny_spec(family, tied)), model__lora_rank=lora_rank)
-    setup, workdir, rng = set_up(config, jax.devices()[:1]), Workdir(tmp_path / "run"), np.random.default_rng(0)
-    state = initial_snapshot(setup.plan, setup.inputs.method, setup.tensors).state
+    experiment, workdir, rng = set_up(config, jax.devices()[:1]), Workdir(tmp_path / "run"), np.random.default_rng(0)
+    state = initial_snapshot(experiment.plan, experiment.method, experiment.tensors).state
     moved = jax.tree.map(lambda x: x + 0.03 * rng.standard_normal(x.shape, np.float32), state.trained)
-    workdir.record(config, setup.fingerprints(), "")
+    workdir.record(config, experiment.fingerprints(), "")
     with contextlib.closing(Checkpoints(workdir, keep=1)) as checkpoints:
         checkpoints.save(1, {"weights": moved}, {})
     export(workdir, str(tmp_path / "out"))
 
     ids = rng.integers(14, size=(2, 12))
-    hidden, head, _ = plain_forward(setup.plan.model(setup.chat.size), setup.load_frozen() | moved, ids)
+    hidden, head, _ = plain_forward(experiment.plan.model(experiment.chat.size), experiment.load_frozen() | moved, ids)
 
     def theirs(folder):
         model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)

@@ -33,6 +33,6 @@ def test_an_update_on_alfworld_has_a_gap_and_changes_the_weights(real_data, smol
     run = Workdir(tmp_path)
     row = read_metrics(run)[1]
     assert abs(row["distill/gap_mean"]) > 1e-3 and row["policy/sampler_mismatch"] < 1e-4
-    setup = set_up(run.config(), jax.devices()[:1])
-    before, after = (load_policy(setup, run, update)[1]["params"]["layers"] for update in (0, 1))
+    experiment = set_up(run.config(), jax.devices()[:1])
+    before, after = (load_policy(experiment, run, update)[1]["params"]["layers"] for update in (0, 1))
     assert not np.array_equal(before["mlp"]["up_proj"]["weight"], after["mlp"]["up_proj"]["weight"])

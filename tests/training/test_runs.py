@@ -383,7 +383,7 @@ def test_a_branch_takes_the_weights_and_keeps_the_original_teacher(tiny_model, f
     seen, score = {}, Trainer.score
 
     def spying(self, now, *args):
-        seen[now.update] = jax.device_get((self.teacher(now), now.state.optimizer))
+        seen[now.update] = jax.device_get((self.teacher_weights(now), now.state.optimizer))
         return score(self, now, *args)
 
     monkeypatch.setattr(Trainer, "score", spying)

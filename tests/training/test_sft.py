@@ -89,7 +89,7 @@ def test_loss_and_gradient_are_a_plain_cross_entropys(model, make_config, parall
         return losses.mean(where=mask[:, 1:])
 
     loss, grads = jax.jit(jax.value_and_grad(cross_entropy))(jax.device_get(state.trained))
-    sums, values = learner.accumulate(state, [sft.as_sample(row) for row in rows], 1)
+    sums, values = learner.accumulate(state, [sft.Sample(row.prompt_ids, row.response_ids) for row in rows], 1)
     specs = plan.layout.specs(state.trained)
     found, _ = plan.layout.map(lambda sums: learner.step.mean_gradient(sums, specs), (EACH,), (specs, SAME))(sums)
     assert np.concatenate([x["loss/total"] for x in values.values()]).mean() == pytest.approx(float(loss), rel=1e-5)
@@ -125,10 +125,10 @@ def test_a_run_learns_for_its_epochs_and_computes_a_chats_history_once(finished)
 def test_a_terminated_run_resumes_exactly(make_config, finished, tmp_path, monkeypatch):
     take_steps, run = Learner.take_steps, tmp_path / "run"
 
-    def terminated_in_update_3(self, state, batches, update):
+    def terminated_in_update_3(self, state, samples, batches, update):
         if update == 3:
             signal.raise_signal(signal.SIGTERM)
-        return take_steps(self, state, batches, update)
+        return take_steps(self, state, samples, batches, update)
 
     with monkeypatch.context() as patch, pytest.raises(Stopped):
         patch.setattr(Learner, "take_steps", terminated_in_update_3)

@@ -11,12 +11,11 @@ from tiny import ROOT, plain_scores, tiny_config, tiny_spec, write_model
 
 from pcsd_jax.episodes import turns_of
 from pcsd_jax.errors import UserError
-from pcsd_jax.hardware.hosts import StopRequest
 from pcsd_jax.objective import on_host
 from pcsd_jax.objective.methods import Context, Credit, Method
 from pcsd_jax.setup.experiment import set_up
 from pcsd_jax.setup.initial_state import initial_snapshot
-from pcsd_jax.training.build import open_trainer
+from pcsd_jax.training.trainer import open_trainer
 
 SKILLS = {"near": "secret hint secret left", "far": "secret hint secret right right hint"}
 
@@ -24,10 +23,10 @@ SKILLS = {"near": "secret hint secret left", "far": "secret hint secret right ri
 @contextlib.contextmanager
 def opened(model, method=None, **overrides):
     """A trainer, and its first snapshot."""
-    setup = set_up(tiny_config(model, **overrides), jax.devices()[:1])
-    setup.inputs.method = method or setup.inputs.method
-    with open_trainer(setup, StopRequest(), lambda: None) as (trainer, _):
-        yield trainer, initial_snapshot(setup.plan, setup.inputs.method, setup.tensors)
+    experiment = set_up(tiny_config(model, **overrides), jax.devices()[:1])
+    experiment.method = method or experiment.method
+    with open_trainer(experiment) as trainer:
+        yield trainer, initial_snapshot(experiment.plan, experiment.method, experiment.tensors)
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +47,8 @@ def score(trainer, now, episodes):
 
 
 def learn(trainer, now, episodes):
-    return trainer.step(now, trainer.weigh(score(trainer, now, episodes), trainer.begin(now)))
+    scored = score(trainer, now, episodes)
+    return trainer.step(now, scored, trainer.credit(scored, trainer.begin(now)))
 
 
 def assert_teacher_is(model, weights, chat, scored):
@@ -66,7 +66,7 @@ def test_the_teacher_reads_skills_then_the_students_very_ids(pcsd, episodes):
     trainer, now = pcsd
     scored = score(trainer, now, episodes)
     assert {episode.task.type for episode in episodes} == set(SKILLS)
-    assert_teacher_is(trainer.learner.step.model, trainer.fixed_teacher, trainer.writer.chat, scored)
+    assert_teacher_is(trainer.programs.learner.step.model, trainer.frozen_teacher, trainer.writer.chat, scored)
     for turn in turns_of(scored):
         np.testing.assert_allclose(turn.ref_logp, turn.old_logp, atol=1e-5)
     assert max(np.abs(turn.teacher_logp - turn.ref_logp).max() for turn in turns_of(scored)) > 0.1
@@ -93,7 +93,7 @@ def test_with_empty_skills_the_first_gap_is_zero(tiny_model, episodes, tmp_path)
         file.write_text("")
     with opened(tiny_model, env__skills_dir=str(skills), train__minibatch_rows=99) as (trainer, now):
         _, report = learn(trainer, now, episodes)
-    assert max(np.abs(turn.gap).max() for turn in report.turns.values()) < 1e-5
+    assert max(np.abs(turn.gap).max() for turn in report.values()) < 1e-5
 
 
 @pytest.mark.parametrize(("teacher", "policys_share"), [("frozen", 0), ("live", 1), ("ema", 0.25)])
@@ -105,16 +105,16 @@ def test_how_far_the_teacher_follows_the_policy(tiny_model, episodes, teacher, p
     pairs = list(zip(before, turns_of(after), strict=True))
     assert all((a.ref_logp == b.ref_logp).all() for a, b in pairs)
     assert any(np.abs(a.old_logp - b.old_logp).max() > 1e-3 for a, b in pairs)
-    mixed = jax.tree.map(lambda a, b: a + policys_share * (b - a), trainer.scorer.frozen, now.state.trained)
-    assert_teacher_is(trainer.learner.step.model, mixed, trainer.writer.chat, after)
+    mixed = jax.tree.map(lambda a, b: a + policys_share * (b - a), trainer.frozen, now.state.trained)
+    assert_teacher_is(trainer.programs.learner.step.model, mixed, trainer.writer.chat, after)
 
 
 def test_a_teacher_of_another_size_scores_and_the_reference_stays(tiny_model, episodes, tmp_path):
     spec = dataclasses.replace(tiny_spec("qwen3", tied=False), layers=3, width=48, vocab=24)
     with opened(tiny_model, teacher_path=str(write_model(tmp_path, spec, seed=1))) as (trainer, now):
         scored = score(trainer, now, episodes)
-    model = dataclasses.replace(trainer.learner.step.model, spec=spec)
-    assert_teacher_is(model, trainer.fixed_teacher, trainer.writer.chat, scored)
+    model = dataclasses.replace(trainer.programs.learner.step.model, spec=spec)
+    assert_teacher_is(model, trainer.frozen_teacher, trainer.writer.chat, scored)
     assert all(np.allclose(turn.ref_logp, turn.sampler_logp, atol=1e-5) for turn in turns_of(scored))
 
     tokenizer = tmp_path / "tokenizer.json"
@@ -150,16 +150,16 @@ def test_views_credit_values_and_metrics_reach_the_step(tiny_model, episodes):
     assert now.method_state == '{"seen": 5}' and now.metrics["method/turns"] == len(turns_of(episodes))
     assert now.metrics["method/advantage"] == pytest.approx(entropies.mean())
 
-    viewed = [turn for turn in report.turns if turn.views]
+    viewed = [turn for turn in report if turn.views]
     first = [(chat.in_context(x.prompt_ids, Context(in_message="hint"))[1], x.response_ids) for x in viewed]
     other = [
         (np.concatenate(chat.in_context(x.prompt_ids, Context("secret", "", "left"))), x.response_ids) for x in viewed
     ]
-    logp = np.array(plain_scores(trainer.learner.step.model, trainer.fixed_teacher, first + other)[0])
-    assert len(viewed) == len(episodes) < len(report.turns)
+    logp = np.array(plain_scores(trainer.programs.learner.step.model, trainer.frozen_teacher, first + other)[0])
+    assert len(viewed) == len(episodes) < len(report)
     for turn, difference in zip(viewed, logp[: len(viewed)] - logp[len(viewed) :], strict=True):
-        np.testing.assert_allclose(report.turns[turn].weight, difference[: len(turn.response_ids)], atol=1e-5)
-    assert all(x.gap is None and not x.weight.any() for turn, x in report.turns.items() if not turn.views)
+        np.testing.assert_allclose(report[turn].weight, difference[: len(turn.response_ids)], atol=1e-5)
+    assert all(x.gap is None and not x.weight.any() for turn, x in report.items() if not turn.views)
 
 
 def test_the_order_in_which_a_method_lists_its_views_does_not_matter(pcsd, episodes):
@@ -171,9 +171,10 @@ def test_the_order_in_which_a_method_lists_its_views_does_not_matter(pcsd, episo
 
 def test_a_state_that_cannot_be_saved_is_refused_before_the_weights_are_overwritten(pcsd, episodes):
     trainer, now = pcsd
-    weighed = trainer.weigh(score(trainer, now, episodes), trainer.begin(now))
     with pytest.raises(UserError, match="holds a set"):
-        trainer.step(dataclasses.replace(now, method_state="{}"), weighed._replace(state={"seen": {1}}))
+        trainer.step(
+            dataclasses.replace(now, method_state="{}"), score(trainer, now, episodes), Credit(state={"seen": {1}})
+        )
     assert not now.is_overwritten()
 
 
@@ -212,4 +213,4 @@ def test_a_methods_mistakes_are_named(pcsd, episodes, parts, words):
     trainer, now = pcsd
     with pytest.raises(UserError, match=words):
         on_host.teacher_views(Method(**parts), episodes, trainer.begin(now))
-        on_host.weigh(Method(**parts), episodes, trainer.begin(now))
+        on_host.checked_credit(Method(**parts), episodes, trainer.begin(now))
