@@ -18,6 +18,7 @@ from pcsd_jax.episodes import Context
 from pcsd_jax.errors import UserError
 from pcsd_jax.model.chat_template import ChatTemplate, Frame, Messages, Tools
 from pcsd_jax.model.folder import folder_with, read_json, tokenizer_folder
+from pcsd_jax.model.word_cache import WordCache
 
 # A template may write these tags, and a checkpoint may list one as an end token. A parser must still see them.
 _TAG = re.compile(r"</?(think|action|answer|search|tools?|tool_call|tool_response)>", re.IGNORECASE)
@@ -33,6 +34,7 @@ class Chat:
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._words = WordCache(self._backend)
         self._added = tokenizer.added_tokens_decoder
         self.template = ChatTemplate(tokenizer, folder)
         self.size = len(tokenizer)
@@ -216,7 +218,7 @@ class Chat:
         return token in self._added and (self._added[token].special or self._added[token].content.startswith("<"))
 
     def _ids(self, text: str) -> np.ndarray:
-        return np.array(self._backend.encode(valid_unicode(text), add_special_tokens=False).ids, np.int32)
+        return self._words.ids(valid_unicode(text))
 
     def _as_text(self, text: str) -> str:
         """Breaks up spelt-out control tokens, so that no action or page can end the user's turn."""
