@@ -103,8 +103,7 @@ class _Prompts:
         number, turn = scored[-1]
         prompts = []
         for view, context in views[turn].items():
-            prompt_ids = chat.insert(turn.prompt_ids, context.in_message, context.before_reply)
-            ids = np.concatenate([chat.prefix(context.before_template), prompt_ids])
+            ids = np.concatenate(chat.in_context(turn.prompt_ids, context))
             prompts.append(f"Turn {number}, view {view!r}:\n{chat.text(ids, controls=True)}")
         return "\n\n".join(prompts)
 

@@ -23,9 +23,7 @@ class Teacher:
         by_prefix: dict[str, dict[Row, tuple[Turn, str]]] = collections.defaultdict(dict)
         for turn, named in contexts.items():
             for name, context in named.items():
-                prompt_ids = turn.prompt_ids
-                if context.in_message or context.before_reply:
-                    prompt_ids = self._chat.insert(prompt_ids, context.in_message, context.before_reply)
+                _, prompt_ids = self._chat.in_context(turn.prompt_ids, context)
                 by_prefix[context.before_template][Row(prompt_ids, turn.response_ids)] = turn, name
 
         weights = self._scorer.prepare(variables)

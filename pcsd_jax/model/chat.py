@@ -120,9 +120,6 @@ class Chat:
             prompt_ids = prompt_ids[_common_length(prompt_ids, self._start) :]
         return prefix_ids, prompt_ids
 
-    def insert(self, prompt_ids: np.ndarray, in_message: str, before_reply: str) -> np.ndarray:
-        return self.in_context(prompt_ids, Context("", in_message, before_reply))[1]
-
     def text(self, ids: np.ndarray, controls: bool = False) -> str:
         shown = [token for token in ids.tolist() if controls or token not in self._control_ids]
         return self._backend.decode(shown, skip_special_tokens=False)

@@ -125,7 +125,7 @@ def test_a_teacher_of_another_size_scores_and_the_reference_stays(tiny_model, ep
 
 def test_views_credit_values_and_metrics_reach_the_step(tiny_model, episodes):
     def views(groups, update):
-        contexts = {"teacher": Context(in_message="hint"), "other": Context("secret", before_reply="left")}
+        contexts = {"teacher": Context(earlier_reply="hint"), "other": Context("secret", before_reply="left")}
         return {episode.turns[0]: contexts for group in groups for episode in group}
 
     def credit(groups, update):
@@ -151,7 +151,7 @@ def test_views_credit_values_and_metrics_reach_the_step(tiny_model, episodes):
     assert now.metrics["method/advantage"] == pytest.approx(entropies.mean())
 
     viewed = [turn for turn in report if turn.views]
-    first = [(chat.in_context(x.prompt_ids, Context(in_message="hint"))[1], x.response_ids) for x in viewed]
+    first = [(chat.in_context(x.prompt_ids, Context(earlier_reply="hint"))[1], x.response_ids) for x in viewed]
     other = [
         (np.concatenate(chat.in_context(x.prompt_ids, Context("secret", "", "left"))), x.response_ids) for x in viewed
     ]
