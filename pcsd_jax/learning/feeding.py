@@ -20,33 +20,40 @@ def lay_out(rows: Bin, shape: Shape, max_response: int) -> tuple[Pages, Response
     last_page_below = np.arange(page_count, dtype=np.int32)  # An unused page is seen only by itself.
     table, owned = np.full((2, shape.rows, shape.length // PAGE), NO_PAGE, np.int32)
     owner = np.full(page_count, NO_PAGE, np.int32)
-    response_tokens = np.full((shape.rows, max_response), -1)
-    token_before = np.zeros(shape.tokens, np.int32)
 
+    # These arrays have one entry for each page of each row.
     placed: dict[int, int] = {}  # A page's number in the tree → its place in this bin.
-    for index, (row, path) in enumerate(rows.items()):
-        shared = sum(page in placed for page in path)
-        pages = np.array([placed.setdefault(page, len(placed)) for page in path])
-        ids[pages] = row.paged_ids()
-        positions[pages] = np.arange(len(pages) * PAGE).reshape(-1, PAGE)
-        last_page_below[pages] = np.maximum(last_page_below[pages], pages[-1])
-        table[index, : len(pages)] = pages
-        owned[index, shared : len(pages)] = pages[shared:]
-        owner[pages[shared:]] = index * table.shape[1] + np.arange(shared, len(pages))
+    page = np.array([placed.setdefault(number, len(placed)) for path in rows.values() for number in path], int)
+    page_counts = np.array([len(path) for path in rows.values()], int)
+    row, depth = np.nonzero(np.arange(table.shape[1]) < page_counts[:, None])
 
-        flat = (pages[:, None] * PAGE + np.arange(PAGE)).ravel()
-        token_before[flat[1:]] = flat[:-1]
-        response_tokens[index, : len(row.response_ids)] = flat[len(row.prompt_ids) : row.length]
-
-    is_response = response_tokens >= 0
-    distinct = np.unique(response_tokens[is_response])
-    tokens = np.pad(distinct, (0, shape.tokens - len(distinct))).astype(np.int32)
-    place = np.where(is_response, np.searchsorted(distinct, response_tokens), -1).astype(np.int32)
+    ids[page] = np.concatenate([ids[:0], *(member.paged_ids() for member in rows)])
+    positions[page] = depth[:, None] * PAGE + np.arange(PAGE)
+    table[row, depth] = page
+    np.maximum.at(last_page_below, page, table[row, page_counts[row] - 1])
+    _, first = np.unique(page, return_index=True)
+    owned[row[first], depth[first]] = page[first]
+    owner[page[first]] = row[first] * table.shape[1] + depth[first]
     ends = np.repeat((last_page_below + 1) * PAGE, PAGE)
-    return (
-        Pages(ids.ravel(), positions.ravel(), ends, table, owned, owner),
-        Responses(tokens, token_before[tokens], np.int32(len(distinct)), place),
-    )
+    pages = Pages(ids.ravel(), positions.ravel(), ends, table, owned, owner)
+    return pages, _find_responses(list(rows), table, shape.tokens, max_response)
+
+
+def _find_responses(rows: Sequence[Row], table: np.ndarray, tokens: int, max_response: int) -> Responses:
+    prompt_lengths = np.array([len(row.prompt_ids) for row in rows], int)
+    response_lengths = np.array([len(row.response_ids) for row in rows], int)
+    # These arrays have one entry for each response token of each row.
+    row, step = np.nonzero(np.arange(max_response) < response_lengths[:, None])
+    position = prompt_lengths[row] + step
+    token, before = (table[row, x // PAGE] * PAGE + x % PAGE for x in (position, position - 1))
+
+    is_response = np.zeros(tokens, bool)
+    is_response[token] = True
+    index = np.cumsum(is_response)[token] - 1  # among the distinct ones
+    distinct, previous = np.zeros((2, tokens), np.int32)
+    place = np.full((len(table), max_response), -1, np.int32)
+    distinct[index], previous[index], place[row, step] = token, before, index
+    return Responses(distinct, previous, np.int32(is_response.sum()), place)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from pcsd_jax.sampling.partial_responses import PartialResponses
 from pcsd_jax.sampling.requests import Request, Response, Statistics
 from pcsd_jax.sampling.shape import SamplerShape
 from pcsd_jax.sampling.slots import SlotTable
@@ -18,33 +19,11 @@ BUSY_SLOTS = 4  # provided that this many slots of an average device are decodin
 
 
 @dataclasses.dataclass
-class Active:
-    """A request that has a slot."""
+class Unread:
+    """A request that has a slot, and whose prompt is not yet in the cache."""
 
-    request: Request
     admitted_at: int  # counted in syncs
-    key: np.ndarray
     copy: tuple[int, int] | None  # the slot and the length of a beginning that is still to be copied
-    ids: list[int] = dataclasses.field(default_factory=list)
-    logp: list[float] = dataclasses.field(default_factory=list)
-    entropy: list[float] = dataclasses.field(default_factory=list)
-
-    @property
-    def last_token(self) -> int:
-        return self.ids[-1] if self.ids else self.request.prompt[-1]
-
-    def stop_length(self, new_tokens: int) -> int | None:
-        """How many ids the request's stop rule keeps, if it has stopped."""
-        ids, stop = np.array(self.ids, np.int32), self.request.stop
-        if stop is None or stop(ids) is None:
-            return None
-        # The earliest stop counts, so that the result does not depend on how often the host looks.
-        answers = (stop(ids[:length]) for length in range(len(ids) - new_tokens + 1, len(ids) + 1))
-        return next(answer for answer in answers if answer is not None)
-
-    def response(self, length: int | None) -> Response:
-        logp, entropy = (np.array(values[:length], np.float32) for values in (self.logp, self.entropy))
-        return Response(self.request.tag, np.array(self.ids[:length], np.int32), logp, entropy)
 
 
 class Scheduler:
@@ -56,8 +35,10 @@ class Scheduler:
         self._prefill_sizes, self._decode_widths = shape.prefill_sizes(platform, devices), shape.decode_widths(platform)
         self._table = SlotTable(shape, devices)
         self._waiting: collections.deque[Request] = collections.deque()
-        self._active: dict[int, Active] = {}  # by slot, in the order of admission
-        self._rows: dict[int, int] = {}  # the row of each slot in the last `Decode`
+        self._active: dict[int, Request] = {}  # by slot, in the order of admission
+        self._unread: dict[int, Unread] = {}  # likewise
+        self._responses = PartialResponses(shape.slots * devices, shape.max_response)
+        self._decoded = self._rows = np.zeros(0, int)  # the slots in the last `Decode`, and the row of each
         self._sync = 0
 
     def submit(self, request: Request) -> None:
@@ -70,30 +51,31 @@ class Scheduler:
     def plan(self) -> Iterator[Work]:
         """Yields its work piece by piece, so that the devices can start while the rest is planned."""
         self._sync += 1
-        decoding = sum(self._is_prefilled(slot) for slot in self._active)
+        decoding = len(self._active) - len(self._unread)
         may_wait = self.devices > 1 and decoding >= BUSY_SLOTS * self.devices
         self._admit()
         yield from self._copies()
         while size := self._next_prefill_size(may_wait):
             yield self._prefill(size)
             yield from self._copies()
-        if ready := [slot for slot in self._active if self._is_prefilled(slot)]:
-            yield self._decode(ready)
+        if ready := [slot for slot in self._active if slot not in self._unread]:
+            yield self._decode(np.array(ready))
 
     def finish(self, sampled: Sampled) -> list[Response]:
         """Takes the result of the last `Decode`, and returns the responses that have ended."""
         counts = np.sum(sampled.ids >= 0, axis=1)
         self.statistics.decode_steps += int(counts.max())
+        slots, own = self._decoded, Sampled(*(array[self._rows] for array in sampled))
+        counts = counts[self._rows]
+        self._table.extend(slots, np.column_stack([self._responses.last_token[slots], own.ids]), counts)
+        self._responses.extend(slots, own)
         responses = []
-        for slot, row in self._rows.items():
-            active, count = self._active[slot], counts[row]
-            self._table.extend(slot, np.append(active.last_token, sampled.ids[row, : count - 1]))
-            active.ids += sampled.ids[row, :count].tolist()
-            active.logp += sampled.logp[row, :count].tolist()
-            active.entropy += sampled.entropy[row, :count].tolist()
-            stop_length = active.stop_length(count) if active.request.stop else None
-            if sampled.ended[row] or stop_length is not None:
-                responses.append(self._active.pop(slot).response(stop_length))
+        for slot, count, ended in zip(slots.tolist(), counts.tolist(), own.ended.tolist(), strict=True):
+            request = self._active[slot]
+            stop_length = self._responses.stop_length(slot, request.stop, count) if request.stop else None
+            if ended or stop_length is not None:
+                responses.append(self._responses.take(slot, request.tag, stop_length))
+                del self._active[slot]
                 self._table.release(slot, self._sync)
         self.statistics.generated_tokens += sum(len(response.ids) for response in responses)
         return responses
@@ -117,20 +99,24 @@ class Scheduler:
 
     def _occupy(self, slot: int, request: Request) -> None:
         source, length = self._table.occupy(slot, request.prompt)
-        key = np.random.SeedSequence(request.seed).generate_state(2)
-        self._active[slot] = Active(request, self._sync, key, copy=None if source == slot else (source, length))
+        self._active[slot] = request
+        self._responses.begin(slot, request)
+        self._unread[slot] = Unread(self._sync, copy=None if source == slot else (source, length))
+        self._note_cached(slot, self._table.cached[slot])
+
+    def _note_cached(self, slot: int, length: int) -> None:
+        self._table.cached[slot] = length
+        if length == self._table.length[slot]:
+            del self._unread[slot]
 
     def _backlog(self) -> np.ndarray:
         """[devices]: the tokens that wait for a prefill."""
         table = self._table
         missing = table.length - table.cached
-        for slot in np.flatnonzero(missing).tolist():
-            if copy := self._active[slot].copy:
-                missing[slot] = table.length[slot] - copy[1]
+        for slot, unread in self._unread.items():
+            if unread.copy:
+                missing[slot] = table.length[slot] - unread.copy[1]
         return missing.reshape(self.devices, -1).sum(axis=1)
-
-    def _is_prefilled(self, slot: int) -> bool:
-        return self._table.cached[slot] == self._table.length[slot]
 
     def _copies(self) -> Iterator[Copy]:
         """The copies whose sources are ready.
@@ -140,35 +126,35 @@ class Scheduler:
         """
         table, copies = self._table, self._lists()
         admitted_earlier = set()
-        for slot, active in self._active.items():
-            if active.copy:
-                source, length = active.copy
+        for slot, unread in list(self._unread.items()):
+            if unread.copy:
+                source, length = unread.copy
                 if source not in admitted_earlier or table.cached[source] >= length:
                     copies[table.device[slot]].append((source % self.shape.slots, slot % self.shape.slots, length))
-                    table.cached[slot], active.copy = length, None
+                    unread.copy = None
+                    self._note_cached(slot, length)
             admitted_earlier.add(slot)
         if any(copies):
             yield Copy(*_columns(copies, self.shape.slots, fields=3))
 
-    def _unread_chunks(self) -> list[list[tuple[int, int]]]:
-        """For each device, the (slot, start) of the chunks that could be prefilled now, oldest first."""
-        table, chunks = self._table, self._lists()
-        for slot, active in self._active.items():
-            if not active.copy:
-                starts = range(table.cached[slot], table.length[slot], self.shape.chunk)
-                chunks[table.device[slot]] += zip(itertools.repeat(slot), starts)
+    def _unread_chunks(self) -> list[list[tuple[int, range]]]:
+        """For each device, the slots that could be prefilled now, oldest first, with the starts of their chunks."""
+        table, chunk, chunks = self._table, self.shape.chunk, self._lists()
+        for slot, unread in self._unread.items():
+            if not unread.copy:
+                chunks[table.device[slot]].append((slot, range(table.cached[slot], table.length[slot], chunk)))
         return chunks
 
     def _next_prefill_size(self, may_wait: bool) -> int | None:
         """The largest prefill that is full enough, or the smallest if a prompt cannot wait any longer."""
-        counts = np.array([len(chunks) for chunks in self._unread_chunks()])
+        counts = np.array([sum(len(starts) for _, starts in slots) for slots in self._unread_chunks()])
         if not counts.any():
             return None
         for size in self._prefill_sizes:
             room = size // self.shape.chunk
             if np.minimum(counts, room).mean() > FULL_ENOUGH * room:
                 return size
-        oldest = next(active for slot, active in self._active.items() if not self._is_prefilled(slot))
+        oldest = next(iter(self._unread.values()))
         if may_wait and (self._sync - oldest.admitted_at) * self.shape.sync_tokens < PATIENCE:
             return None
         return self._prefill_sizes[-1]
@@ -176,34 +162,35 @@ class Scheduler:
     def _prefill(self, size: int) -> Prefill:
         table, chunk = self._table, self.shape.chunk
         room = size // chunk
-        chunks, ids = self._lists(), np.zeros((self.devices, room, chunk), np.int32)
+        chunks, ids = self._lists(), np.zeros((self.devices, room * chunk), np.int32)
         for device, unread in enumerate(self._unread_chunks()):
-            for index, (slot, start) in enumerate(unread[:room]):
-                length = min(chunk, table.length[slot] - start)
-                ids[device, index, :length] = table.tokens[slot, start : start + length]
-                chunks[device].append((slot % self.shape.slots, start, length))
-                table.cached[slot] = start + length
+            for slot, starts in unread:
+                if not (starts := starts[: room - len(chunks[device])]):
+                    break
+                end, offset = min(starts.stop, int(table.length[slot])), len(chunks[device]) * chunk
+                ids[device, offset : offset + end - starts.start] = table.tokens[slot, starts.start : end]
+                chunks[device] += [(slot % self.shape.slots, start, min(chunk, end - start)) for start in starts]
+                self._note_cached(slot, end)
         slots, starts, lengths = _columns(chunks, room, fields=3)
         self.statistics.prefill_tokens += int(lengths.sum())
         self.statistics.prefill_padding += ids.size - int(lengths.sum())
         return Prefill(slots, starts, lengths, ids.reshape(-1, chunk))
 
-    def _decode(self, slots: list[int]) -> Decode:
+    def _decode(self, slots: np.ndarray) -> Decode:
         """Decodes these slots in the narrowest program that holds them."""
         table, per_device = self._table, self.shape.slots
         most = np.bincount(table.device[slots]).max()
         width = min(width for width in self._decode_widths if width >= most)
-        if width == per_device:
-            self._rows = {slot: slot for slot in slots}
-        else:
+        rows = slots
+        if width < per_device:
             next_row = [itertools.count(device * width) for device in range(self.devices)]
-            self._rows = {slot: next(next_row[table.device[slot]]) for slot in slots}
-        rows = self.devices * width
-        work = Decode(*(np.zeros(rows, np.int32) for _ in range(4)), np.zeros((rows, 2), np.uint32))  # type: ignore[call-arg]
-        for slot, row in self._rows.items():
-            active = self._active[slot]
-            work.slot[row], work.token[row], work.key[row] = slot % per_device, active.last_token, active.key
-            work.position[row], work.budget[row] = table.length[slot], active.request.max_tokens - len(active.ids)
+            rows = np.array([next(next_row[device]) for device in table.device[slots]])
+        self._decoded, self._rows = slots, rows
+        size, responses = self.devices * width, self._responses
+        work = Decode(*(np.zeros(size, np.int32) for _ in range(4)), np.zeros((size, 2), np.uint32))  # type: ignore[call-arg]
+        work.slot[rows], work.position[rows] = slots % per_device, table.length[slots]
+        work.token[rows], work.budget[rows] = responses.last_token[slots], responses.budget[slots]
+        work.key[rows] = responses.key[slots]
         return work
 
     def _lists(self) -> list[list]:
@@ -214,6 +201,5 @@ def _columns(by_device: list[list[tuple[int, ...]]], room: int, fields: int) -> 
     """Each device's tuples, padded with zeros to `room`, as an array [fields, devices * room]."""
     columns = np.zeros((fields, len(by_device), room), np.int32)
     for device, entries in enumerate(by_device):
-        for index, entry in enumerate(entries):
-            columns[:, device, index] = entry
+        columns[:, device, : len(entries)] = np.reshape(entries, (-1, fields)).T
     return columns.reshape(fields, -1)

@@ -21,16 +21,18 @@ class SlotTable:
         self._prompt_length = np.zeros(count, int)
         self._released_at = np.full(count, -np.inf)  # counted in syncs
 
-    def shared_lengths(self, tokens: np.ndarray) -> np.ndarray:
+    def shared_lengths(self, tokens: np.ndarray, slots: np.ndarray | slice = slice(None)) -> np.ndarray:
         """[slots]: how long a beginning each slot has in common with `tokens`."""
         ends_in_a_mismatch = np.append(tokens, NO_TOKEN - 1).astype(np.int32)
-        return np.argmax(self.tokens[:, : len(tokens) + 1] != ends_in_a_mismatch, axis=1)
+        return np.argmax(self.tokens[slots, : len(tokens) + 1] != ends_in_a_mismatch, axis=1)
 
     def continued_by(self, prompt: np.ndarray) -> int | None:
         """The free slot whose last prompt this one extends, as a chat's next turn does."""
-        shared = self.shared_lengths(prompt[:-1])
-        (slots,) = np.nonzero(self.free & (self._prompt_length > 0) & (shared >= self._prompt_length))
-        return min(slots.tolist(), key=lambda slot: (-shared[slot], self.length[slot]), default=None)
+        (slots,) = np.nonzero(self.free & (self._prompt_length > 0) & (self._prompt_length < len(prompt)))
+        shared = self.shared_lengths(prompt[:-1], slots)
+        (continued,) = np.nonzero(shared >= self._prompt_length[slots])
+        best = min(continued.tolist(), key=lambda index: (-shared[index], self.length[slots[index]]), default=None)
+        return None if best is None else int(slots[best])
 
     def choose(self, prompt: np.ndarray, backlog: np.ndarray, sync: int) -> int:
         """A free slot on the device that would have the prompt prefilled first.
@@ -62,11 +64,11 @@ class SlotTable:
         self.free[slot], self._prompt_length[slot] = False, len(prompt)
         return source, int(shared[source])
 
-    def extend(self, slot: int, tokens: np.ndarray) -> None:
-        """Records tokens whose keys and values decoding has written."""
-        start = self.length[slot]
-        self.tokens[slot, start : start + len(tokens)] = tokens
-        self.length[slot] = self.cached[slot] = start + len(tokens)
+    def extend(self, slots: np.ndarray, tokens: np.ndarray, counts: np.ndarray) -> None:
+        """Records the first `counts` [rows] of `tokens` [rows, steps], whose keys and values decoding has written."""
+        rows, steps = np.nonzero(np.arange(tokens.shape[1]) < counts[:, None])
+        self.tokens[slots[rows], self.length[slots[rows]] + steps] = tokens[rows, steps]
+        self.length[slots] = self.cached[slots] = self.length[slots] + counts
 
     def release(self, slot: int, sync: int) -> None:
         self.free[slot], self._released_at[slot] = True, sync
