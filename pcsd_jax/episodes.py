@@ -67,7 +67,7 @@ class View:
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class ScoredTurn(Turn):
     old_logp: np.ndarray  # [response] under the policy that played
-    ref_logp: np.ndarray  # [response] under the initial model
+    ref_logp: Any  # [response] under the initial model; None if the run needs no KL reference
     views: Mapping[str, View] = dataclasses.field(default_factory=dict)  # empty if no teacher scored this turn
 
     @classmethod

@@ -14,7 +14,7 @@ from pcsd_jax.setup.initial_state import snapshot_shapes
 from pcsd_jax.setup.memory import KEPT_SKILL_TEXTS
 from pcsd_jax.setup.method import load_method
 from pcsd_jax.setup.plan import Plan, make_plan
-from pcsd_jax.setup.programs import Programs, build_programs
+from pcsd_jax.setup.programs import Programs, build_programs, needs_frozen_model
 
 UNITS = {"G": 2**30, "T": 2**40, ")": 1}  # The compiler writes "17.20G" or "(size=18468359372)".
 SCORING = ("reference", "old log-probs", "teacher")
@@ -63,7 +63,7 @@ def abstract_run(config: ConfigDict, devices: Sequence[Any], skills_tokens: int)
     """Reads no weights, tokenizer or data, and compiles nothing yet."""
     method, plan = load_method(config), make_plan(config, devices)
     max_prompt = config.rollout.max_prompt_tokens + (skills_tokens if method.student_sees_skills else 0)
-    frozen = plan.frozen_shapes()
+    frozen = plan.frozen_shapes() if needs_frozen_model(method, config) else {}
     programs = build_programs(
         plan,
         method,

@@ -43,7 +43,7 @@ def count_costs(run: AbstractRun, workload: Workload) -> dict[str, list[Cost]]:
     if "teacher" in programs:
         spec, prefix = plan.teacher_spec or plan.spec, len(workload.skills[0])
         costs["teacher"] = [x for own in by_skills.values() for x in _forward_passes(run, "teacher", spec, own, prefix)]
-    steps = minibatches(len(rows), plan.config.train.minibatch_rows, 0, 1)
+    steps = minibatches(rows, plan.config.train.minibatch_rows, (0,))
     return costs | {"step": [x for members in steps for x in _step(run, [rows[index] for index in members])]}
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from jax import ShapeDtypeStruct
+from ml_collections import ConfigDict
 
 from pcsd_jax.episodes import TEACHER, ScoredTurn
 from pcsd_jax.learning.packing import Row
@@ -30,9 +31,11 @@ TOKEN_COLUMNS = {
 }
 
 
-def column_shapes(method: Method, max_response: int) -> dict[str, ShapeDtypeStruct]:
+def column_shapes(method: Method, config: ConfigDict) -> dict[str, ShapeDtypeStruct]:
     """The columns of a method's samples, padded. The step is compiled for them in advance."""
-    by_token = [*TOKEN_COLUMNS, *(f"values/{name}" for name in method.value_names)]
+    max_response = config.rollout.max_response_tokens
+    by_token = [name for name in TOKEN_COLUMNS if name != "ref_logp" or method.needs_reference(config)]
+    by_token += [f"values/{name}" for name in method.value_names]
     return dict.fromkeys(by_token, ShapeDtypeStruct((max_response,), np.float32)) | {
         "advantage": ShapeDtypeStruct((max_response if method.credit else 1,), np.float32),
         "has_teacher": ShapeDtypeStruct((1,), bool),
@@ -41,7 +44,7 @@ def column_shapes(method: Method, max_response: int) -> dict[str, ShapeDtypeStru
 
 def sample_of(turn: ScoredTurn, credit: Credit) -> Sample:
     """`credit` is the result of `on_host.checked_credit`."""
-    columns = {name: read(turn) for name, read in TOKEN_COLUMNS.items()}
+    columns = {name: values for name, read in TOKEN_COLUMNS.items() if (values := read(turn)) is not None}
     columns |= {f"values/{name}": by_turn[turn] for name, by_turn in credit.values.items()}
     columns["advantage"] = np.atleast_1d(np.float32(credit.advantages.get(turn, turn.advantage)))  # type: ignore[arg-type]
     columns["has_teacher"] = np.array([TEACHER in turn.views])

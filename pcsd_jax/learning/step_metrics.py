@@ -52,7 +52,7 @@ def summarise_steps(
     if weights := [x.weight for x in reports.values() if x.weight is not None]:
         metrics["distill/weight_mean"] = _mean(weights)
         metrics["distill/gate_ratio"] = _mean([weight > 0.5 for weight in weights])
-    return StepMetrics(metrics, reports)  # type: ignore[arg-type]
+    return StepMetrics(metrics, reports)
 
 
 def gap_statistics(gaps: Sequence[np.ndarray]) -> dict[str, float]:

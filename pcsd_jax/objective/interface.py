@@ -85,6 +85,8 @@ class Method:
     learned: Learned | None = None
     # Named arrays [rows, T], whose means over the response tokens are logged as method/NAME.
     metrics: Callable[[Tokens, ConfigDict], Mapping[str, Array]] | None = None
+    # False promises that only the KL penalty reads `ref_logp`. With loss.kl_coef at 0, it is then not computed.
+    reads_reference: bool = True
 
     def __post_init__(self) -> None:
         if isinstance(self.value_names, str):
@@ -97,6 +99,9 @@ class Method:
     @property
     def has_teacher(self) -> bool:
         return self.views is not None or self.context is not None
+
+    def needs_reference(self, config: ConfigDict) -> bool:
+        return self.reads_reference or config.loss.kl_coef > 0
 
     @property
     def weighting_reads_tokens(self) -> bool:

@@ -16,7 +16,7 @@ class Tokens(NamedTuple):
     entropy: Array  # [rows, T] of the current policy
     # The samples' columns. Supervised samples have none.
     old_logp: Any = None  # [rows, T] under the policy that sampled
-    ref_logp: Any = None  # [rows, T] under the initial model
+    ref_logp: Any = None  # [rows, T] under the initial model; see `Method.reads_reference`
     teacher_logp: Any = None  # [rows, T] 0 where no teacher scored the turn
     advantage: Any = None  # [rows, 1], or [rows, T] for a method with `credit`
     weight: Any = None  # [rows, T] from the method's weighting
@@ -76,7 +76,7 @@ def kl(tokens: Tokens) -> Array:
 
 
 def kl_penalty(tokens: Tokens, config: ConfigDict) -> Array:
-    return config.loss.kl_coef * kl(tokens)
+    return config.loss.kl_coef * kl(tokens) if config.loss.kl_coef else jnp.zeros_like(tokens.logp)
 
 
 def entropy_bonus(tokens: Tokens, config: ConfigDict) -> Array:

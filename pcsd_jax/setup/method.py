@@ -1,5 +1,6 @@
 """Finds the method and the advantage estimator that a config names."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,7 +23,8 @@ def load_method(config: ConfigDict) -> Method:
     method = choose("method", config.method, METHODS)
     if not isinstance(method, Method):
         raise UserError(f"{config.method} is not a Method. Define it as pcsd_jax.objective.methods.Method(...).")
-    return method
+    # This is said here and not in METHODS, so that a user's variant of a built-in method does not inherit the promise.
+    return dataclasses.replace(method, reads_reference=False) if config.method in METHODS else method
 
 
 def load_advantage(config: ConfigDict) -> Advantage:

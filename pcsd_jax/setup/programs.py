@@ -5,6 +5,8 @@ import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 
+from ml_collections import ConfigDict
+
 from pcsd_jax.hardware.compiling import COMPILE_CLOCK, Call, compile_all
 from pcsd_jax.learning.feeding import Feeder
 from pcsd_jax.learning.learner import Learner
@@ -30,6 +32,12 @@ class Programs:
     calls: list[Call]  # Every program with each of its shapes, in the order of an update. Some may occur twice.
 
 
+def needs_frozen_model(method: Method, config: ConfigDict) -> bool:
+    """Whether the initial model serves as the KL reference, the teacher or LoRA's base."""
+    teaches = method.has_teacher and config.teacher == "frozen" and not config.teacher_path
+    return method.needs_reference(config) or teaches or config.model.lora_rank > 0
+
+
 def build_programs(
     plan: Plan,
     method: Method,
@@ -41,7 +49,8 @@ def build_programs(
     longest_skills: int,
     check_stop: Callable[[], None] = lambda: None,
 ) -> Programs:
-    """Compiles nothing yet. `frozen` is the initial model's weights, or only their shapes."""
+    """Compiles nothing yet. `frozen` is the initial model's weights, or only their shapes, or empty if unused."""
+    frozen = frozen or plan.frozen_shapes()
     config, model = plan.config, plan.model(known_ids)
     max_response = config.rollout.max_response_tokens
     state = snapshot_shapes(plan, method).state
@@ -66,9 +75,11 @@ def build_programs(
         teacher, teacher_weights = reference, frozen
     else:
         teacher, teacher_weights = policy_scorer, policy
-    learner = Learner(TrainStep(model, method, config), feeder, state, base, column_shapes(method, max_response))
+    learner = Learner(TrainStep(model, method, config), feeder, state, base, column_shapes(method, config))
 
-    calls = sampler.calls(policy) + reference.calls("reference", frozen, with_prefix=False)
+    calls = sampler.calls(policy)
+    if method.needs_reference(config):
+        calls += reference.calls("reference", frozen, with_prefix=False)
     if old_policy:
         calls += old_policy.calls("old log-probs", policy, with_prefix=False)
     if method.has_teacher:

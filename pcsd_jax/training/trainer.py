@@ -21,8 +21,9 @@ from pcsd_jax.rollout.player import Player
 from pcsd_jax.rollout.tasks import Job, training_jobs, validation_jobs
 from pcsd_jax.runs.snapshot import Snapshot, moved_average
 from pcsd_jax.setup.experiment import Experiment
+from pcsd_jax.setup.memory import KEPT_SKILL_TEXTS
 from pcsd_jax.setup.playing import open_player
-from pcsd_jax.setup.programs import Programs
+from pcsd_jax.setup.programs import Programs, needs_frozen_model
 from pcsd_jax.training.generation import Writer
 
 Metrics = dict[str, float]
@@ -35,7 +36,7 @@ class Trainer:
     player: Player
     teacher: Teacher
     writer: Writer
-    frozen: Variables  # The initial model, which is the KL reference and LoRA's base.
+    frozen: Variables  # The initial model, which is the KL reference and LoRA's base. Empty if nothing needs it.
     frozen_teacher: Variables  # Used with teacher=frozen.
 
     @property
@@ -63,11 +64,12 @@ class Trainer:
         """Adds advantages, and the old policy's, the reference's and the teacher's log-probs."""
         episodes = on_host.with_advantages(episodes, self.experiment.advantage, self.config)
         turns, old_policy = turns_of(episodes), self.programs.old_policy
-        ref_logp = _logp(self.programs.reference, self.frozen, turns)
+        needs_reference = self.experiment.method.needs_reference(self.config)
+        ref_logp = _logp(self.programs.reference, self.frozen, turns) if needs_reference else {}
         old_logp = _logp(old_policy, self.policy(snapshot), turns) if old_policy else {x: x.sampler_logp for x in turns}
 
         def with_logp(turn: Turn) -> ScoredTurn:
-            return ScoredTurn.of(turn, old_logp=old_logp[turn], ref_logp=ref_logp[turn])
+            return ScoredTurn.of(turn, old_logp=old_logp[turn], ref_logp=ref_logp.get(turn))
 
         # The method chooses the teacher's contexts only now, so that it can go by the other scores.
         episodes = [episode.map_turns(with_logp) for episode in episodes]
@@ -139,10 +141,11 @@ def open_trainer(
     experiment: Experiment, stop: StopRequest | None = None, check_stop: Callable[[], None] = lambda: None
 ) -> Iterator[Trainer]:
     """Loads the frozen weights and starts the actors. Nothing here touches a run's folder."""
-    stop, frozen = stop or StopRequest(), experiment.load_frozen()
+    config, stop = experiment.config, stop or StopRequest()
+    frozen = experiment.load_frozen() if needs_frozen_model(experiment.method, config) else {}
     programs = experiment.programs(frozen, check_stop)
-    # A frozen teacher reads each text of the skill library once in a run. Any other reads it once in each update.
-    kept_prefixes = len(experiment.skill_texts) if experiment.config.teacher == "frozen" else 0
+    # Only a frozen teacher can keep what it has read for the next update, and no more than the memory plan allows for.
+    kept_prefixes = min(len(experiment.skill_texts), KEPT_SKILL_TEXTS) if config.teacher == "frozen" else 0
     teacher = Teacher(programs.teacher, experiment.chat, kept_prefixes)
     writer = Writer(experiment.plan, experiment.chat, stop)
     with open_player(experiment, programs.sampler, stop) as player:

@@ -12,16 +12,17 @@ from tiny import ROOT, plain_scores, tiny_config, tiny_spec, write_model
 from pcsd_jax.episodes import turns_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.objective import on_host
-from pcsd_jax.objective.methods import Context, Credit, Method
+from pcsd_jax.objective.methods import METHODS, Context, Credit, Method
 from pcsd_jax.setup.experiment import set_up
 from pcsd_jax.setup.initial_state import initial_snapshot
+from pcsd_jax.setup.memory import KEPT_SKILL_TEXTS
 from pcsd_jax.training.trainer import open_trainer
 
 SKILLS = {"near": "secret hint secret left", "far": "secret hint secret right right hint"}
 
 
 @contextlib.contextmanager
-def opened(model, method=None, **overrides):
+def opened(model, method=None, /, **overrides):
     """A trainer, and its first snapshot."""
     experiment = set_up(tiny_config(model, **overrides), jax.devices()[:1])
     experiment.method = method or experiment.method
@@ -107,6 +108,29 @@ def test_how_far_the_teacher_follows_the_policy(tiny_model, episodes, teacher, p
     assert any(np.abs(a.old_logp - b.old_logp).max() > 1e-3 for a, b in pairs)
     mixed = jax.tree.map(lambda a, b: a + policys_share * (b - a), trainer.frozen, now.state.trained)
     assert_teacher_is(trainer.programs.learner.step.model, mixed, trainer.writer.chat, after)
+
+
+def test_without_a_kl_penalty_the_reference_is_skipped_unless_the_method_may_read_it(tiny_model, episodes):
+    with opened(tiny_model, loss__kl_coef=0.0, train__minibatch_rows=99) as (trainer, now):
+        now, _ = learn(trainer, now, episodes)
+    assert "reference" not in {call.name for call in trainer.programs.calls}
+    assert "policy/kl" not in now.metrics and now.metrics["loss/kl"] == 0
+
+    with opened(tiny_model, METHODS["pcsd"], loss__kl_coef=0.0, train__minibatch_rows=99) as (trainer, first):
+        with_reference = learn(trainer, first, episodes)[0].metrics
+    assert "policy/kl" in with_reference
+    assert with_reference["grad_norm"] == pytest.approx(now.metrics["grad_norm"], rel=1e-5)
+    with opened(tiny_model, None, method="grpo", loss__kl_coef=0.0) as (trainer, _):
+        assert not trainer.frozen
+
+
+def test_the_teacher_keeps_no_more_prefixes_than_the_plan_allows_for(tiny_model, episodes):
+    experiment = set_up(tiny_config(tiny_model), jax.devices()[:1])
+    experiment.skill_texts = ["hint " * count for count in range(1, 13)]
+    with open_trainer(experiment) as trainer:
+        contexts = zip(turns_of(episodes), experiment.skill_texts, strict=False)
+        trainer.teacher.score(trainer.frozen, {turn: {"teacher": Context(text)} for turn, text in contexts})
+    assert len(trainer.teacher._prefixes) == KEPT_SKILL_TEXTS < 12
 
 
 def test_a_teacher_of_another_size_scores_and_the_reference_stays(tiny_model, episodes, tmp_path):
