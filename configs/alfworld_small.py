@@ -2,7 +2,7 @@
 
     python launch/train.py --config=configs/alfworld_small.py
 
-Runs on a CPU; see docs/alfworld-small.md.
+Runs on a CPU; see docs/quickstart.md.
 """
 
 from ml_collections import ConfigDict

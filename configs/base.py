@@ -81,7 +81,7 @@ def fields() -> list[Field]:
         Field("train.learning_rate", 1e-6, "The peak learning rate.", NOT_NEGATIVE),
         Field("train.warmup_updates", 0, "The learning rate rises linearly over this many updates.", NOT_NEGATIVE),
         Field("train.decay", "constant", "The learning rate after the warm-up: `constant`, `linear` or `cosine`.", one_of("constant", "linear", "cosine")),
-        Field("train.decay_updates", 0, "The update at which the decay ends.", NOT_NEGATIVE),
+        Field("train.decay_updates", 0, "The update at which the decay ends, at a tenth of the peak.", NOT_NEGATIVE),
         Field("train.adam_b1", 0.9, "Adam's β₁, and Muon's momentum.", BELOW_ONE),
         Field("train.adam_b2", 0.999, "Adam's β₂.", BELOW_ONE),
         Field("train.adam_eps", 1e-8, "Adam's ε.", POSITIVE),

@@ -1,4 +1,4 @@
-"""GRPO and PCSD on the real ALFWorld with the small model, as in docs/alfworld-small.md. Only the method differs.
+"""GRPO and PCSD on the real ALFWorld with the small model, as in benchmarks/README.md. Only the method differs.
 
     python launch/sweep.py --sweep=alfworld_small
 

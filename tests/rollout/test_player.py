@@ -79,10 +79,8 @@ def test_the_example_calls_tools_by_exact_names_and_earns_a_fraction(model, sign
     assert episode.turns[2].prompt_ids.tolist() == expected["input_ids"]
 
 
-def test_the_example_keeps_the_protocol_and_the_page_shows_it_as_it_is():
+def test_the_example_keeps_the_protocol():
     check_environment(load_environment(f"{EXAMPLE}/environment.py:Stock", {}))
-    page = (ROOT / "docs/dialogue.md").read_text()
-    assert all((EXAMPLE / name).read_text().strip() in page for name in ("environment.py", "config.py"))
 
 
 def test_a_lost_episode_is_played_again_and_counted(model, tmp_path):

@@ -1,7 +1,7 @@
 """The rules and the wording of ALFWorld.
 
 A game's state is a set of facts such as ("inreceptacle", mug, shelf). An action changes that set and returns its text.
-Where a rule looks odd, it copies the official engine; docs/fast-engine.md lists those cases.
+Where a rule looks odd, it copies the official engine.
 """
 
 import collections
