@@ -3,12 +3,14 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
+import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 
 from pcsd_jax.envs.prompts import Template
 from pcsd_jax.envs.protocol import MEMBERS, Environment, Observation, Task
-from pcsd_jax.envs.skills import SkillLibrary
+from pcsd_jax.envs.skills import SkillLibrary, skills_for
 from pcsd_jax.errors import UserError
 
 NONSENSE = ("", " ", "xyzzy", "[]{}%s \\ \"'", "first\nsecond", "é衬😀", "x" * 5000)
@@ -80,7 +82,7 @@ def _check_tasks(environment: Environment) -> Mapping[str, list[Task]]:
         with _errors_break("protocol"):
             tasks, again = list(environment.tasks(split)), list(environment.tasks(split))
         is_valid = bool(tasks) and all(
-            isinstance(task, Task) and _are_strings(task.id, task.type, task.text) for task in tasks
+            isinstance(task, Task) and _are_strings(task.id, task.type, task.text, task.privileged) for task in tasks
         )
         _require(is_valid, "protocol", f"tasks({split!r}) must give one Task or more, with strings in all fields.")
         _require(tasks == again, "stable tasks", f"tasks({split!r}) changed between calls. Sort or seed it.")
@@ -95,14 +97,15 @@ def _check_tasks(environment: Environment) -> Mapping[str, list[Task]]:
 
 
 def _check_texts(environment: Environment, splits: Mapping[str, list[Task]]) -> None:
-    """Checks the template, the skills and the environment's own parser, if it has one."""
-    with _errors_break("template loads"):
-        Template.load_for(environment, environment.template)
-    with _errors_break("skills for every task"):
-        library = SkillLibrary.load(environment.skills_dir)
-        for tasks in splits.values():
-            for task in tasks:
-                library.for_task(task)
+    """Checks the template, the skills and the parser, of which each is optional."""
+    if template := getattr(environment, "template", None):
+        with _errors_break("template loads"):
+            Template.load_for(environment, template)
+    if skills_dir := getattr(environment, "skills_dir", None):
+        with _errors_break("skills for every task"):
+            library = SkillLibrary.load(skills_dir)
+            for task in itertools.chain(*splits.values()):
+                skills_for(task, library)
     if hasattr(environment, "parse"):
         with _errors_break("the parser takes any reply"):
             for reply in NONSENSE:
@@ -162,7 +165,7 @@ def _checked(seen: Observation, task: Task) -> Observation:
     )
     detail = f"{task.id!r} gave {seen!r:.200}. Return an Observation of strings, its actions in a tuple."
     _require(is_valid, "protocol", detail)
-    _require(0 <= seen.score <= 1, "score range", f"{task.id!r} scored {seen.score}. Scale it to 0 to 1.")
+    _require(math.isfinite(seen.score), "finite score", f"{task.id!r} scored {seen.score}. Return a finite number.")
     _require(seen.done or not seen.won, "a win ends the game", f"{task.id!r} is won but not done. Set both.")
     return seen
 

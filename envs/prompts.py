@@ -94,6 +94,24 @@ class Template:
         return text.strip()
 
 
+@dataclasses.dataclass(frozen=True)
+class PlainMessage:
+    """The message of an environment without a template: those parts that are not empty, between blank lines."""
+
+    format_history: Callable[[Sequence[Step]], str]
+    asks_for_tags: bool  # An environment with a parser of its own says in its goal how to reply.
+
+    def message(self, steps: int, history: Sequence[tuple[str, str]], now: Observation) -> str:
+        parts = [
+            now.goal,
+            history and f"Your last steps:\n{self.format_history(numbered_steps(history, now.text, steps))}",
+            now.text,
+            now.admissible and "\n".join(["Admissible actions:", *now.admissible]),
+            self.asks_for_tags and "Reason inside <think></think>, then give one action inside <action></action>.",
+        ]
+        return "\n\n".join(part for part in parts if isinstance(part, str) and part).strip()
+
+
 def numbered_steps(history: Sequence[tuple[str, str]], observation: str, steps: int) -> list[Step]:
     """The last (observation, action) pairs of an episode that has had `steps` actions and now shows `observation`."""
     texts = [*(seen for seen, _ in history), observation]

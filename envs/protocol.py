@@ -4,11 +4,13 @@ import dataclasses
 import inspect
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
 from pcsd_jax.errors import UserError
 from pcsd_jax.import_paths import import_object
+
+# Messages, each a role and its text, or else plain text that gets no chat template.
+Prompt = tuple[tuple[str, str], ...] | str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +18,12 @@ class Task:
     id: str  # unique, and the same on every machine
     type: str  # results are reported, and skills chosen, by type
     text: str = ""  # where it is known before play; searched for the skills' keywords
+    _: dataclasses.KW_ONLY
+    privileged: str = ""  # what the teacher reads, in place of a library's skills
+    # Anything that can be pickled. It reaches `open` in an actor, and is neither compared nor logged.
+    data: Any = dataclasses.field(default=None, compare=False, repr=False)
+    # The whole first prompt, in place of the template's. It is never cut.
+    prompt: Prompt = dataclasses.field(default="", compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +34,7 @@ class Observation:
     accepted: bool = True  # whether the action that led here was admissible
     done: bool = False
     won: bool = False
-    score: float = 0.0  # from 0 to 1, the episode's score if it ended here
+    score: float = 0.0  # usually from 0 to 1: the episode's score if it ended here
     # Named numbers for the log. An episode keeps each name's last value, and the log has the mean over those with one.
     metrics: Mapping[str, float] = dataclasses.field(default_factory=dict, hash=False)
 
@@ -64,6 +72,8 @@ class Environment(Protocol):
 
     These further members are optional, and docs/dialogue.md and docs/environments.md describe them:
 
+        template: Path                                 the default prompt template
+        skills_dir: Path                               the default skill library
         parse(reply: str) -> tuple[str, bool]          the action in a raw reply, and whether its format is valid
         format_history(steps: Sequence[Step]) -> str   the text of the template's {history} slot
         stop_strings: Sequence[str]                    a reply ends with the first of these that it contains
@@ -80,8 +90,6 @@ class Environment(Protocol):
     A run refuses to resume if it has changed.
     """
 
-    template: Path  # the default prompt template
-    skills_dir: Path  # the default skill library
     validation_splits: tuple[str, ...]  # training validates on the first
     type_labels: Mapping[str, str]  # task type → its name in tables, in their order
 

@@ -97,6 +97,11 @@ class SkillLibrary:
         )
 
 
+def skills_for(task: Task, library: SkillLibrary | None) -> str:
+    """What the teacher reads: the task's own privileged text, else its skills in the library, else nothing."""
+    return task.privileged or (library.for_task(task) if library else "")
+
+
 @functools.lru_cache(maxsize=1024)
 def _joined(general: str, procedure: str) -> str:
     """Cached, so that a caller who keeps the skills of 170,000 tasks holds a few strings and not a copy for each."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from pcsd_jax.envs.protocol import valid_unicode
 from pcsd_jax.errors import UserError
 from pcsd_jax.paths import user_path
 
@@ -55,6 +56,11 @@ def read_lines(
         raise UserError(f"The {what} {path} is not a whole gzip file ({error}). Download or pack it again.") from error
     except OSError as error:
         raise UserError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from error
+
+
+def clean_text(text: str) -> str:
+    """The text in valid Unicode with composed accents, which is how a model writes them."""
+    return text if text.isascii() else unicodedata.normalize("NFC", valid_unicode(text))
 
 
 def read_json_object(path: str | Path, what: str, max_bytes: int = MAX_BYTES) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from pcsd_jax.errors import UserError
 from pcsd_jax.objective.interface import Update
 from pcsd_jax.objective.on_host import encode_state, teacher_views
 from pcsd_jax.rollout.dialogue import Dialogue
+from pcsd_jax.rollout.task_prompts import TaskPrompts
 from pcsd_jax.rollout.wording import Parser, load_wording
 from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.progress import printable
@@ -130,7 +131,7 @@ class _Prompts:
         skills = self._experiment.skills_for(self._task) if self._experiment.method.student_sees_skills else ""
         turns: list[ScoredTurn] = []
         for move in [*moves, _Move(seen, "", "", seen)]:
-            prompt_ids, cut = self._dialogue.prompt(turns, move.seen, skills)
+            prompt_ids, cut = TaskPrompts(self._dialogue).prompt(self._task, turns, move.seen, skills)
             reply_ids = self._dialogue.chat.reply_ids(move.reply)
             zeros = np.zeros(len(reply_ids), np.float32)
             turns.append(

@@ -18,6 +18,7 @@ from pcsd_jax.hardware import hosts
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.rollout.actors import Actors, GameRestarted
 from pcsd_jax.rollout.dialogue import Dialogue
+from pcsd_jax.rollout.task_prompts import TaskPrompts
 from pcsd_jax.rollout.tasks import Job
 from pcsd_jax.sampling.sampler import Request, Response, Sampler, Stream
 
@@ -82,6 +83,7 @@ class _Rollout:
     def __init__(self, player: Player, stream: Stream, skills: Callable[[Task], str] | None) -> None:
         self.finished: dict[int, Episode] = {}
         self._config, self._dialogue, self._actors = player.config, player.dialogue, player.actors
+        self._prompts = TaskPrompts(player.dialogue)
         self._stream, self._skills, self._stop = stream, skills, player.stop
         # Spare episodes keep the slots full while others wait for their actors. But a spare chat would take over the
         # slot whose cache another chat needs for its next turn.
@@ -136,7 +138,7 @@ class _Rollout:
                 return
         live.seen = seen
         skills = self._skills(live.job.task) if self._skills else ""
-        live.prompt_ids, live.prompt_cut = self._dialogue.prompt(live.turns, seen, skills)
+        live.prompt_ids, live.prompt_cut = self._prompts.prompt(live.job.task, live.turns, seen, skills)
         seed, max_tokens = (*live.job.seed, len(live.turns)), self._config.rollout.max_response_tokens
         stop = self._dialogue.stop_length if self._dialogue.wording.stop_strings else None
         self._stream.submit(Request(index, live.prompt_ids, seed, max_tokens, stop=stop))

@@ -12,7 +12,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from pcsd_jax.envs.prompts import Template
+from pcsd_jax.envs.prompts import PlainMessage, Template, observations_and_actions
 from pcsd_jax.envs.protocol import Environment, Observation
 from pcsd_jax.envs.reference_prompts import ReferenceTemplates
 from pcsd_jax.envs.text_files import read_text
@@ -53,14 +53,18 @@ def load_wording(config: ConfigDict, environment: Environment) -> Wording:
         message: Message = reference.message
         parser, least_history, lists_actions = reference.layout.parse, 0, True
     else:
-        paths = {"env.template": config.env.template or environment.template}
-        later = first = Template.load_for(environment, paths["env.template"])
+        later_path = config.env.template or getattr(environment, "template", "")
+        paths = {"env.template": later_path, "dialogue.first_template": settings.first_template}
+        format_history = getattr(environment, "format_history", observations_and_actions)
+        message = PlainMessage(format_history, asks_for_tags=not (parser or settings.parser)).message
+        least_history, lists_actions = 0, True
+        if later_path:
+            later = Template.load_for(environment, later_path)
+            message = later.message
+            least_history, lists_actions = int("observation" not in later.slots), "admissible" in later.slots
         if settings.first_template:
-            paths["dialogue.first_template"] = settings.first_template
-            first = Template.load_for(environment, settings.first_template)
-        templates = {field: read_text(path, "prompt template") for field, path in paths.items()}
-        message = _first_then_later(first, later)
-        least_history, lists_actions = int("observation" not in later.slots), "admissible" in later.slots
+            message = _first_then_later(Template.load_for(environment, settings.first_template).message, message)
+        templates = {field: read_text(path, "prompt template") for field, path in paths.items() if path}
     if config.env.history < least_history and config.env.dialogue == "rebuilt":
         raise UserError("The prompt template shows observations only in its {history}. Set env.history to 1 or more.")
 
@@ -107,9 +111,9 @@ def _reference_templates(config: ConfigDict, environment: Environment) -> Refere
     return templates
 
 
-def _first_then_later(first: Template, later: Template) -> Message:
+def _first_then_later(first: Message, later: Message) -> Message:
     def message(steps: int, history: Sequence[tuple[str, str]], now: Observation) -> str:
-        return (later if steps else first).message(steps, history, now)
+        return (later if steps else first)(steps, history, now)
 
     return message
 

@@ -28,6 +28,7 @@ ARRAYS = {
     "weight": "float32",
     "token_advantages": "float32",
 }
+TASK_FIELDS = ("id", "type", "text", "privileged")  # A task's `data` can be large, and need not be JSON.
 # Every release has written these, so readers rely on them, though `as_episode` does not need them.
 EPISODE_FIELDS = ("goal", "last_observation", "won", "reward")
 TURN_FIELDS = ("prompt", "tokens", "admissible", "advantage", "gap", "weight")
@@ -55,7 +56,8 @@ def encode_episodes(episodes: Sequence[Episode], reports: Mapping[Turn, TokenRep
     lines = []
     for episode in episodes:
         turns = [_turn_record(turn, reports.get(turn), chat) for turn in episode.turns]
-        record = {"format": FORMAT, **vars(episode), "task": dataclasses.asdict(episode.task), "turns": turns}
+        task = {name: getattr(episode.task, name) for name in TASK_FIELDS}
+        record = {"format": FORMAT, **vars(episode), "task": task, "turns": turns}
         lines.append(json.dumps(record, default=_as_list) + "\n")
     return gzip.compress("".join(lines).encode(), compresslevel=6, mtime=0)
 

@@ -90,7 +90,7 @@ def playing(game_class):
 
 
 def test_protocol():
-    breaks("protocol", object(), "no `template`")
+    breaks("protocol", object(), "no `validation_splits`")
     breaks("protocol", guess_with(validation_splits="valid"), "tuple")
     breaks("protocol", guess_with(validation_splits=("test",)), "KeyError")
     breaks("protocol", guess_with(tasks=lambda split: []), "one Task or more")
@@ -122,9 +122,8 @@ def test_template_and_skills(tmp_path):
 @pytest.mark.parametrize(
     ("rule", "change"),
     [
-        ("score range", {"score": 10.0}),
-        ("score range", {"score": -0.1}),
-        ("score range", {"score": float("nan")}),
+        ("finite score", {"score": float("inf")}),
+        ("finite score", {"score": float("nan")}),
         ("a win ends the game", {"won": True}),
         ("playable", {"done": True}),
         ("protocol", {"text": None}),

@@ -1,0 +1,140 @@
+"""Each row is a task that carries its own data, so an actor never reads the file."""
+
+import dataclasses
+import functools
+import hashlib
+import heapq
+import logging
+import math
+import sys
+import zlib
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from pcsd_jax.envs.dataset.rewards import Reward, load_rewards
+from pcsd_jax.envs.dataset.texts import RowTemplate, prompt_in_column
+from pcsd_jax.envs.protocol import Observation, Prompt, Task
+from pcsd_jax.envs.rows import read_rows
+from pcsd_jax.envs.text_files import clean_text
+from pcsd_jax.errors import UserError
+from pcsd_jax.paths import user_path
+
+MOST_HELD_OUT = 500  # Without a file for validation, a tenth of the prompts are held out, but no more than this.
+
+log = logging.getLogger(__name__)
+
+
+class Dataset:
+    """configs/dataset.py describes the arguments."""
+
+    validation_splits = ("valid",)
+    type_labels = MappingProxyType({"row": "Rows"})
+    forgives_nonsense = False
+    sample_actions = ("A reply.",)
+
+    def __init__(
+        self, train_data: str, reward: str | Sequence[str], valid_data: str = "", prompt: str = "", privileged: str = ""
+    ) -> None:
+        if not train_data:
+            raise UserError("env.train_data is empty. Name a file of JSON Lines, JSON, Parquet or CSV.")
+        self._files = {"train": train_data, "valid": valid_data or train_data}
+        self._holds_out = not valid_data
+        self._prompt = RowTemplate(prompt, "env.prompt") if prompt else None
+        self._privileged = RowTemplate(privileged, "env.privileged")
+        self._rewards = load_rewards(reward)
+        self._read = functools.cache(self._read_tasks)
+
+    def tasks(self, split: str) -> Sequence[Task]:
+        return self._divided[split] if self._holds_out else self._read(split)
+
+    def open(self, task: Task) -> "_Game":
+        split, _, number = task.id.partition("/")
+        return _Game(task, self._rewards, f"row {number} of {self._files[split]} ({task.text[:60]!r})")
+
+    def parse(self, reply: str) -> tuple[str, bool]:
+        return reply, True
+
+    def fingerprint(self, split: str) -> str:
+        with user_path(self._files[split]).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+    @functools.cached_property
+    def _divided(self) -> dict[str, list[Task]]:
+        """Rows with the same prompt stay on one side, and the choice does not depend on the rows' order."""
+        tasks, path = self._read("train"), self._files["train"]
+        texts = {task.text for task in tasks}
+        if len(texts) < 2:
+            raise UserError(f"All rows of {path} have one prompt, so none can be held out. Set env.valid_data.")
+        count = min(max(len(texts) // 10, 1), MOST_HELD_OUT)
+        held_out = set(heapq.nsmallest(count, texts, key=lambda text: (zlib.crc32(text.encode()), text)))
+        valid = [dataclasses.replace(x, id=x.id.replace("train", "valid")) for x in tasks if x.text in held_out]
+        log.info("env.valid_data is empty, so %d of the %d rows of %s are held out.", len(valid), len(tasks), path)
+        return {"train": [task for task in tasks if task.text not in held_out], "valid": valid}
+
+    def _read_tasks(self, split: str) -> list[Task]:
+        path = self._files[split]
+        rows = [(place, _cleaned(row)) for place, row in read_rows(path)]
+        # As in a table, a row that lacks a column has None there.
+        empty_row = dict.fromkeys(name for _, row in rows for name in row)
+        self._check_columns(list(empty_row), path)
+        tasks = []
+        for number, (place, row) in enumerate(rows, 1):
+            try:
+                tasks.append(self._task(f"{split}/{number}", row if len(row) == len(empty_row) else empty_row | row))
+            except ValueError as error:
+                raise UserError(f"{path}, {place}: {error}. Mend or remove that row.") from error
+        if split == "train" and isinstance(tasks[0].prompt, str):
+            log.info("As in TRL, prompts that are plain text get no chat template. For one, set env.prompt={prompt}.")
+        return tasks
+
+    def _check_columns(self, columns: Sequence[str], path: str) -> None:
+        if self._prompt is None and "prompt" not in columns:
+            raise UserError(
+                f"{path} has no column named prompt, only {', '.join(columns):.300}. Set env.prompt to a template over "
+                "those, such as {question}."
+            )
+        for user in (self._prompt, self._privileged, *self._rewards.values()):
+            if user is not None:
+                user.check_columns(columns, path)
+
+    def _task(self, task_id: str, row: dict[str, Any]) -> Task:
+        prompt: Prompt = (("user", self._prompt.fill(row)),) if self._prompt else prompt_in_column(row["prompt"])
+        text = prompt if isinstance(prompt, str) else prompt[-1][1]
+        return Task(task_id, "row", text, data=row, prompt=prompt, privileged=self._privileged.fill(row, optional=True))
+
+
+class _Game:
+    def __init__(self, task: Task, rewards: Mapping[str, Reward], where: str) -> None:
+        self._task, self._rewards, self._where = task, rewards, where
+        self._reply_ids: list[int] = []
+
+    def reset(self) -> Observation:
+        return Observation(self._task.text, "", ())
+
+    def read_reply(self, text: str, ids: list[int]) -> None:
+        self._reply_ids = ids
+
+    def step(self, action: str) -> Observation:
+        prompt = self._task.prompt
+        values = self._task.data | {"prompts": prompt, "completions": action, "completion_ids": self._reply_ids}
+        if not isinstance(prompt, str):
+            values["prompts"] = [{"role": role, "content": content} for role, content in prompt]
+            values["completions"] = [{"role": "assistant", "content": action}]
+        metrics: dict[str, float] = {}
+        rewards = {f"reward/{name}": reward(values, metrics, self._where) for name, reward in self._rewards.items()}
+        applied = {name: reward for name, reward in rewards.items() if reward is not None}
+        score = math.fsum(applied.values())
+        return Observation(self._task.text, "", (), done=True, won=score >= 1, score=score, metrics=metrics | applied)
+
+    def close(self) -> None:
+        pass
+
+
+def _cleaned(value: Any) -> Any:
+    """With `clean_text` applied throughout. Rows share their keys, to save memory."""
+    if isinstance(value, str):
+        return clean_text(value)
+    if isinstance(value, dict):
+        return {sys.intern(key) if isinstance(key, str) else key: _cleaned(part) for key, part in value.items()}
+    return [_cleaned(part) for part in value] if isinstance(value, list) else value

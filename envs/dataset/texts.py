@@ -1,0 +1,82 @@
+"""Turns a row into what the student and the teacher read."""
+
+import re
+import string
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pcsd_jax.envs.protocol import Prompt
+from pcsd_jax.errors import UserError
+
+_FORMATTER = string.Formatter()
+_ROLES = ("system", "user", "assistant", "tool")
+
+
+class RowTemplate:
+    """A text that `str.format` fills with a row's columns. `field` is the config field that it comes from."""
+
+    def __init__(self, text: str, field: str) -> None:
+        self._text, self._field = text, field
+        advice = "Write a column as {name}, and double any other brace, as in {{}}."
+        try:
+            self._slots = [slot for _, slot, _, _ in _FORMATTER.parse(text) if slot is not None]
+        except ValueError as error:
+            raise UserError(f"{field} is no valid template ({error}). {advice}") from error
+        self._columns = [re.split(r"[.\[]", slot)[0] for slot in self._slots]
+        if any(not column or column.isdecimal() for column in self._columns):
+            raise UserError(f"{field} has braces without a column's name. {advice}")
+        if not self._slots and (jinja := re.search(r"\{\{ *(\w+) *\}\}", text)):
+            raise UserError(f"{field} has {jinja[0]} and names no column, but it is not Jinja. Write {{{jinja[1]}}}.")
+
+    def check_columns(self, columns: Sequence[str], path: str) -> None:
+        for column in self._columns:
+            if column not in columns:
+                raise UserError(
+                    f"{self._field} names the column {column!r}, but {path} has only {', '.join(columns):.300}. "
+                    "Correct the name, or double the braces to keep them as text."
+                )
+
+    def fill(self, row: Mapping[str, Any], optional: bool = False) -> str:
+        """Raises a ValueError if the row lacks a value. An `optional` text is then empty instead."""
+        try:
+            values = [_FORMATTER.get_field(slot, (), row)[0] for slot in self._slots]
+            # A table's missing number is NaN, which differs from itself.
+            missing = [x for x, value in zip(self._slots, values, strict=True) if value is None or value != value]
+            if not missing and (not values or any(str(value).strip() for value in values)):
+                return self._text.format_map(row)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            if not optional or all(row[column] for column in self._columns):
+                raise ValueError(
+                    f"it does not fit {self._field} ({error!r}), where a part of a column is written as "
+                    "{name[key]} or {name[0]}"
+                ) from error
+        if optional:
+            return ""
+        raise ValueError(f"it has no value for {{{(missing or self._slots)[0]}}} in {self._field}")
+
+
+def prompt_in_column(value: Any) -> Prompt:
+    """TRL's `prompt` column, which holds text or messages. Raises a ValueError for anything else."""
+    if isinstance(value, str) and value.strip():
+        if re.match(r"""\s*\[\s*\{\s*['"](role|content)['"]""", value):
+            raise ValueError('its "prompt" is a list of messages written inside a string; JSON Lines can hold a list')
+        return value
+    if not isinstance(value, list) or not value:
+        raise ValueError(f'its "prompt" is {value!r:.80}, which is neither text nor a list of messages')
+    messages = tuple(map(_message, value))
+    if messages[-1][0] != "user":
+        raise ValueError(f'its "prompt" ends with a message of the {messages[-1][0]}, and not with the user\'s')
+    return messages
+
+
+def _message(message: Any) -> tuple[str, str]:
+    if not isinstance(message, dict) or message.get("role") not in _ROLES:
+        raise ValueError(f'its message {message!r:.80} has no "role" among {", ".join(_ROLES)}')
+    if others := [key for key, value in message.items() if value and key not in ("role", "content")]:
+        raise ValueError(f'a message has the key {others[0]!r}, and only "role" and "content" can be shown')
+    content = message.get("content")
+    if isinstance(content, list) and all(isinstance(x, dict) and isinstance(x.get("text"), str) for x in content):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise ValueError(f'a message has the "content" {content!r:.80}, which is not text')
+    return message["role"], content
