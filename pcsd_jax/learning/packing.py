@@ -13,10 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pcsd_jax.model.pages import PAGE
+from pcsd_jax.model.pages import PAGE, ROW_COPIES
 
 WINDOW = 48  # How many waiting rows are tried for the last places in a bin.
 REPEATED_PAGES = 8  # About how many pages a bin loses to gaps, and to beginnings that other bins compute too.
+FULL_ENOUGH = 0.75  # A shape whose rows would run out before this share of its pages is filled is passed over.
+MOST_MASKED_TOKENS = 4096  # Attention under a dense mask costs the square of a bin's tokens.
 
 
 class Shape(NamedTuple):
@@ -73,7 +75,7 @@ def bin_shapes(tokens: int, longest_row: int, multiple: int, *, pads_rows: bool,
 
     With `several`, bins of 7/8 and 3/8 of the budget are added, with which nearly any total can be met without padding.
     `pads_rows` is for a kernel that copies pages into rows of one length. The small bin then takes the long rows, so
-    that the others can have short ones.
+    that the others can have short ones, and one more bin takes many rows that share most of their pages.
     """
 
     def round_up(size: float) -> int:
@@ -81,18 +83,24 @@ def bin_shapes(tokens: int, longest_row: int, multiple: int, *, pads_rows: bool,
 
     longest = round_up(longest_row)
     budgets = [round_up(tokens * eighths / 8) for eighths in ((8, 7, 3) if several else (8,))]
-    if pads_rows and several and longest > 1024:
-        # Most rows are shorter than 40% of the longest. Here unused rows are costly, so a bin has room for one in
-        # every 256 tokens, and the bin for long rows for one in every 512.
-        length, small = round_up(0.4 * longest), max(budgets.pop(), longest)
-        shapes = [Shape(budget, max(budget // 256, 1), min(length, budget)) for budget in budgets]
-        return (*dict.fromkeys(shapes), Shape(small, small // 512, longest))
-    if budgets[0] < longest:
-        budgets.append(longest)
-    # A row that shares most of its pages adds few tokens, as a chat's turn does. Unused rows cost almost nothing.
-    # So a bin has room for a row in every 128 tokens, and a small bin for one in every 24, up to 64 rows.
-    rows = [max(budget // 128, min(budget // 24, 64), 1) for budget in budgets]
-    shapes = [Shape(budget, count, min(longest, budget)) for budget, count in zip(budgets, rows, strict=True)]
+
+    def with_many_rows(budget: int) -> Shape:
+        # A row that shares most of its pages adds few tokens, as a chat's turn does. Unused rows cost almost nothing.
+        # So a bin has room for a row in every 128 tokens, and a small bin for one in every 24, up to 64 rows.
+        return Shape(budget, max(budget // 128, min(budget // 24, 64), 1), min(longest, budget))
+
+    def with_padded_rows(budget: int, length: int) -> Shape:
+        return Shape(budget, ROW_COPIES * budget // min(length, budget), min(length, budget))
+
+    if not pads_rows:
+        shapes = [with_many_rows(budget) for budget in (*budgets, max(budgets[0], longest))]
+    elif not several:
+        shapes = [with_padded_rows(max(budgets[0], longest), longest)]
+    else:
+        usual = max(round_up(0.4 * longest), min(longest, 1024))  # Most rows are shorter than this.
+        small = max(budgets.pop(), longest)
+        shapes = [with_padded_rows(budget, usual) for budget in budgets]
+        shapes += [with_padded_rows(small, longest), with_many_rows(min(small, round_up(MOST_MASKED_TOKENS)))]
     return tuple(dict.fromkeys(shapes))
 
 
@@ -111,14 +119,19 @@ class Packer:
     def _next_shape(self, waiting: "_Waiting") -> Shape:
         """The largest shape of the combination that holds the waiting pages with the least padding."""
         longest = max(row.length for row in waiting.paths)
-        usable = {shape.tokens // PAGE: shape for shape in reversed(self.shapes) if shape.length >= longest}
-        if not usable:
+        long_enough = [shape for shape in self.shapes if shape.length >= longest]
+        if not long_enough:
             # A teacher's context can make a row longer than any that was sampled. Doubling keeps such shapes few.
             length = max(shape.length for shape in self.shapes)
             while length < longest:
                 length *= 2
             rows = max(self.shapes[0].tokens // length, 1)
             return Shape(rows * length, rows, length)
+        # Short replies to one prompt add few tokens each, so a bin may run out of rows first.
+        per_row = PAGE * len(waiting.uses) / len(waiting.paths)
+        filled = {shape: shape.rows * per_row / shape.tokens for shape in long_enough}
+        enough = min(FULL_ENOUGH, max(filled.values()))
+        usable = {shape.tokens // PAGE: shape for shape in reversed(long_enough) if filled[shape] >= enough}
         extra_bins = len(waiting.uses) // max(usable) + self.devices - 1
         pages = math.ceil((len(waiting.uses) + extra_bins * REPEATED_PAGES) / self.devices)
         if pages > 8 * max(usable):

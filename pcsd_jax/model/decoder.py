@@ -12,6 +12,7 @@ from jax import Array, lax
 from pcsd_jax.hardware.layout import AXIS
 from pcsd_jax.hardware.weight_roles import STACK
 from pcsd_jax.model.attention import KEPT
+from pcsd_jax.model.attention.cudnn import keeps_cudnn_output
 from pcsd_jax.model.layers import Compute, Linear, RMSNorm, Table, look_up, look_up_in_parts
 from pcsd_jax.model.spec import ModelSpec
 
@@ -23,7 +24,10 @@ Rotation = tuple[Array, Array]
 REMAT_POLICIES = {
     "full": jax.checkpoint_policies.nothing_saveable,
     "light": jax.checkpoint_policies.save_from_both_policies(
-        jax.checkpoint_policies.dots_with_no_batch_dims_saveable, jax.checkpoint_policies.save_only_these_names(KEPT)
+        jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+        jax.checkpoint_policies.save_from_both_policies(
+            jax.checkpoint_policies.save_only_these_names(KEPT), keeps_cudnn_output
+        ),
     ),
 }
 

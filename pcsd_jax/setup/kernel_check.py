@@ -28,7 +28,9 @@ def check_kernels(model: LanguageModel, device: Any) -> dict[str, float]:
         return {}
     try:
         with jax.default_device(device):
-            errors = attention_errors(model) | {"decoding": kernel_error(model.compute, model.spec)}
+            by_rows = [attention_errors(model, rows) for rows in ((4, 16) if kernel == "cudnn" else (4,))]
+            errors = {name: float(np.max([x[name] for x in by_rows])) for name in by_rows[0]}
+            errors["decoding"] = kernel_error(model.compute, model.spec)
     except Exception as error:  # Kernels refuse devices and library versions with errors of many kinds.
         raise UserError(f"The {kernel} attention kernel does not run here ({gist(error)}). {ADVICE}") from error
     for name, error_size in errors.items():
@@ -40,10 +42,13 @@ def check_kernels(model: LanguageModel, device: Any) -> dict[str, float]:
     return errors
 
 
-def attention_errors(model: LanguageModel) -> dict[str, float]:
-    """The largest relative error of any token, for rows that share pages, with and without a prefix."""
+def attention_errors(model: LanguageModel, rows: int) -> dict[str, float]:
+    """The largest relative error of any token, for rows that share pages, with and without a prefix.
+
+    The bin has room for `rows`, by which cuDNN chooses between its two layouts.
+    """
     spec, random = model.spec, np.random.default_rng(0)
-    pages = shared_rows(random)
+    pages = shared_rows(random, rows)
     is_real = (pages.owner < pages.owned.size).repeat(len(pages.ids) // len(pages.owner))[:, None, None]
 
     def draw(length: int, heads: int) -> jax.Array:
@@ -69,11 +74,11 @@ def attention_errors(model: LanguageModel) -> dict[str, float]:
     return {name: _relative_error(found[name], expected[name]) for name in expected}
 
 
-def shared_rows(random: np.random.Generator) -> Pages:
-    """Three rows with a common header, of which two also share their prompt. One row and some pages stay unused."""
+def shared_rows(random: np.random.Generator, rows: int) -> Pages:
+    """Three rows with a common header, of which two also share their prompt. Some rows and pages stay unused."""
     header, first, second, *responses = (random.integers(1, 1000, size) for size in (40, 230, 100, 50, 17, 120))
     prompts = [np.concatenate([header, rest]) for rest in (first, first, second)]
-    shape = Shape(3 * TILE, 4, 2 * TILE)
+    shape = Shape(3 * TILE, rows, 2 * TILE)
     (batch,) = Packer(1, (shape,)).split([Row(*pair) for pair in zip(prompts, responses, strict=True)])
     return lay_out(batch.bins[0], shape, 120)[0]
 

@@ -1,6 +1,5 @@
 """Each attention implementation against one plain softmax for each row, gradients included."""
 
-import contextlib
 import functools
 from types import SimpleNamespace
 
@@ -8,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.pallas import tpu as pltpu
+from stand_ins import running_on_a_cpu
 from tiny import tiny_spec
 
 from pcsd_jax.errors import UserError
@@ -18,7 +17,7 @@ from pcsd_jax.model.logprobs import LanguageModel
 from pcsd_jax.model.pages import NO_PAGE, PAGE
 from pcsd_jax.setup import kernel_check
 
-PAGES = kernel_check.shared_rows(np.random.default_rng(0))
+PAGES = kernel_check.shared_rows(np.random.default_rng(0), 4)
 TOKENS, PADDED, PREFIX_LENGTH = len(PAGES.ids), 512, 237  # The prefix's second tile is all padding.
 
 
@@ -40,35 +39,15 @@ def plain(q, k, v, prefix):
     return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(scores, where=visible), v.repeat(2, 1))
 
 
-@contextlib.contextmanager
-def running_on_a_cpu(kernel):
-    """Pallas is interpreted. cuDNN needs a GPU, so JAX's XLA implementation of the same function answers for it."""
-    real = jax.nn.dot_product_attention
-
-    def stand_in(q, k, v, *, mask, is_causal, implementation, **lengths):
-        assert implementation == "cudnn" and q.shape[1] % 64 == k.shape[1] % 64 == 0
-        assert not is_causal or q.shape[1] == k.shape[1]  # Its causal mask has no offset.
-        assert mask is None or (mask.dtype == bool and mask.shape == (1, 1, q.shape[1], k.shape[1]))
-        output = real(q, k, v, mask=mask, is_causal=is_causal, implementation="xla", **lengths)
-        is_within = jnp.arange(q.shape[1]) < lengths["query_seq_lengths"][:, None]
-        return jnp.where(is_within[..., None, None], output, jnp.nan)  # cuDNN may leave anything beyond a length.
-
-    with pytest.MonkeyPatch.context() as patch, pltpu.force_tpu_interpret_mode(True):
-        if kernel == "cudnn":
-            patch.setattr(jax.nn, "dot_product_attention", stand_in)
-        yield
-
-
 @pytest.mark.parametrize("has_prefix", [False, True])
-@pytest.mark.parametrize("kernel", ["xla", "pallas", "cudnn"])
-def test_attention_matches_plain_rows(kernel, has_prefix):
+@pytest.mark.parametrize(("kernel", "rows"), [("xla", 4), ("pallas", 4), ("cudnn", 4), ("cudnn", 16)])
+def test_attention_matches_plain_rows(kernel, rows, has_prefix):
     def draw(length, heads):
         return random.standard_normal((length, heads, 64), np.float32)
 
     def ours(q, k, v, prefix):
-        return attention.attend(
-            Compute(kernel=kernel), jax.tree.map(jnp.asarray, PAGES), PREFIX_LENGTH, q, k, v, prefix
-        )[0]
+        pages = jax.tree.map(jnp.asarray, kernel_check.shared_rows(np.random.default_rng(0), rows))
+        return attention.attend(Compute(kernel=kernel), pages, PREFIX_LENGTH, q, k, v, prefix)[0]
 
     @functools.partial(jax.jit, static_argnums=0)
     def output_and_gradients(function, inputs, prefix, cotangent):

@@ -53,3 +53,14 @@ def test_mini_batches_like_the_papers_compute_no_more_tokens_than_they_have(devi
         real += sum(row.length for row in rows)
         computed += sum(batch.tokens for batch in packer.split(rows))
     assert computed <= real
+
+
+@pytest.mark.parametrize("pads_rows", [False, True])
+@pytest.mark.parametrize(("tokens", "prompt", "replies"), [(3072, 500, 8), (10240, 500, 8), (10240, 1500, 32)])
+def test_short_replies_to_one_prompt_are_packed_with_little_waste(tokens, prompt, replies, pads_rows):
+    draw = np.random.default_rng(0).integers
+    prompts = [draw(1000, size=prompt) for _ in range(256 // replies)]
+    rows = [Row(ids, draw(1000, size=20)) for ids in prompts for _ in range(replies)]
+    batches = list(Packer(1, bin_shapes(tokens, 2560, 256, pads_rows=pads_rows, several=True)).split(rows))
+    needed = len(prompts) * prompt + len(rows) * 32  # each prompt once, and two pages for each reply
+    assert sum(batch.tokens for batch in batches) < 1.6 * needed

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pcsd_jax.model.attention.cudnn import cudnn_attention
-from pcsd_jax.model.attention.tiles import KEPT, MASKED, TILE, KeysValues
+from pcsd_jax.model.attention.tiles import KEPT, MASKED, TILE, KeysValues, after_prefix
 from pcsd_jax.model.attention.xla import xla_attention
 from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.pages import Pages
@@ -39,11 +39,7 @@ def attend(
     if compute.kernel == "cudnn":
         return cudnn_attention(q, k, v, pages, prefix, prefix_length), (k, v)
 
-    keys, values, ends = k, v, pages.ends
-    if prefix is not None:
-        # The prefix goes in front as more keys. Every query sees its real entries, and none sees its padding.
-        keys, values = jnp.concatenate([prefix[0], k]), jnp.concatenate([prefix[1], v])
-        ends = jnp.concatenate([jnp.where(jnp.arange(len(prefix[0])) < prefix_length, len(q), 0), ends])
+    keys, values, ends = after_prefix(k, v, pages.ends, prefix, prefix_length)
     q = q * q.shape[-1] ** -0.5
     if compute.kernel == "pallas":
         from pcsd_jax.model.attention.tpu import tpu_attention  # Pallas is slow to import.

@@ -1,11 +1,21 @@
-"""Attention by cuDNN, which takes only plain rows. Pages are gathered into rows, and the result back into pages."""
+"""Attention by cuDNN, which takes only plain rows. Pages are gathered into rows, and the result back into pages.
+
+Where many rows share few pages, the copies would cost more than they save. Then the pages are one row, under a mask.
+"""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pcsd_jax.model.attention.tiles import KeysValues
-from pcsd_jax.model.pages import NO_PAGE, PAGE, Pages
+from pcsd_jax.model.attention.tiles import KeysValues, after_prefix
+from pcsd_jax.model.pages import NO_PAGE, PAGE, ROW_COPIES, Pages
+
+
+def keeps_cudnn_output(primitive: Any, *_: Any, **__: Any) -> bool:
+    """A remat policy. cuDNN's backward pass takes its output from inside JAX, where `KEPT` cannot name it."""
+    return primitive.name == "dot_product_attention_fwd_wrapper"
 
 
 def cudnn_attention(
@@ -13,6 +23,8 @@ def cudnn_attention(
 ) -> Array:
     """Queries [tokens, heads, size] against keys and values [tokens, kv_heads, size], after the prefix if any."""
     rows, length = len(pages.table), pages.table.shape[1] * PAGE
+    if rows * length > ROW_COPIES * len(q):
+        return _as_one_row(q, k, v, pages.ends, prefix, prefix_length)
 
     def as_rows(x: Array) -> Array:
         return x.reshape(rows, length, *x.shape[1:])
@@ -45,6 +57,14 @@ def cudnn_attention(
         implementation="cudnn",
     )
     return _permute_pages(mixed.reshape(-1, *q.shape[1:]), pages.owner, pages.owned.ravel())
+
+
+def _as_one_row(
+    q: Array, k: Array, v: Array, ends: Array, prefix: KeysValues | None, prefix_length: Array | int
+) -> Array:
+    k, v, ends = after_prefix(k, v, ends, prefix, prefix_length)
+    mask = jnp.tri(len(q), len(k), len(k) - len(q), bool) & (jnp.arange(len(q))[:, None] < ends)
+    return jax.nn.dot_product_attention(q[None], k[None], v[None], mask=mask[None, None], implementation="cudnn")[0]
 
 
 def _take_pages(x: Array, index: Array) -> Array:

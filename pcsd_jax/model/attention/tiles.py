@@ -12,6 +12,16 @@ KEPT = "attention"  # Names the values that rematerialisation may keep.
 TILE = 256  # The kernels take token counts and prefixes in multiples of this.
 
 
+def after_prefix(
+    k: Array, v: Array, ends: Array, prefix: KeysValues | None, prefix_length: Array | int
+) -> tuple[Array, Array, Array]:
+    """Puts the prefix in front as more keys. Every query sees its real entries, and none sees its padding."""
+    if prefix is None:
+        return k, v, ends
+    prefix_ends = jnp.where(jnp.arange(len(prefix[0])) < prefix_length, len(k), 0)
+    return jnp.concatenate([prefix[0], k]), jnp.concatenate([prefix[1], v]), jnp.concatenate([prefix_ends, ends])
+
+
 def active_tiles(ends: Array, queries: int, query_tile: int, key_tile: int) -> Array:
     """[query tiles, key tiles] whether any query of the one can see any key of the other. `ends` is [keys]."""
     first_query = jnp.arange(0, queries, query_tile)[:, None]
