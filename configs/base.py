@@ -44,6 +44,7 @@ def fields() -> list[Field]:
         Field("dialogue.system_prompt", "", "The system prompt's text."),
         Field("dialogue.parser", "", "The import path of a function from a reply to `(action, valid)`."),
         Field("dialogue.stop_strings", (), "A reply ends with the first of these that it contains.", NAMES),
+        Field("dialogue.thinking", False, "The chat template's `enable_thinking`. Parsers and stop strings then skip the reasoning."),
         # Rollouts.
         Field("rollout.tasks", 16, "Tasks in an update.", POSITIVE),
         Field("rollout.group_size", 8, "Episodes played on each task.", POSITIVE),

@@ -46,6 +46,20 @@ def chatml(content="m.content", after_marker=""):
 FORGETFUL_TEMPLATE = chatml("m.content.split('</think>')[-1]", "<think>\\n\\n</think>\\n\\n")
 
 
+# Like Qwen3.5's: it thinks unless told not to, trims, and gives the last reply alone a think block.
+THINKING_TEMPLATE = """\
+{%- for m in messages %}
+    {%- set parts = m.content.split('</think>') if m.role == 'assistant' else [m.content] %}
+    {%- set reasoning = m.reasoning_content or (parts[0].split('<think>')[-1] if parts[1:] else '') %}
+    {%- set block = '<think>\\n' + reasoning | trim + '\\n</think>\\n\\n' %}
+    {%- set block = block if m.role == 'assistant' and loop.last else '' %}
+    {{- '<|im_start|>' + m.role + '\\n' + block + parts[-1] | trim + '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\\n<think>\\n' + ('\\n</think>\\n\\n' if enable_thinking is false else '') }}
+{%- endif %}"""
+
+
 def write_chat_model(folder, template=TOOL_TEMPLATE, special=(), eos="<|im_end|>", bos=None):
     """One token for each byte, and one for a blank line, which real tokenizers merge too."""
     alphabet = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 from pcsd_jax.envs.text_files import read_json_object
 from pcsd_jax.errors import UserError
 from pcsd_jax.model.chat import Chat
+from pcsd_jax.model.chat_template import DATE, ChatTemplate
 from pcsd_jax.model.folder import read_json
 from pcsd_jax.rollout.wording import load_wording
 from pcsd_jax.runs.workdir import Workdir
@@ -24,9 +25,11 @@ log = logging.getLogger(__name__)
 
 def write_settings(folder: Path, workdir: Workdir) -> None:
     """Adds the two files to a folder that already holds the model and its tokenizer."""
+    config = workdir.config()
+    chat = Chat(folder, config.dialogue.thinking)
     files = {
-        "generation_config.json": _generation_settings(folder, workdir.config()),
-        DIALOGUE_FILE: _dialogue_settings(workdir),
+        "generation_config.json": _generation_settings(folder, config, chat),
+        DIALOGUE_FILE: _dialogue_settings(workdir) | _template_settings(chat.template),
     }
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=1) + "\n")
@@ -47,13 +50,13 @@ def read_settings(folder: Path, scratch: Path) -> tuple[ConfigDict, bool]:
     return config, settings.get("student_sees_skills", False)
 
 
-def _generation_settings(folder: Path, config: ConfigDict) -> dict[str, Any]:
+def _generation_settings(folder: Path, config: ConfigDict, chat: Chat) -> dict[str, Any]:
     """Training samples from the whole distribution, so the base model's top-k, top-p and penalties are turned off."""
     name = "generation_config.json" if (folder / "generation_config.json").is_file() else "config.json"
     base = read_json(folder, name)
     return {
         **{key: base[key] for key in ("bos_token_id", "pad_token_id") if base.get(key) is not None},
-        "eos_token_id": list(Chat(folder).end_ids),
+        "eos_token_id": list(chat.end_ids),
         "do_sample": True,
         "temperature": config.rollout.temperature,
         "top_k": 0,
@@ -61,6 +64,22 @@ def _generation_settings(folder: Path, config: ConfigDict) -> dict[str, Any]:
         "repetition_penalty": 1.0,
         "max_new_tokens": config.rollout.max_response_tokens,
     }
+
+
+def _template_settings(template: ChatTemplate) -> dict[str, Any]:
+    """The template is exported as it is, so its own defaults may differ from what training gave it."""
+    settings: dict[str, Any] = {}
+    if template.has_thinking_switch:
+        settings["chat_template_kwargs"] = {"enable_thinking": template.thinking}
+        log.info(
+            "The model was trained with thinking %s. Give its chat template enable_thinking=%s, as %s records.",
+            "on" if template.thinking else "off",
+            template.thinking,
+            DIALOGUE_FILE,
+        )
+    if template.shows_date:
+        settings["date_in_prompts"] = DATE.date().isoformat()
+    return settings
 
 
 def _dialogue_settings(workdir: Workdir) -> dict[str, Any]:

@@ -6,6 +6,7 @@ such as tags that were added to the vocabulary, are ordinary text here.
 
 import functools
 import json
+import logging
 import os
 import re
 from pathlib import Path
@@ -20,6 +21,8 @@ from pcsd_jax.model.chat_template import ChatTemplate, Frame, Messages, Tools
 from pcsd_jax.model.folder import folder_with, read_json, tokenizer_folder
 from pcsd_jax.model.word_cache import WordCache
 
+log = logging.getLogger(__name__)
+
 # A template may write these tags, and a checkpoint may list one as an end token. A parser must still see them.
 _TAG = re.compile(r"</?(think|action|answer|search|tools?|tool_call|tool_response)>", re.IGNORECASE)
 _NO_MARKER = (
@@ -29,19 +32,23 @@ _NO_MARKER = (
 
 
 class Chat:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, thinking: bool = False) -> None:
         tokenizer = _load_tokenizer(tokenizer_folder(folder))
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         self._words = WordCache(self._backend)
         self._added = tokenizer.added_tokens_decoder
-        self.template = ChatTemplate(tokenizer, folder)
-        self.size = len(tokenizer)
+        self.template = ChatTemplate(tokenizer, folder, thinking)
+        self.size, self.thinking = len(tokenizer), thinking
 
         after_message = self.template.plain.after
         self.think_in_prompt = "<think>" in after_message or "</think>" in after_message
         self.opens_think = self.think_in_prompt and "</think>" not in after_message
+        if thinking and not (self.template.has_thinking_switch or self.opens_think):
+            log.warning(
+                "dialogue.thinking does not change the prompts of %s, whose template has no such switch.", folder
+            )
 
         template_end = self._template_end_id()
         self.end_ids = _end_ids(folder, tokenizer.eos_token_id, template_end)
@@ -240,7 +247,8 @@ def _load_tokenizer(folder: Path) -> Any:
 def _end_ids(folder: Path, *others: int | None) -> tuple[int, ...]:
     folder = folder_with(folder, "generation_config.json", "config.json")
     name = "generation_config.json" if (folder / "generation_config.json").is_file() else "config.json"
-    listed = read_json(folder, name).get("eos_token_id")
+    settings = read_json(folder, name)
+    listed = (settings | settings.get("text_config", {})).get("eos_token_id")
     ids = {*(listed if isinstance(listed, list) else [listed]), *others}
     if ids == {None}:
         raise UserError(f"The model in {folder} names no end token. Add eos_token_id to its {name}.")

@@ -1,7 +1,10 @@
 """What a checkpoint's chat template writes around messages, learnt by rendering it around markers."""
 
 import dataclasses
+import datetime
+import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +13,9 @@ from pcsd_jax.errors import UserError, gist
 
 # Private-use characters, which no template contains and none escapes.
 _SYSTEM, _USER, _REPLY, _NEXT = "\ue000\ue001", "\ue000\ue002", "\ue000\ue003", "\ue000\ue004"
+# Some templates write today's date, which would change a run's prompts overnight. This is Llama 3's own default.
+DATE = datetime.datetime(2024, 7, 26)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 
 Tools = Sequence[Mapping[str, Any]]
 Messages = Sequence[tuple[str, str]]  # each a role and its text
@@ -28,8 +34,8 @@ class Frame:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, folder: Path) -> None:
-        self._tokenizer, self._folder = tokenizer, folder
+    def __init__(self, tokenizer: Any, folder: Path, thinking: bool) -> None:
+        self._tokenizer, self._folder, self.thinking = tokenizer, folder, thinking
         self.plain = self.frame()
         # The final assistant marker, with any think tags that follow it.
         self._after_message = self._render([("user", _USER)], ask_for_reply=False).partition(_USER)[2]
@@ -39,6 +45,14 @@ class ChatTemplate:
         chat = [("user", _USER), ("assistant", _REPLY), ("user", _NEXT)]
         self._shows_later_messages = _NEXT in self._sample(chat)
         self.markup = self.plain.around("") + self._sample(chat) + self._sample([("system", _SYSTEM), *chat])
+
+    @property
+    def has_thinking_switch(self) -> bool:
+        return "enable_thinking" in str(self._tokenizer.chat_template)
+
+    @property
+    def shows_date(self) -> bool:
+        return "strftime_now" in str(self._tokenizer.chat_template)
 
     def frame(self, system_prompt: str = "", tools: Tools = ()) -> Frame:
         system = [("system", system_prompt)] if system_prompt else []
@@ -129,7 +143,8 @@ class ChatTemplate:
                 tools=list(tools) or None,
                 tokenize=False,
                 add_generation_prompt=ask_for_reply,
-                enable_thinking=False,
+                enable_thinking=self.thinking,
+                chat_template=_with_fixed_date(self._tokenizer.get_chat_template(tools=list(tools) or None)),
             )
         except Exception as error:  # A template can raise anything.
             roles = ", ".join(message["role"] for message in messages)
@@ -137,3 +152,9 @@ class ChatTemplate:
 
     def _cannot(self, what: str, fix: str) -> UserError:
         return UserError(f"The chat template in {self._folder} does not {what}. {fix}.")
+
+
+@functools.cache
+def _with_fixed_date(source: str) -> str:
+    """transformers hands a template only plain data, so its clock is replaced in its source."""
+    return _TODAY.sub(lambda call: json.dumps(DATE.strftime(call["format"])), source)

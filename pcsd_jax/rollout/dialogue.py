@@ -51,22 +51,31 @@ class Dialogue:
     def read(self, response_ids: np.ndarray) -> tuple[str, str, bool]:
         """The reply's text, its action, and whether its format is valid."""
         text = self.chat.text(response_ids)
-        if self.wording.parser is not None:
-            return text, *_checked(self.wording.parser(text))
-        if self.chat.opens_think:
-            return text, *parse_response(f"<think>{text}")
-        return text, *parse_response(text, self.chat.think_in_prompt)
+        if (answer := self._answer(text)) is None:
+            return text, "", False
+        whole = f"<think>{text}" if self.chat.opens_think else text
+        if self.wording.parser is None:
+            return text, *parse_response(whole, self.chat.think_in_prompt and not self.chat.opens_think)
+        reads_whole = self.chat.thinking and self.wording.parser_reads_reasoning
+        return text, *_checked(self.wording.parser(whole if reads_whole else answer))
 
     def stop_length(self, response_ids: np.ndarray) -> int | None:
         """The response's length if it contains a stop string, else None. This is the sampler's stop rule."""
         if not self.wording.stop_strings:
             return None
-        text = self.chat.text(response_ids)
+        text = self._answer(self.chat.text(response_ids)) or ""
         return len(response_ids) if any(string in text for string in self.wording.stop_strings) else None
 
     def room_for(self, skills: str) -> int:
         """The length of the longest prompt with these skills in it."""
         return self.max_tokens + (len(self.chat.paragraph(skills)) + _SPARE_TOKENS if skills else 0)
+
+    def _answer(self, reply: str) -> str | None:
+        """What follows a thinking model's reasoning, or None until that ends. Actions in the reasoning are drafts."""
+        if not (self.chat.thinking and (self.chat.opens_think or reply.lstrip().startswith("<think>"))):
+            return reply
+        _, closing_tag, answer = reply.partition("</think>")
+        return answer.lstrip() if closing_tag else None
 
     def _shortened(self, steps: int, history: Sequence[tuple[str, str]], now: Observation) -> str:
         """Drops the oldest history first, and then the middle of the observation."""

@@ -34,6 +34,7 @@ class Wording:
     stop_strings: tuple[str, ...]
     parser: Parser | None  # None for our own, `parse_response`
     templates: Mapping[str, str]  # the config field that can name a template → the text that is in use
+    parser_reads_reasoning: bool  # The reference's parser checks the think tags itself.
 
     @property
     def fingerprint(self) -> str:
@@ -85,6 +86,7 @@ def load_wording(config: ConfigDict, environment: Environment) -> Wording:
         stop_strings=_stop_strings(settings.stop_strings or getattr(environment, "stop_strings", ())),
         parser=parser,
         templates=templates,
+        parser_reads_reasoning=settings.layout == "reference" and not settings.parser,
     )
 
 

@@ -61,7 +61,7 @@ class Experiment:
         self.tasks = functools.cache(self._tasks)
 
     def load_tokenizer(self) -> None:
-        self.chat = Chat(find_folder(self.config.model.path, TOKENIZER_FILES))
+        self.chat = Chat(find_folder(self.config.model.path, TOKENIZER_FILES), self.config.dialogue.thinking)
         self.dialogue = build_dialogue(self.config, self.environment, self.chat)
 
     def open_weight_files(self) -> None:

@@ -43,7 +43,7 @@ def train(config: ConfigDict, workdir: str, devices: Sequence[Any] | None = None
     config, folder = _supervised(config), Workdir(workdir)
     check_folder(config, folder)
     plan = make_plan(config, devices)
-    chat = Chat(find_folder(config.model.path, TOKENIZER_FILES))
+    chat = Chat(find_folder(config.model.path, TOKENIZER_FILES), config.dialogue.thinking)
     data = read_demonstrations(config, chat)
     tensors = TensorFiles(find_folder(config.model.path), plan.spec)
     updates_in_epoch = len(data.rows) / (config.sft.steps * config.train.minibatch_rows)

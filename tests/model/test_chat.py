@@ -119,6 +119,16 @@ def test_a_prefix_follows_a_start_token_that_stands_apart(tmp_path):
     assert teacher_reads(chat, chat.prompt("Who?"), "Tip.").startswith("Tip.\n\n<|im_start|>system")
 
 
+def test_a_templates_date_is_fixed(tmp_path):
+    chat = Chat(write_llama_model(tmp_path, start="{{ bos_token + strftime_now('%d %b %Y') }}"))
+    assert chat.text(chat.prompt("Who?")).startswith("26 Jul 2024user")
+
+
+def test_the_end_token_of_a_model_with_a_text_config(tmp_path):
+    (write_chat_model(tmp_path) / "config.json").write_text(json.dumps({"text_config": {"eos_token_id": 257}}))
+    assert Chat(tmp_path).end_ids == (257, 259)
+
+
 def test_tokenizers_are_the_same_when_their_tokens_are(tmp_path):
     chat = Chat(write_chat_model(tmp_path / "a"))
     assert chat.same_tokenizer(Chat(write_chat_model(tmp_path / "b", chatml(), eos="<|endoftext|>")))

@@ -7,9 +7,10 @@ import types
 import numpy as np
 import pytest
 import transformers
-from chat_models import FORGETFUL_TEMPLATE, TOOL_TEMPLATE, chatml, write_chat_model
+from chat_models import FORGETFUL_TEMPLATE, THINKING_TEMPLATE, TOOL_TEMPLATE, chatml, write_chat_model
 
 from pcsd_jax.configs import base
+from pcsd_jax.envs.alfworld import AlfWorld
 from pcsd_jax.envs.protocol import Observation
 from pcsd_jax.episodes import Turn
 from pcsd_jax.errors import UserError
@@ -28,7 +29,7 @@ def make(tmp_path):
         (tmp_path / "prompt.txt").write_text(prompt)
         fields = {name.replace("__", "."): options.pop(name) for name in list(options) if "__" in name}
         if isinstance(chat, str):
-            chat = Chat(write_chat_model(tmp_path / "model", chat))
+            chat = Chat(write_chat_model(tmp_path / "model", chat), fields.get("dialogue.thinking", False))
         environment = types.SimpleNamespace(template=tmp_path / "prompt.txt", **options)
         return build_dialogue(override(base.get_config(), fields), environment, chat)
 
@@ -137,6 +138,28 @@ def test_a_template_that_opens_the_reasoning(make):
     dialogue = make(chatml(after_marker="<think>\\n"))
     replies = ["<action>down</action>?</think><action>up</action>", "<action>down</action>?</think>"]
     assert [dialogue.read(dialogue.chat.reply_ids(reply))[1:] for reply in replies] == [("up", True), ("", False)]
+
+
+@pytest.mark.parametrize(("thinking", "end"), [(False, "<think>\n\n</think>\n\n"), (True, "assistant\n<think>\n")])
+def test_every_prompt_of_a_chat_follows_the_thinking_setting(make, thinking, end):
+    dialogue = make(THINKING_TEMPLATE, env__dialogue="chat", dialogue__thinking=thinking)
+    assert all(shown(dialogue, turn).endswith(end) for turn in converse(dialogue, ["A", "B"], ["So.", ""]))
+
+
+@pytest.mark.parametrize(("template", "start"), [(THINKING_TEMPLATE, ""), (chatml(), "<think>")])
+def test_a_draft_in_a_thinking_models_reasoning_is_neither_played_nor_a_reason_to_stop(make, template, start):
+    draft = f"{start}<action>down</action>?"
+    for options, action in (({}, "up"), ({"parse": lambda reply: (reply, True)}, "<action>up</action>")):
+        dialogue = make(template, dialogue__thinking=True, stop_strings=["</action>"], **options)
+        cut, whole = (dialogue.chat.reply_ids(x)[:-1] for x in (draft, f"{draft}</think>\n\n<action>up</action>"))
+        assert dialogue.read(cut) == (draft, "", False) and dialogue.stop_length(cut) is None
+        assert dialogue.read(whole)[1:] == (action, True) and dialogue.stop_length(whole) == len(whole)
+
+
+def test_the_references_parser_sees_the_think_tag_that_the_prompt_opened(make):
+    fields = {"dialogue__layout": "reference", "dialogue__thinking": True}
+    dialogue = make(THINKING_TEMPLATE, reference_layout=AlfWorld.reference_layout, **fields)
+    assert dialogue.read(dialogue.chat.reply_ids("Hm.</think><action>up</action>"))[1:] == ("up", True)
 
 
 def test_the_config_overrides_the_environment(make, tmp_path):

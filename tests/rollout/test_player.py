@@ -1,5 +1,6 @@
 """The player with scripted replies, on the tool-calling example of docs/dialogue.md."""
 
+import dataclasses
 import json
 import re
 import signal
@@ -30,11 +31,17 @@ def model(tmp_path_factory):
     return write_chat_model(tmp_path_factory.mktemp("model"))
 
 
-def player_of(model, script, actors, **fields):
+def player_of(model, script, actors, parser=None, **fields):
     longer = {"rollout.max_prompt_tokens": 2048, "rollout.max_response_tokens": 200}  # Each token is one byte here.
     config, chat = load_config(str(EXAMPLE / "config.py"), longer | fields), Chat(model)
     dialogue = build_dialogue(config, load_environment(config.env.name, {}), chat)
+    if parser:
+        dialogue.wording = dataclasses.replace(dialogue.wording, parser=parser)
     return Player(config, dialogue, ScriptedSampler(chat, script), actors)
+
+
+def as_it_is(reply):
+    return reply, True
 
 
 def call(name, **arguments):
@@ -85,11 +92,11 @@ def test_the_example_keeps_the_protocol():
 
 def test_a_lost_episode_is_played_again_and_counted(model, tmp_path):
     def script(prompt):
-        return f"<tool_call>{'crash once' if '<tool_response>' in prompt else 'pid'}</tool_call>"
+        return "crash once" if "<tool_response>" in prompt else "pid"
 
     jobs = [Job(Task(name, "echo"), 0, (0,)) for name in "ab"]
     with Actors(ECHO, {"folder": str(tmp_path), "replayable": False}, 1, 60) as actors:
-        player = player_of(model, script, actors, **{"env.max_turns": 2})
+        player = player_of(model, script, actors, as_it_is, **{"env.max_turns": 2})
         episodes = player.play({}, jobs, 1.0)
     assert player.statistics["restarted_episodes"] == 2 and player.statistics["actor_seconds"] > 0
     for name, episode in zip("ab", episodes, strict=True):
@@ -100,9 +107,9 @@ def test_a_lost_episode_is_played_again_and_counted(model, tmp_path):
 def test_a_signal_stops_play_while_an_actor_hangs(model, tmp_path, caplog):
     def script(prompt):
         threading.Timer(0.2, setattr, (player.stop, "requested", signal.SIGTERM)).start()
-        return "<tool_call>hang always</tool_call>"
+        return "hang always"
 
     with Actors(ECHO, {"folder": str(tmp_path)}, 1, 20) as actors, pytest.raises(Stopped):
-        player = player_of(model, script, actors)
+        player = player_of(model, script, actors, as_it_is)
         player.play({}, [Job(Task("a", "echo"), 0, (0,))], 1.0)
     assert "Replacing an actor" not in caplog.text

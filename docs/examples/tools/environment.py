@@ -2,10 +2,10 @@
 
 import json
 import random
-import re
 from pathlib import Path
 
 from pcsd_jax.envs.protocol import Observation, Task
+from pcsd_jax.envs.tool_calls import parse_tool_call
 
 PARTS = ("Bolt-M4", "bolt-m4", "Nut-X", "nut-x")  # Names that differ only in case are different parts.
 
@@ -59,8 +59,7 @@ class Stock:
         self.type_labels = {"stock": "Stock"}
 
     def parse(self, reply: str) -> tuple[str, bool]:
-        call = re.search(r"<tool_call>(.*?)</tool_call>", reply, re.DOTALL)
-        return (call[1].strip(), True) if call else ("", False)
+        return parse_tool_call(reply, self.tools)
 
     def tasks(self, split: str) -> list[Task]:
         return [Task(f"{split}/{number}", "stock") for number in range({"train": 200, "valid": 32}[split])]
