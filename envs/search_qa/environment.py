@@ -10,10 +10,17 @@ from pcsd_jax.envs.search_qa import actions
 from pcsd_jax.envs.search_qa.data import SPLITS, corpus_file, questions_file
 from pcsd_jax.envs.search_qa.game import SearchGame
 from pcsd_jax.envs.search_qa.index import PassageIndex
-from pcsd_jax.envs.search_qa.questions import Question, as_json_line, read_questions, warn_of_blank_answers
+from pcsd_jax.envs.search_qa.questions import (
+    Question,
+    as_json_line,
+    read_questions,
+    warn_of_blank_answers,
+    warn_of_overlap,
+)
 from pcsd_jax.envs.search_qa.server import RetrievalServer
 from pcsd_jax.errors import UserError
 
+MAX_PASSAGES = 10_000
 PUBLISHED_SOURCES = {
     "nq": "NQ",
     "triviaqa": "TriviaQA",
@@ -54,6 +61,8 @@ class SearchQA:
         for name, value in {"retriever_wait": retriever_wait, "passages": passages, "turn_limit": turn_limit}.items():
             if not value > 0:
                 raise UserError(f"env.{name} is {value}. Make it positive.")
+        if passages > MAX_PASSAGES:
+            raise UserError(f"env.passages is {passages}. Make it at most {MAX_PASSAGES:,}.")
         self._data_dir, self._passages, self._turn_limit = data_dir, passages, turn_limit
         self._server = RetrievalServer(retriever_url, retriever_wait) if retriever_url else None
         # A server may rank near-ties differently from one request to the next.
@@ -83,6 +92,10 @@ class SearchQA:
                 for number, question in enumerate(questions, 1)
             ]
         return self._tasks[split]
+
+    def check_splits(self, splits: Sequence[str]) -> None:
+        if {"train", "test"} <= set(splits):
+            warn_of_overlap(self._questions("train"), self._questions("test"))
 
     def fingerprint(self, split: str) -> str:
         """A digest of the split's questions and answers, and of the passages if they are local."""

@@ -43,7 +43,8 @@ class SearchGame:
         # Some servers fail on an empty query, and a model's reply must never stop the run.
         passages = self._search(valid_unicode(query)) if query else []
         lines = "".join(f"Doc {number}: {passage.strip()}\n" for number, passage in enumerate(passages, 1))
-        return f"<information>{json.dumps({'result': lines})}</information>"
+        # An answer that is copied from an escape such as \u00eb would score 0.
+        return f"<information>{json.dumps({'result': lines}, ensure_ascii=False)}</information>"
 
 
 def exact_match(prediction: str, targets: str | Iterable[str]) -> float:

@@ -15,7 +15,8 @@ import tantivy
 from filelock import FileLock
 from tqdm import tqdm
 
-from pcsd_jax.envs.search_qa.records import clean_text, read_records
+from pcsd_jax.envs.search_qa.records import read_records
+from pcsd_jax.envs.text_files import clean_text
 from pcsd_jax.errors import UserError, gist
 from pcsd_jax.paths import cache_folder
 
@@ -78,7 +79,7 @@ class PassageIndex:
 
 
 def read_passages(corpus: Path) -> Iterator[str]:
-    return read_records(corpus, ("contents", "title", "text"), _passage)
+    return read_records(corpus, ("contents", "title", "text"), passage_text)
 
 
 def _analyser() -> tantivy.TextAnalyzer:
@@ -149,7 +150,7 @@ def _write_index(corpus: Path, folder: Path) -> None:
     (folder / _DIGEST_FILE).write_text(digest.hexdigest())
 
 
-def _passage(record: dict[str, Any]) -> str:
+def passage_text(record: dict[str, Any]) -> str:
     """A passage as the agent sees it: its title in quotes, a newline, and its text."""
     contents = record.get("contents")
     if contents is None and isinstance(record.get("text"), str):

@@ -5,11 +5,12 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pcsd_jax.envs.search_qa.records import DecimalText, clean_text, first_field, read_records
+from pcsd_jax.envs.search_qa.records import DecimalText, first_field, read_records
+from pcsd_jax.envs.text_files import clean_text
 
 # The first name is that of the published files. The dotted ones are in the files that verl's scripts make from them.
 QUESTION_FIELDS = ("question", "extra_info.question")
@@ -42,6 +43,19 @@ def warn_of_blank_answers(path: Path, questions: Iterable[Question]) -> None:
             len(blank),
             path,
             blank[0],
+        )
+
+
+def warn_of_overlap(train: Iterable[Question], test: Sequence[Question]) -> None:
+    trained = {question.text.casefold() for question in train}
+    if shared := [question.text for question in test if question.text.casefold() in trained]:
+        logger.warning(
+            "%d of %d test questions (%.1f%%) are training questions too, so their scores will reward memorising. "
+            "The first is %r.",
+            len(shared),
+            len(test),
+            100 * len(shared) / len(test),
+            shared[0],
         )
 
 

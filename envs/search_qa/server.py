@@ -1,13 +1,18 @@
 """A client for the retrieval servers of Search-R1, verl-agent and SDAR."""
 
-import http.client
-import json
+import asyncio
+import concurrent.futures
+import ipaddress
 import logging
 import time
-import urllib.error
 import urllib.parse
 import urllib.request
+from typing import Any
 
+import httpx
+import tenacity
+
+from pcsd_jax.envs.search_qa.index import passage_text
 from pcsd_jax.errors import UserError, gist
 
 _PASSING_STATUSES = (429, 500, 502, 503, 504)  # These may go away by themselves, so the request is tried again.
@@ -18,12 +23,18 @@ _CHECK_SECONDS = 10.0
 logger = logging.getLogger(__name__)
 
 
+class _PassingFailure(Exception):
+    """A request that is worth trying again."""
+
+
 class RetrievalServer:
     """`wait` is how many seconds a search keeps trying before it stops the run."""
 
     def __init__(self, url: str, wait: float) -> None:
         self.url = _retrieve_url(url)
         self._wait = wait
+        self._proxy = _proxy_for(self.url)
+        self._certificates = httpx.create_ssl_context()  # Loading them takes longer than a search.
 
     def search(self, query: str, count: int) -> list[str]:
         """The server's best `count` passages."""
@@ -36,41 +47,114 @@ class RetrievalServer:
     def _search(self, query: str, count: int, wait: float) -> list[str]:
         # Search-R1's server reads "queries" and the others read "query". Each ignores the field that it does not know.
         body = {"query": query, "queries": [query], "topk": count, "return_scores": True}
-        reply = self._post_until_answered(json.dumps(body).encode(), wait)
+        # Only an asynchronous request can be cancelled while its reply trickles in. It gets a thread of its own
+        # because a notebook's thread already runs an event loop.
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            response = thread.submit(asyncio.run, self._post_until_answered(body, wait)).result()
+        if not response.is_success:
+            raise self._error(f"refused a search ({_quote(response)})", "Check env.retriever_url and the server's log.")
         try:
-            (hits,) = json.loads(reply)["result"]
-            passages = [hit.get("document", hit)["contents"] for hit in hits]
-            return [passage.strip() for passage in passages[:count]]
+            reply = response.json()
+            if errors := _reported_errors(reply):
+                raise self._error(f"reported an error: {errors!r:.200}", "Mend it, and run the same command again.")
+            (hits,) = reply["result"]
+            if not isinstance(hits, list):
+                raise TypeError
+            return [_passage(hit) for hit in hits[:count]]
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise UserError(
-                f"The retrieval server at {self.url} answered {reply[:200]!r}, which is not a list of passages. "
-                "Check env.retriever_url; docs/search-qa.md shows the answer that is expected."
+            raise self._error(
+                f"answered {response.text[:200]!r}, which is not a list of passages",
+                "Check env.retriever_url; docs/search-qa.md shows the answer that is expected.",
             ) from error
 
-    def _post_until_answered(self, body: bytes, wait: float) -> bytes:
-        request = urllib.request.Request(self.url, body, {"Content-Type": "application/json"})
+    async def _post_until_answered(self, body: dict[str, Any], wait: float) -> httpx.Response:
         deadline = time.monotonic() + wait
-        pause, remaining = _FIRST_PAUSE_SECONDS, wait
-        while True:
-            try:
-                with urllib.request.urlopen(request, timeout=min(_REQUEST_SECONDS, remaining)) as response:
-                    return response.read()
-            except (OSError, http.client.HTTPException) as error:
-                if isinstance(error, urllib.error.HTTPError) and error.code not in _PASSING_STATUSES:
-                    raise UserError(
-                        f"The retrieval server at {self.url} refused a search ({gist(error)}). "
-                        "Check env.retriever_url and the server's log."
-                    ) from error
-                remaining = deadline - time.monotonic() - pause
-                if remaining <= 0:
-                    raise UserError(
-                        f"The retrieval server at {self.url} gave no result for {wait:g} s ({gist(error)}). "
-                        "Start it, or correct env.retriever_url, and run the same command again."
-                    ) from error
-                if pause == _FIRST_PAUSE_SECONDS:
-                    logger.warning("The retrieval server at %s failed (%s). Trying again.", self.url, gist(error))
-            time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(_PassingFailure),
+            wait=tenacity.wait_exponential(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS),
+            stop=tenacity.stop_before_delay(wait),
+            before_sleep=self._warn_of_first_failure,
+            reraise=True,
+        )
+        try:
+            return await retrying(self._post, body, deadline)
+        except _PassingFailure as failure:
+            raise self._error(
+                f"gave no result for {wait:g} s ({failure})",
+                "Start it, or correct env.retriever_url, and run the same command again.",
+            ) from failure
+        # httpx raises the last two for a proxy that it cannot use.
+        except (httpx.HTTPError, httpx.InvalidURL, ImportError, ValueError) as error:
+            raise self._error(f"cannot be searched ({gist(error)})", "Check env.retriever_url.") from error
+
+    async def _post(self, body: dict[str, Any], deadline: float) -> httpx.Response:
+        client = httpx.AsyncClient(
+            verify=self._certificates, trust_env=bool(self._proxy), follow_redirects=True, timeout=None
+        )
+        try:
+            async with client, asyncio.timeout(min(_REQUEST_SECONDS, deadline - time.monotonic())):
+                response = await client.post(self.url, json=body)
+        except TimeoutError as error:
+            raise _PassingFailure("no whole reply came in time") from error
+        except httpx.TransportError as error:
+            raise _PassingFailure(gist(error) or type(error).__name__) from error
+        if response.status_code in _PASSING_STATUSES:
+            raise _PassingFailure(_quote(response))
+        return response
+
+    def _warn_of_first_failure(self, state: tenacity.RetryCallState) -> None:
+        if state.attempt_number == 1 and state.outcome:
+            logger.warning("The retrieval server at %s failed (%s). Trying again.", self.url, state.outcome.exception())
+
+    def _error(self, what: str, advice: str) -> UserError:
+        if self._proxy:
+            advice += f" Requests go through the proxy {self._proxy}; to bypass it, add the server's host to no_proxy."
+        return UserError(f"The retrieval server at {self.url} {what}. {advice}")
+
+
+def _reported_errors(reply: dict[str, Any]) -> dict[str, Any]:
+    """The fields by which a reply with the status 200 still says that the search failed."""
+
+    def reports_error(name: str, value: Any) -> bool:
+        if name in ("ok", "success"):
+            return value is False
+        if name == "status":
+            return str(value).lower().startswith(("err", "fail", "4", "5"))
+        return bool(value) and name.startswith(("err", "exception", "traceback", "detail"))
+
+    if not any(reports_error(name.lower(), value) for name, value in reply.items()):
+        return {}
+    return {name: value for name, value in reply.items() if name != "result"}
+
+
+def _passage(hit: Any) -> str:
+    """A hit is a document, or holds one beside its score. A reranking server's documents are plain strings."""
+    document = hit.get("document", hit) if isinstance(hit, dict) else hit
+    return passage_text({"contents": document} if isinstance(document, str) else document)
+
+
+def _quote(response: httpx.Response) -> str:
+    # A redirect with the status 301 or 302 turns the request into a GET, which the server then refuses.
+    redirect = f" after a redirect to {response.url}" if response.history else ""
+    return f"status {response.status_code}{redirect}: {' '.join(response.text.split())[:200]!r}"
+
+
+def _proxy_for(url: str) -> str:
+    """The proxy that the environment names for this address, without any password, or "" for none."""
+    parts = urllib.parse.urlsplit(url)
+    if _is_this_machine(parts.hostname or "") or urllib.request.proxy_bypass(parts.netloc):
+        return ""
+    proxies = urllib.request.getproxies()
+    return proxies.get(parts.scheme, proxies.get("all", "")).rpartition("@")[2]
+
+
+def _is_this_machine(host: str) -> bool:
+    """A proxy would take such an address for its own."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
 
 
 def _retrieve_url(url: str) -> str:

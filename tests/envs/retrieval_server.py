@@ -3,6 +3,7 @@
 import contextlib
 import http.server
 import json
+import time
 
 from loopback import loopback_server
 
@@ -13,8 +14,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.requests.append(request)
         if failure := next(server.failures, None):
-            return None if failure == "hang up" else self.send_error(failure)
-        if self.path != "/retrieve":
+            return self.fail(failure)
+        if self.path in ("/307", "/301"):
+            self.send_response(int(self.path[1:]))
+            self.send_header("Location", "/retrieve")
+            return self.end_headers()
+        if not self.path.endswith("/retrieve"):  # A proxy is given the whole address.
             return self.send_error(404)
         if server.field not in request:
             return self.send_error(422)
@@ -25,6 +30,21 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.send_response(200)
         self.end_headers()
         self.wfile.write(server.fixed_reply or json.dumps({"result": results}).encode())
+
+    def do_GET(self):
+        self.send_error(405)
+
+    def fail(self, failure):
+        if failure == "cut short":
+            self.wfile.write(b'HTTP/1.0 200 OK\r\nContent-Length: 99\r\n\r\n{"result"')
+        elif failure in ("slow head", "slow body"):
+            self.wfile.write(b"HTTP/1.0 200 OK\r\nServer: " + (b"slow\r\n\r\n" if failure == "slow body" else b""))
+            with contextlib.suppress(OSError):
+                while True:  # It ends only when the client hangs up.
+                    time.sleep(0.01)
+                    self.wfile.write(b" ")
+        elif failure != "hang up":
+            self.send_error(failure)
 
     def log_message(self, *arguments):
         pass

@@ -1,5 +1,6 @@
 """Search-QA's rules, its index and its server client. test_search_qa_files.py has the reading of its files."""
 
+import asyncio
 import concurrent.futures
 import itertools
 import json
@@ -23,7 +24,7 @@ from pcsd_jax.settings.loading import load_config
 serving = import_file(Path(__file__).with_name("retrieval_server.py")).serving
 
 PASSAGES = [
-    '"Lorn lighthouse"\nThe Lorn lighthouse is 41 metres tall. Its checkpointer was Zoë Brook.',
+    '"Lorn lighthouse"\nThe Lorn lighthouse is 41 metres tall. Its keeper was Zoë Brook.',
     '"Lorn harbour"\nAda Brook built the harbour of Lorn.',
     '"Tides"\nThe moon causes tides.',
 ]
@@ -45,7 +46,6 @@ def write_corpus(folder, passages):
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(client, "_FIRST_PAUSE_SECONDS", 0.001)
     for split, records in QUESTIONS.items():
         write_lines(tmp_path / f"{split}.jsonl", records)
@@ -80,7 +80,7 @@ def test_a_search_and_an_answer(folder):
     game = start(SearchQA(str(folder)))
     seen = game.step("<search>lighthouses of Lorn</search>")
     lines = f"Doc 1: {PASSAGES[0]}\nDoc 2: {PASSAGES[1]}\n"
-    assert seen.text == "<information>" + json.dumps({"result": lines}) + "</information>"
+    assert seen.text == "<information>" + json.dumps({"result": lines}).replace("\\u00eb", "ë") + "</information>"
     assert (seen.goal, seen.accepted, seen.done) == ("How tall is the Lorn lighthouse?", True, False)
     for answer, score in [("The 41 Metres.", 1), ("41", 0)]:
         game.reset()
@@ -193,13 +193,13 @@ def test_both_dialects(folder, server, field, gives_scores):
     server.field, server.gives_scores = field, gives_scores
     (folder / "corpus.jsonl").unlink()
     seen = start(SearchQA(str(folder), server.url.removesuffix("retrieve"))).step("<search>Zoë</search>")
-    lines = "Doc 1: Zo\\u00eb 0\\nDoc 2: Zo\\u00eb 1\\nDoc 3: Zo\\u00eb 2\\n"
+    lines = "Doc 1: Zoë 0\\nDoc 2: Zoë 1\\nDoc 3: Zoë 2\\n"
     assert seen.text == f'<information>{{"result": "{lines}"}}</information>'
 
 
 def test_passing_failures_are_tried_again(folder, server):
     game = start(SearchQA(str(folder), server.url))
-    server.failures = iter([500, 502, "hang up", 503, 504, 429])
+    server.failures = iter([500, 502, "hang up", "cut short", 503, 504, 429])
     assert "Doc 1: tides 0" in game.step("<search>tides</search>").text
 
 
@@ -224,7 +224,7 @@ def test_a_dead_address_is_reported_before_any_game(folder, listens):
 def test_a_wrong_server_is_not_tried_again(folder, server):
     with pytest.raises(UserError, match=r"/search refused a search.*404"):
         SearchQA(str(folder), server.url.replace("retrieve", "search")).tasks("train")
-    replies = [b"<html>", b'{"error": "no index"}', b'{"result": [[{"document": {"contents": null}}]]}']
+    replies = [b"<html>", b'{"hits": []}', b'{"result": [[{"document": {"contents": null}}]]}']
     for server.fixed_reply in replies:
         with pytest.raises(UserError, match="not a list of passages"):
             SearchQA(str(folder), server.url).tasks("train")
@@ -235,3 +235,88 @@ def test_a_wrong_server_is_not_tried_again(folder, server):
 def test_a_bad_url_is_refused(url):
     with pytest.raises(UserError, match="Give an address such as"):
         SearchQA(retriever_url=url)
+
+
+@pytest.mark.parametrize("name", ["Zoë Brännström", "Zoe\u0308 Bra\u0308nnstro\u0308m", "Достоевский", "𠮷田"])
+def test_an_answer_that_is_copied_from_a_passage_wins(folder, server, name):
+    write_lines(folder / "train.jsonl", [{"question": "Who lit Varn?", "golden_answers": [name]}])
+    write_corpus(folder, [f"Varn was lit by {name}."])
+    server.search = lambda query, count: [f"Varn was lit by {name}."]
+    for url in ("", server.url):
+        game = start(SearchQA(str(folder), url))
+        copied = game.step("<search>Varn</search>").text.partition("lit by ")[2].partition(".")[0]
+        assert game.step(f"<answer>{copied}</answer>").won
+
+
+def test_skills_may_be_keyed_by_the_kind_of_question(folder):
+    kinds = ["direct_retrieval", "multi_hop_reasoning", "entity_attribute_lookup", "compare"]
+    for name in ["general_skills", *kinds]:
+        (folder / f"{name}.md").write_text(name if name in kinds else "")
+    files = {name: f"{name}.md" for name in ["general_skills", *kinds]}
+    write_lines(folder / "skill_mapping.json", [{"skill_files": files, "task_to_skill": {x: x for x in kinds}}])
+    library = SkillLibrary.load(folder)
+    sources = ["nq", "triviaqa", "popqa", "hotpotqa", "musique", "my_set"]
+    for question, last in [("Which is older, Lorn or Varn?", 3), ("Which harbour is Lorn known for?", 1)]:
+        found = [library.for_task(Task("id", source, question)) for source in sources]
+        assert found == [kinds[number] for number in (0, 0, 2, 1, last, last)]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"error": "index not loaded"},
+        {"errors": ["index not loaded"]},
+        {"detail": "index not loaded"},
+        {"status": "failed", "message": "index not loaded"},
+        {"success": False, "message": "index not loaded"},
+        {"result": ["index not loaded"]},
+        {"result": [[{"error": "index not loaded"}]]},
+    ],
+    ids=str,
+)
+def test_an_error_with_the_status_200_is_quoted_and_an_empty_result_is_none(server, fields):
+    retriever = client.RetrievalServer(server.url, wait=60)
+    server.fixed_reply = json.dumps({"result": [[]], "error": None, "status": "ok", "seconds": 1}).encode()
+    assert retriever.search("tides", 3) == []
+    server.fixed_reply = json.dumps({"result": [[]]} | fields).encode()
+    with pytest.raises(UserError, match="index not loaded"):
+        retriever.search("tides", 3)
+
+
+def test_documents_may_be_plain_strings_or_have_a_title(server):
+    hits = ['"A"\nOne', {"document": '"A"\nOne', "score": 1}, {"document": {"title": "A", "text": "One"}}]
+    server.fixed_reply = json.dumps({"result": [hits]}).encode()
+    assert client.RetrievalServer(server.url, wait=60).search("tides", 3) == ['"A"\nOne'] * 3
+
+
+@pytest.mark.parametrize("failure", ["slow head", "slow body"])
+def test_a_reply_that_never_ends_meets_the_deadline(server, failure):
+    server.failures = itertools.repeat(failure)
+    with pytest.raises(UserError, match="no whole reply came in time"):
+        client.RetrievalServer(server.url, wait=0.2).search("tides", 1)
+
+
+def test_a_redirect_is_followed_or_named(server):
+    assert client.RetrievalServer(server.url.replace("retrieve", "307"), wait=60).search("tides", 1) == ["tides 0"]
+    with pytest.raises(UserError, match=f"405 after a redirect to {server.url}"):
+        client.RetrievalServer(server.url.replace("retrieve", "301"), wait=60).search("tides", 1)
+
+
+def test_a_proxy_is_used_only_for_other_machines_and_is_named_in_errors(server, monkeypatch):
+    with serving(lambda query, count: ["from the proxy"]) as proxy:
+        address = f"127.0.0.1:{proxy.server_port}"
+        monkeypatch.setenv("http_proxy", f"http://me:secret@{address}")
+        monkeypatch.setenv("no_proxy", "")
+        assert client.RetrievalServer(server.url, wait=60).search("tides", 1) == ["tides 0"]
+        elsewhere = client.RetrievalServer("http://retriever.invalid", wait=60)
+        assert elsewhere.search("tides", 1) == ["from the proxy"]
+        proxy.failures = iter([403])
+        with pytest.raises(UserError, match=f"403.*through the proxy {address}; .*no_proxy"):
+            elsewhere.search("tides", 1)
+
+
+def test_a_search_works_inside_a_notebooks_event_loop(server):
+    async def cell():
+        return client.RetrievalServer(server.url, wait=60).search("tides", 1)
+
+    assert asyncio.run(cell()) == ["tides 0"]

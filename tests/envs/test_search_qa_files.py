@@ -91,6 +91,30 @@ def test_numbers_keep_their_meaning(tmp_path, written, answers):
     assert read_questions(path) == [Question("How many?", answers, "unlabelled")]
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("train.jsonl.gz", gzip.compress(b'{"question": "When?", "answer": "007"}')),
+        ("train.csv", "question,answer\nWhen?,007"),
+    ],
+    ids=["gzip", "csv"],
+)
+def test_an_archive_or_a_table_is_read_unless_a_plain_copy_is_beside_it(tmp_path, name, content):
+    saved(tmp_path, content, name)
+    assert read_questions(data.questions_file(tmp_path, "train")) == [Question("When?", ("007",), "unlabelled")]
+    saved(tmp_path, LINES)
+    assert read_questions(data.questions_file(tmp_path, "train")) == QUESTIONS
+
+
+def test_test_questions_that_are_trained_on_are_reported(tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("pcsd_jax.envs.search_qa.questions.logger.warning", lambda *parts: warnings.append(parts))
+    saved(tmp_path, LINES)
+    saved(tmp_path, LINES.replace("Who", "What").replace("When", "when"), "test.jsonl")
+    SearchQA(str(tmp_path)).check_splits(["train", "test"])
+    assert [parts[1:] for parts in warnings] == [(1, 2, 50, "when?")]
+
+
 def test_a_blank_answer_is_reported_and_never_matches(tmp_path, monkeypatch):
     warnings = []
     monkeypatch.setattr("pcsd_jax.envs.search_qa.questions.logger.warning", lambda *parts: warnings.append(parts))
@@ -102,12 +126,12 @@ def test_a_blank_answer_is_reported_and_never_matches(tmp_path, monkeypatch):
 
 
 BAD_QUESTIONS = {
-    "has no records": "\n",
+    "has no rows": "\n",
     "line 2, is not valid JSON": LINES[:-9],
     "line 1, is not valid JSON.*on each line": json.dumps(RECORDS[0], indent=1),
     "line 4, is not valid JSON": "\n[\n{},\n}",
     "line 3: it is not a JSON object": LINES + '"Why?"',
-    "record 2: it has no text": json.dumps([RECORDS[0], {}]),
+    "row 2: it has no text": json.dumps([RECORDS[0], {}]),
     'no text under "question" .its fields are id, Question': LINES.replace("question", "Question"),
     "line 2: it has no answers": LINES.replace('["1984"]', "[]"),
     "answer True is neither": LINES.replace('"1984"', "true"),
