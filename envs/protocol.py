@@ -83,6 +83,7 @@ class Environment(Protocol):
         reference_layout: ReferenceLayout              what dialogue.layout=reference selects
         replayable: bool                               if False, an episode whose actor fails is started again
         thread_safe: bool                              if False, rollout.threads above 1 is refused
+        check_splits(splits: Sequence[str]) -> None    raises or warns, before these splits' tasks are played
         forgives_nonsense: bool                        if False, a meaningless action may change the game
         sample_actions: Sequence[str]                  what `check_environment` plays if the games list no actions
 

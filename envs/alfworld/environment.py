@@ -24,6 +24,7 @@ from pcsd_jax.paths import command_line
 
 _BANNER = "-= Welcome to TextWorld, ALFRED! =-"
 _GOAL_MARK = "Your task is to:"
+_NAMED_GAMES = 20
 
 logger = logging.getLogger(__name__)
 
@@ -82,13 +83,32 @@ class AlfWorld:
     def open(self, task: Task) -> Game:
         return _Episode(open_game(self._game_file(task), self.engine), task)
 
+    def check_splits(self, splits: Sequence[str]) -> None:
+        """Loads every game, so that one that the fast engine refuses is named now and not when it is drawn."""
+        if self.engine != "fast":
+            return
+        refusals = []
+        for file in (file for split in splits for file in self._game_files(split)):
+            try:
+                FastGame(file)
+            except UserError as error:
+                refusals.append((file, error))
+        if refusals:
+            (_, first), *others = refusals
+            named = "".join(f"\n  {file}" for file, _ in others[:_NAMED_GAMES])
+            more = f" It refuses {len(others)} more, among them:{named}" if others else ""
+            raise UserError(f"{first} To do without a game, delete its file.{more}")
+
     def fingerprint(self, split: str) -> str:
         """A digest of what the split's games say, so that a run cannot resume on other games with the same ids."""
         if split not in self._fingerprints:
-            self.tasks(split)
-            # A subclass may rename the tasks or add its own, so this takes the ones that were found on disk.
-            self._fingerprints[split] = fingerprint_games(map(self._game_file, self._tasks.get(split, ())))
+            self._fingerprints[split] = fingerprint_games(self._game_files(split))
         return self._fingerprints[split]
+
+    def _game_files(self, split: str) -> list[Path]:
+        self.tasks(split)
+        # A subclass may rename the tasks or add its own, so this takes the ones that were found on disk.
+        return [self._game_file(task) for task in self._tasks.get(split, ())]
 
     def _game_file(self, task: Task) -> Path:
         return self.folder / GAMES_FOLDER / task.id

@@ -52,8 +52,8 @@ def names_its_dialect(game: dict[str, Any]) -> bool:
 def package_folder() -> Path | None:
     """Where the alfworld package is installed, if it is. Importing it would create a folder in the user's home."""
     spec = importlib.util.find_spec("alfworld")
-    # A data folder named alfworld in the current folder is found too, but has no origin.
-    return Path(spec.origin).parent if spec and spec.origin else None
+    # A data folder named alfworld is found too, but has no origin, and so is a user's config named alfworld.py.
+    return Path(spec.origin).parent if spec and spec.origin and spec.submodule_search_locations else None
 
 
 def package_rules(task: str) -> dict[str, str]:

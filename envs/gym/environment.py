@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from pcsd_jax.envs.gym.game import GymGame
+from pcsd_jax.envs.gym.overlap import warn_of_overlap
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.errors import UserError, gist
 from pcsd_jax.import_paths import import_object
 
-FIRST_SEEDS = {"train": 0, "valid": 1_000_000_000}
+FIRST_VALID_SEED = 1_000_000_000
+MAX_SEEDS = 10_000_000
+_OVERLAP_SECONDS = 20.0  # for all games together
 _UNNAMED = "game"
 
 
@@ -41,14 +44,17 @@ class GymEnvironment:
     ) -> None:
         if not min_return < max_return:
             raise UserError(f"env.min_return is {min_return} and env.max_return {max_return}. Make the first lower.")
-        if min(train_seeds, valid_seeds) < 1:
-            raise UserError("env.train_seeds and env.valid_seeds count tasks. Make both 1 or more.")
+        if not all(1 <= count <= MAX_SEEDS for count in (train_seeds, valid_seeds)):
+            raise UserError(
+                f"env.train_seeds and env.valid_seeds count tasks. Make both 1 or more, up to {MAX_SEEDS:,}."
+            )
+        self._make = make
         factory = import_object(make)
         names = [games] if isinstance(games, str) else games
         self._builders = {name: functools.partial(factory, name, **make_options) for name in names if name}
         if not self._builders:
             self._builders[_UNNAMED] = functools.partial(factory, **make_options)
-        self._seed_counts = {"train": train_seeds, "valid": valid_seeds}
+        self._seeds = {"train": range(train_seeds), "valid": range(FIRST_VALID_SEED, FIRST_VALID_SEED + valid_seeds)}
         self._returns = (min_return, max_return)
         self.replayable = replayable
         # GEM's names start with a category, as in "game:Sudoku-v0-easy", which tables can do without.
@@ -56,7 +62,7 @@ class GymEnvironment:
         are_distinct = len(set(short_names.values())) == len(short_names)
         self.type_labels = short_names if are_distinct else {name: name for name in self._builders}
         for name in self._builders:
-            self._check_that_it_starts(make, name)
+            self._opening(name, 0)  # A wrong name or option shows here.
 
     @staticmethod
     def parse(reply: str) -> tuple[str, bool]:
@@ -64,10 +70,16 @@ class GymEnvironment:
         return reply, bool(reply.strip())
 
     def tasks(self, split: str) -> Sequence[Task]:
-        if split not in FIRST_SEEDS:
-            raise UserError(f"There is no split {split!r}. Choose one of: {', '.join(FIRST_SEEDS)}.")
-        seeds = range(FIRST_SEEDS[split], FIRST_SEEDS[split] + self._seed_counts[split])
-        return [Task(f"{name}/{seed}", name) for name in self._builders for seed in seeds]
+        if split not in self._seeds:
+            raise UserError(f"There is no split {split!r}. Choose one of: {', '.join(self._seeds)}.")
+        return [Task(f"{name}/{seed}", name) for name in self._builders for seed in self._seeds[split]]
+
+    def check_splits(self, splits: Sequence[str]) -> None:
+        # A game that is not replayable may be a service, for which thousands of resets are not free.
+        if self.replayable and {"train", "valid"} <= set(splits):
+            for name in self._builders:
+                opening, seconds = functools.partial(self._opening, name), _OVERLAP_SECONDS / len(self._builders)
+                warn_of_overlap(name, opening, self._seeds["train"], self._seeds["valid"], seconds)
 
     def open(self, task: Task) -> GymGame:
         name, _, seed = task.id.rpartition("/")
@@ -75,14 +87,15 @@ class GymEnvironment:
             raise UserError(f"There is no task {task.id!r}. Use the env.games that the task came from.")
         return GymGame(self._builders[name], int(seed), *self._returns)
 
-    def _check_that_it_starts(self, make: str, name: str) -> None:
+    def _opening(self, name: str, seed: int) -> int:
+        """A hash of the text with which the game starts."""
         try:
-            with contextlib.closing(self.open(Task(f"{name}/0", name))) as game:
-                game.reset()
+            with contextlib.closing(self.open(Task(f"{name}/{seed}", name))) as game:
+                return hash(game.reset())
         except UserError:
             raise
         except Exception as error:  # Someone else's code can raise anything.
             raise UserError(
-                f"{make} cannot start {name!r} ({type(error).__name__}: {gist(error)}). "
+                f"{self._make} cannot start {name!r} with seed {seed} ({type(error).__name__}: {gist(error)}). "
                 "Check env.games and the options that the config passes on."
             ) from error

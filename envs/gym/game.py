@@ -35,28 +35,57 @@ class GymGame:
             self._env = self._build()
             result = self._env.reset(seed=self._seed)
         self._goal, info = _checked(result, "reset", ("observation", "info"))
-        return Observation(self._goal, _suffix(info), ())
+        return Observation(self._goal, self._suffix(info), ())
 
     def step(self, action: str) -> Observation:
         with self._generators.in_use():
             result = self._env.step(action)
         fields = ("observation", "reward", "terminated", "truncated", "info")
         text, reward, terminated, truncated, info = _checked(result, "step", fields)
-        if not math.isfinite(reward):
-            raise UserError(f"The environment gave the reward {reward} with seed {self._seed}. Make it finite.")
-        self._return += float(reward)
-        done = bool(terminated or truncated)
+        self._return += self._reward(reward)
+        done = any([self._flag("terminated", terminated), self._flag("truncated", truncated)])
         score = self._score()
-        won = done and bool(info.get("is_success", info.get("success", score == 1)))
-        if not done and _suffix(info):
-            text = f"{text}\n{_suffix(info)}"
-        return Observation(self._goal, text, (), done=done, won=won, score=score)
+        if not done and (suffix := self._suffix(info)):
+            text = f"{text}\n{suffix}"
+        return Observation(self._goal, text, (), done=done, won=done and self._has_won(info, score), score=score)
 
     def close(self) -> None:
         if hasattr(self._env, "close"):  # GEM's environments have none.
             with self._generators.in_use():
                 self._env.close()
         self._env = None
+
+    def _reward(self, reward: Any) -> float:
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            if math.isfinite(reward):
+                return float(reward)
+        raise self._wrong("the reward", reward, "a finite number")
+
+    def _flag(self, name: str, value: Any) -> bool:
+        """Truthiness would take "False" for true. Gymnasium's own environments give 0.0 and 1.0."""
+        if value is not None and not (getattr(value, "ndim", 0) == 0 and value in (0, 1)):
+            raise self._wrong(name, value, "True or False")
+        return bool(value)
+
+    def _has_won(self, info: Mapping[str, Any], score: float) -> bool:
+        for key in ("is_success", "success"):
+            if info.get(key) is not None:
+                return self._flag(f'info["{key}"]', info[key])
+        return score == 1
+
+    def _suffix(self, info: Mapping[str, Any]) -> str:
+        """GEM puts the current board, and its request for the next move, in `info`."""
+        suffix = info.get("suffix")
+        if not isinstance(suffix, str | None):
+            raise self._wrong('info["suffix"]', suffix, "a string")
+        return suffix or ""
+
+    def _wrong(self, name: str, value: Any, wanted: str) -> UserError:
+        shown = repr(value) if isinstance(value, str) else str(value)
+        return UserError(
+            f"The environment gave {name} {shown:.200} ({type(value).__name__}) with seed {self._seed}. "
+            f"Make it {wanted}."
+        )
 
     def _score(self) -> float:
         share = (self._return - self._min_return) / (self._max_return - self._min_return)
@@ -99,11 +128,6 @@ def _checked(result: Any, method: str, fields: tuple[str, ...]) -> tuple[Any, ..
             f"({', '.join(fields)}), with a string as the observation and a dict as the info."
         )
     return result
-
-
-def _suffix(info: Mapping[str, Any]) -> str:
-    """GEM puts the current board, and its request for the next move, in `info`."""
-    return str(info.get("suffix", ""))
 
 
 @functools.cache

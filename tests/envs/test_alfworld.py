@@ -193,3 +193,15 @@ def test_a_run_is_fingerprinted_by_its_games_and_not_only_by_their_ids(tmp_path)
     path = next(other.glob("*/valid_seen/*/*/game.tw-pddl"))
     path.write_text(path.read_text().replace("(pickupable ", "(moveable "))
     assert [name for name, digest in fingerprints(other).items() if digest != before[name]] == ["games"]
+
+
+@pytest.mark.parametrize("part", ["pddl_domain", "pddl_problem"])
+def test_games_that_the_fast_engine_refuses_are_named_before_training(folder, tmp_path, part):
+    shutil.copytree(folder, tmp_path / "copy")
+    files = sorted((tmp_path / "copy").rglob("game.tw-pddl"))
+    for file in files:
+        game = read_game(file)
+        file.write_text(json.dumps({"grammar": '"Your task is to: x."', "pddl_domain": ""} | game | {part: "(new)"}))
+    with pytest.raises(UserError, match=f"(?s){files[0]}.*env.engine=official.*1 more.*{files[1]}"):
+        AlfWorld(str(tmp_path / "copy")).check_splits(["train"])
+    AlfWorld(str(folder)).check_splits(["train"])

@@ -44,6 +44,17 @@ class Pixels(Dice):
         return np.zeros(3), {}
 
 
+class Quiz:
+    def __init__(self, questions=1000, **outcome):
+        self.questions, self.outcome = questions, {"reward": 1.0, "terminated": True, "truncated": False} | outcome
+
+    def reset(self, seed=None):
+        return f"What is twice {seed % self.questions}?", {"suffix": self.outcome.get("suffix")}
+
+    def step(self, action):
+        return "", self.outcome["reward"], self.outcome["terminated"], self.outcome["truncated"], self.outcome
+
+
 def dice(game_class="Dice", **options):
     return GymEnvironment(f"{__file__}:{game_class}", **{"train_seeds": 4, "valid_seeds": 2} | options)
 
@@ -115,6 +126,50 @@ def test_mistakes_are_named():
         last_observation(dice("OldGym"), ["roll"])
     with pytest.raises(UserError, match="reward nan"):
         last_observation(dice(), ["nan"])
+
+
+@pytest.mark.parametrize(
+    ("outcome", "won"),
+    [
+        ({"success": None}, True),
+        ({"success": None, "reward": 0}, False),
+        ({"is_success": None, "success": False}, False),
+        ({"is_success": np.float32(1), "reward": np.array(0.5), "terminated": np.True_}, True),
+        ({"reward": True, "terminated": 0, "truncated": 1}, True),
+    ],
+    ids=str,
+)
+def test_none_means_not_given_and_flags_may_be_numbers(outcome, won):
+    environment = dice("Quiz", **outcome)
+    game = environment.open(environment.tasks("train")[0])
+    assert (game.reset().text, game.step("2").won) == ("", won)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("reward", ["1", None, [1.0], np.ones(2), {"total": 1}, 1j, 10**400]),
+        ("success", ["False", "", 0.3, [False], np.ones(2), float("nan")]),
+        ("terminated", ["False", {"agent": False}]),
+        ("truncated", ["False"]),
+        ("suffix", [b"Roll.", ["Roll."]]),
+    ],
+)
+def test_a_value_of_the_wrong_type_is_named(name, values):
+    for value in values:
+        with pytest.raises(UserError, match=f"gave .*{name}.*{type(value).__name__}"):
+            last_observation(dice("Quiz", **{name: value}), ["2"])
+
+
+@pytest.mark.parametrize(
+    ("questions", "train_seeds", "share"),
+    [(20, 50, "8 of 8 .*100%"), (20, 2, "2 of 8 .*25%"), (999_983, 50, ""), (1, 5, "")],
+)
+def test_validation_questions_that_training_asks_too_are_reported(questions, train_seeds, share, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("pcsd_jax.envs.gym.overlap.logger.warning", lambda text, *parts: warnings.append(text % parts))
+    dice("Quiz", questions=questions, train_seeds=train_seeds, valid_seeds=8).check_splits(["train", "valid"])
+    assert [bool(re.match(share, warning)) for warning in warnings] == ([True] if share else [])
 
 
 def test_the_page_shows_the_example_as_it_is():
