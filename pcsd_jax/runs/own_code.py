@@ -1,22 +1,29 @@
-"""A run keeps a copy of each Python file of the user's that decides what it learns.
+"""A run keeps a copy of each Python file of the user's that decides what it learns, and of the modules beside it.
 
-The copy shows whether the file was edited before a resume, and stands in for it wherever the file is not to be found.
-Only the file that the config names is kept, and not what that file imports.
+The copies show whether the code was edited before a resume, and stand in for it wherever it is not to be found.
+For `method`, code/method.py is the file, code/method/ has its modules, and code/method.json says where it was.
 """
 
+import atexit
 import copy
 import dataclasses
 import hashlib
+import json
 import logging
+import shutil
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from etils import epath
 from ml_collections import ConfigDict
 
 from pcsd_jax.import_paths import source_file
-from pcsd_jax.paths import cache_folder
+from pcsd_jax.paths import user_path
 from pcsd_jax.settings.checks import flatten
 from pcsd_jax.settings.loading import override
+from pcsd_jax.sibling_modules import sibling_modules
 
 log = logging.getLogger(__name__)
 
@@ -25,44 +32,94 @@ CODE_FIELDS = ("method", "advantage", "env.dialogue", "dialogue.parser")
 
 @dataclasses.dataclass(frozen=True)
 class Code:
-    field: str  # the config field that names it
+    field: str  # the config field that leads to it
     file: Path
     source: bytes
+    module: str = ""  # its path from the folder of the field's file, or "" for that file itself
 
     @property
-    def digest(self) -> str:
-        return _digest(self.source)
+    def copy_name(self) -> str:
+        """Where its copy is in a run's folder."""
+        return _copy_name(self.field, self.module)
 
 
 def own_code(config: ConfigDict) -> list[Code]:
-    """The files that the config names, as they are now. Built-in names and this package's modules are left out."""
+    """The files that the config leads to, as they are now. Built-in names and this package's modules are left out."""
     found = []
     for field, path in _import_paths(config).items():
         if file := source_file(path):
             found.append(Code(field, file, file.read_bytes()))
+            # What lies beside an installed module is other people's code.
+            if path.rpartition(":")[0].endswith(".py"):
+                for module, source in sibling_modules(file.resolve()).items():
+                    found.append(Code(field, module, source, module.relative_to(file.resolve().parent).as_posix()))
     return found
 
 
-def copy_name(field: str) -> str:
-    """Where in a run's folder the copy of a field's file is."""
-    return f"code/{field}.py"
+def files_to_keep(code: list[Code]) -> dict[str, bytes]:
+    """The contents of a run's code/, by their names in the run's folder."""
+    files = {item.copy_name: item.source for item in code}
+    for item in code:
+        if not item.module:
+            modules = [other.module for other in code if other.field == item.field and other.module]
+            files[_origin_name(item.field)] = json.dumps(
+                {"file": str(item.file.resolve()), "modules": modules}
+            ).encode()
+    return files
+
+
+def code_fingerprints(code: list[Code]) -> dict[str, str]:
+    sources: dict[str, list[bytes]] = {}
+    for item in code:
+        sources.setdefault(f"{item.field}_{'modules' if item.module else 'code'}", []).append(item.source)
+    return {name: hashlib.sha256(b"\0".join(parts)).hexdigest()[:16] for name, parts in sources.items()}
 
 
 def with_stored_code(config: ConfigDict, trained: ConfigDict, run: epath.Path) -> ConfigDict:
-    """A copy of `config` that names the run's copies in the place of files that have moved or been edited.
+    """A copy of `config` that names the run's copies in the place of code that has moved or been edited.
 
     `trained` is the run's own config. A field in which `config` differs from it is the user's choice, and stays.
     """
-    config = copy.deepcopy(config)
-    # A file that is unchanged is used where it is, since it may read other files beside it.
-    present = {code.field: code.source for code in own_code(config)}
+    config, code = copy.deepcopy(config), own_code(config)
     for field, path in _import_paths(config).items():
-        stored = run / copy_name(field)
-        if path == trained[field] and stored.exists() and stored.read_bytes() != present.get(field):
-            source, _, name = path.rpartition(":")
-            log.info("%s is missing here or was edited, so the run's copy of it is used: %s", source, stored)
-            override(config, {field: f"{_on_this_machine(stored)}:{name}"})
+        if path != trained[field] or not (run / _copy_name(field)).exists():
+            continue
+        source, _, name = path.rpartition(":")
+        origin: dict[str, Any] = {"file": source if source.endswith(".py") else f"{field}.py", "modules": []}
+        if (run / _origin_name(field)).exists():  # Runs of earlier releases have none.
+            origin = json.loads((run / _origin_name(field)).read_bytes())
+        stored = {module: (run / _copy_name(field, module)).read_bytes() for module in ("", *origin["modules"])}
+        present = {item.module: item.source for item in code if item.field == field}
+        if not stored.items() <= present.items():
+            log.info("%s is missing here or was edited, so the run's copy of it is used: %s", source, run / "code")
+            file = user_path(origin["file"])
+            if not file.parent.is_dir():  # The project may have moved as a whole.
+                file = source_file(path) or file
+            override(config, {field: f"{_stand_in(file.resolve(), stored)}:{name}"})
     return config
+
+
+def _stand_in(file: Path, stored: Mapping[str, bytes]) -> Path:
+    """The stored file in a temporary folder that looks like its own: its stored modules, and links to all else."""
+    folder = Path(tempfile.mkdtemp(prefix="pcsd-code-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    for module, source in stored.items():
+        written = folder / (module or file.name)
+        written.parent.mkdir(parents=True, exist_ok=True)
+        written.write_bytes(source)
+    for part in [folder, *filter(Path.is_dir, folder.rglob("*"))]:
+        for entry in (file.parent / part.relative_to(folder)).glob("*"):
+            if entry.name != "__pycache__" and not (part / entry.name).exists():
+                (part / entry.name).symlink_to(entry)
+    return folder / file.name
+
+
+def _copy_name(field: str, module: str = "") -> str:
+    return f"code/{field}/{module}" if module else f"code/{field}.py"
+
+
+def _origin_name(field: str) -> str:
+    return f"code/{field}.json"
 
 
 def _import_paths(config: ConfigDict) -> dict[str, str]:
@@ -72,18 +129,3 @@ def _import_paths(config: ConfigDict) -> dict[str, str]:
 
 def _is_users(path: str) -> bool:
     return ":" in path and not path.startswith("pcsd_jax.")
-
-
-def _on_this_machine(stored: epath.Path) -> Path:
-    """Python cannot import from a bucket, so a file there is downloaded."""
-    if "://" not in str(stored):
-        return Path(stored).resolve()
-    source = stored.read_bytes()
-    file = cache_folder("code") / _digest(source) / stored.name
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_bytes(source)
-    return file
-
-
-def _digest(source: bytes) -> str:
-    return hashlib.sha256(source).hexdigest()[:16]

@@ -204,11 +204,12 @@ class Workdir:
 
     def _check_code_unchanged(self, config: ConfigDict) -> None:
         for code in own_code.own_code(config):
-            stored = self.path / own_code.copy_name(code.field)
+            stored = self.path / code.copy_name
             if stored.exists() and stored.read_bytes() != code.source:
                 raise UserError(
-                    f"{code.file}, the run's {code.field}, was edited after {self.path} started. Undo that, or give "
-                    f"another --workdir. To resume with the edited code on purpose, copy it over {stored}."
+                    f"{code.file}, {'a module of ' if code.module else ''}the run's {code.field}, was edited after "
+                    f"{self.path} started. Undo that, or give another --workdir. "
+                    f"To resume with the edited code on purpose, copy it over {stored}."
                 )
 
     def had_other_template(self, fingerprint: str) -> bool:
@@ -225,10 +226,10 @@ class Workdir:
 
         If a resume has other software or hardware, the former are added to the list `earlier`.
         """
-        fingerprints = dict(fingerprints)
-        for code in own_code.own_code(config):
-            self.write(own_code.copy_name(code.field), code.source)
-            fingerprints[f"{code.field}_code"] = code.digest
+        code = own_code.own_code(config)
+        for name, source in own_code.files_to_keep(code).items():
+            self.write(name, source)
+        fingerprints = {**fingerprints, **own_code.code_fingerprints(code)}
         versions = installed_versions() | {"pcsd-jax": __version__, "python": platform.python_version()}
         now = {"versions": versions, "commit": source_commit(), "hardware": hardware}
         earlier = []

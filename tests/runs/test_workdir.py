@@ -1,6 +1,7 @@
 """What a run's folder refuses, and the copies of the user's code that it keeps."""
 
 import errno
+import importlib.machinery
 import importlib.metadata
 import os
 import shutil
@@ -80,6 +81,68 @@ def test_the_runs_own_code_is_found_after_an_edit_and_from_another_folder(home, 
     assert import_object(run.with_stored_code(chosen).method) == 2
     monkeypatch.chdir(home.parent)
     assert import_object(run.with_stored_code(run.config()).method) == 1
+
+
+def write_project(folder, number):
+    """A method that imports a module, a package and, only when it is called, another module."""
+    (folder / "kit").mkdir(parents=True)
+    (folder / "mine.py").write_text(
+        "import json\nfrom pathlib import Path\nimport helpers\nfrom kit import part\n"
+        "def value():\n    import late\n"
+        "    return helpers.number, part.number, late.number, int(Path(__file__).with_name('n.txt').read_text())\n"
+    )
+    (folder / "kit/__init__.py").touch()
+    (folder / "kit/part.py").write_text(
+        "from pathlib import Path\nfrom .inner import number\nassert Path(__file__).with_name('table.txt').exists()"
+    )
+    for name in ("helpers.py", "late.py", "kit/inner.py", "kit/table.txt", "unused.py"):
+        (folder / name).write_text(f"number = {number}")
+    (folder / "n.txt").write_text(str(number))
+
+
+def test_each_file_imports_the_modules_beside_it(home):
+    for number in (1, 2):
+        write_project(home / f"project{number}", number)
+    for number in (1, 2, 1):
+        assert import_object(f"project{number}/mine.py:value")() == (number,) * 4
+    Path("project1/kit/inner.py").write_text("number = 33")
+    assert import_object("project1/mine.py:value")() == (1, 33, 1, 1)
+
+
+def test_a_file_named_as_an_installed_package_does_not_hide_it(home):
+    (home / "configs").mkdir()
+    Path("configs/colorsys.py").write_text("import colorsys\nvalue = colorsys.ONE_THIRD")
+    assert import_object("configs/colorsys.py:value") == 1 / 3
+    assert not importlib.machinery.PathFinder.find_spec("colorsys").origin.startswith(str(home))
+
+
+@pytest.mark.parametrize("edited", ["mine.py", "helpers.py", "late.py", "kit/inner.py"])
+def test_a_run_keeps_the_modules_and_still_finds_the_files_beside_its_code(home, monkeypatch, edited):
+    write_project(home / "project", 1)
+    config, run = started(home / "run", method="project/mine.py:value")
+    kept = {file.relative_to("run/code/method").as_posix() for file in Path("run/code/method").rglob("*.*")}
+    assert kept == {"helpers.py", "late.py", "kit/__init__.py", "kit/part.py", "kit/inner.py"}
+    assert import_object(config.method)() == (1, 1, 1, 1)
+    Path("project", edited).write_text("number = 22")
+    with pytest.raises(UserError, match=f"{edited}, .*was edited"):
+        run.check_unchanged(config, {})
+    for folder in (home, home.parent):
+        monkeypatch.chdir(folder)
+        assert import_object(run.with_stored_code(config).method)() == (1, 1, 1, 1)
+    assert (home / "project" / edited).read_text() == "number = 22"
+
+
+def test_a_run_outlives_its_projects_folder_and_names_a_file_that_it_lacks(home):
+    Path("project").mkdir()
+    Path("project/mine.py").write_text("from helpers import value")
+    Path("project/helpers.py").write_text("value = 5")
+    Path("project/reader.py").write_text("value = open(__file__.replace('reader.py', 'n.txt')).read()")
+    config, run = started("run", method="project/mine.py:value", advantage="project/reader.py:value")
+    shutil.rmtree("project")
+    config = run.with_stored_code(config)
+    assert import_object(config.method) == 5
+    with pytest.raises(UserError, match=r"reader\.py needs a file .*n\.txt"):
+        import_object(config.advantage)
 
 
 def test_a_run_without_copies_uses_the_file_itself(home):
