@@ -4,6 +4,7 @@ Needs Linux and JAX's plugin for the device, but no accelerator, weights or data
 """
 
 import argparse
+import itertools
 import json
 import os
 from typing import TYPE_CHECKING, Any
@@ -60,8 +61,8 @@ def _report_memory(abstract: "AbstractRun") -> dict:
     device = abstract.plan.local.devices[0]
     limit, peaks = device_memory(device), dict[str, float]()
     print(f"\nPeak GiB on each device, of {limit / GIB:.2f}, with all that stays resident:", flush=True)
-    for stage in abstract.stages:
-        name, peak = stage.call.name, stage.peak()
+    for name, shapes in itertools.groupby(abstract.stages, lambda stage: stage.call.name):
+        peak = max(stage.peak() for stage in shapes)
         peaks[name] = max(peak, peaks.get(name, 0))
         print(f"  {name:16}{peak / GIB:6.2f}{'  too much' if peak > limit else ''}", flush=True)
     check_fit(peaks, device)

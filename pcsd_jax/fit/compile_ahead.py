@@ -22,7 +22,7 @@ SCORING = ("reference", "old log-probs", "teacher")
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
-    """One program of an update, at its largest shape, since that is the one that needs the most memory."""
+    """One shape of one program of an update."""
 
     call: Call
     held: int  # Bytes on a device while it runs, with its arguments but without its scratch space and results.
@@ -61,9 +61,11 @@ class AbstractRun:
 
 def abstract_run(config: ConfigDict, devices: Sequence[Any], skills_tokens: int) -> AbstractRun:
     """Reads no weights, tokenizer or data, and compiles nothing yet."""
-    method, plan = load_method(config), make_plan(config, devices)
+    method = load_method(config)
+    keeps_frozen = needs_frozen_model(method, config)
+    plan = make_plan(config, devices, keeps_frozen=keeps_frozen)
     max_prompt = config.rollout.max_prompt_tokens + (skills_tokens if method.student_sees_skills else 0)
-    frozen = plan.frozen_shapes() if needs_frozen_model(method, config) else {}
+    frozen = plan.frozen_shapes() if keeps_frozen else {}
     programs = build_programs(
         plan,
         method,
@@ -83,18 +85,12 @@ def abstract_run(config: ConfigDict, devices: Sequence[Any], skills_tokens: int)
 
 
 def _stages(calls: Sequence[Call], resident: Any) -> list[Stage]:
-    shapes: dict[tuple[str, str], list[Call]] = collections.defaultdict(list)
-    scorer = ""
-    for call in calls:
+    stages, scorer = [], ""
+    for index, call in enumerate(calls):
         scorer = call.name if call.name in SCORING else scorer  # A scorer's other calls follow its main one.
-        # Reading a prefix is a small part of what the teacher's own program does, and is seldom run.
-        if call.name != "read prefix":
-            shapes[scorer, call.name].append(call)
-
-    stages = []
-    for (scorer, name), alike in shapes.items():
-        call = max(alike, key=lambda call: bytes_on_device(call.arguments))
-        if name in ("prefill", "decode") or (name in SCORING and (scorer, "copy weights") in shapes):
+        scoring = scorer, "read prefix"
+        after_scoring = next(x.name for x in calls[index:] if x.name not in scoring)
+        if call.name in ("prefill", "decode") or (call.name in scoring and after_scoring == "copy weights"):
             own = jax.tree.leaves(call.arguments)  # These read a copy, which may look just like resident weights.
         else:
             own = list((_arrays(call.arguments) - _arrays(resident)).elements())

@@ -71,7 +71,7 @@ def _sampling(run: AbstractRun, workload: Workload) -> dict[str, list[Cost]]:
         return float(by_row.reshape(devices, -1).sum(axis=1).max())
 
     costs: dict[str, list[Cost]] = {"prefill": [], "decode": []}
-    stream = DryStream(shape, sampler.local.platform, devices)
+    stream = DryStream(shape, sampler.local.choices, devices)
     own = [x for index, x in enumerate(workload.episodes) if index // group_size % sampler.hosts == 0]
     for _ in play(stream, own, sampler.slots):
         for work in stream.launched:

@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.tree_util import DictKey
 
+from pcsd_jax.hardware.choices import choices_for
 from pcsd_jax.hardware.compiling import Program
 from pcsd_jax.hardware.cpu import compiler_options
 from pcsd_jax.hardware.weight_roles import STACK, role_of
@@ -36,6 +37,7 @@ class Layout:
         self.devices = sorted(devices, key=lambda device: device.process_index)
         self.parallel = parallel
         self.platform = self.devices[0].platform
+        self.choices = choices_for(self.devices[0])
         self.mesh = Mesh(np.array(self.devices), (AXIS,))
         self.each = NamedSharding(self.mesh, P(AXIS))
         self.same = NamedSharding(self.mesh, SAME)

@@ -4,6 +4,7 @@ import collections
 
 import numpy as np
 
+from pcsd_jax.hardware.choices import Choices
 from pcsd_jax.sampling.requests import Request, Response
 from pcsd_jax.sampling.scheduler import Scheduler
 from pcsd_jax.sampling.shape import SamplerShape
@@ -15,8 +16,8 @@ MADE_UP_IDS = 1000
 class DryStream:
     """Acts as a `Stream` in which every response has `max_tokens` ids, made up from its seed."""
 
-    def __init__(self, shape: SamplerShape, platform: str, devices: int) -> None:
-        self._scheduler = Scheduler(shape, platform, devices)
+    def __init__(self, shape: SamplerShape, choices: Choices, devices: int) -> None:
+        self._scheduler = Scheduler(shape, choices, devices)
         self.statistics = self._scheduler.statistics
         self.launched: list[Work] = []  # the work of the last launch
         # Calls by (program, size): the size is a device's tokens for "prefill" and its rows for "decode".

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pcsd_jax.hardware.choices import Choices
 from pcsd_jax.model.attention import MASKED
 from pcsd_jax.model.layers import Compute, matmul
 from pcsd_jax.model.spec import ModelSpec
@@ -23,11 +24,11 @@ Kernel = Callable[[Array, LayerCache, Rows], Array]
 TPU_LANES = 128
 
 
-def choose_kernels(compute: Compute, spec: ModelSpec, shape: SamplerShape, platform: str) -> tuple[Kernel, Kernel]:
+def choose_kernels(compute: Compute, spec: ModelSpec, shape: SamplerShape, choices: Choices) -> tuple[Kernel, Kernel]:
     """The attention of prefill, and that of decoding."""
     if shape.is_small:  # The others save time by skipping blocks, and here a slot is a single one.
         return xla_attention, xla_attention
-    if platform == "cpu":
+    if choices.samples_few_rows:
         return row_by_row_attention, row_by_row_attention
     return xla_attention, decoding_kernel(compute, spec)
 

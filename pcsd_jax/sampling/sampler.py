@@ -46,7 +46,7 @@ class Sampler:
         self.slots = shape.slots * devices  # on this host
         self.mesh = mesh = sampling_mesh(layout, local)
         self.hosts = len(layout.devices) // devices
-        prefill_kernel, decode_kernel = choose_kernels(compute, model.spec, shape, local.platform)
+        prefill_kernel, decode_kernel = choose_kernels(compute, model.spec, shape, local.choices)
 
         def on_each_device(work: Callable, inputs: tuple, outputs: Any) -> Callable:
             return jax.shard_map(work, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
@@ -79,7 +79,7 @@ class Sampler:
 
     def calls(self, variables: Variables) -> list[Call]:
         """Every program that a stream may run, for variables with these shapes and shardings."""
-        platform, shape, devices = self.local.platform, self.shape, self.mesh.size
+        choices, shape, devices = self.local.choices, self.shape, self.mesh.size
 
         def placed(x: Any, spec: P) -> Any:
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(self.mesh, spec))
@@ -91,11 +91,11 @@ class Sampler:
         weights = jax.tree.map(placed, weights, split_specs(weights, ALL_DEVICES))
         cache = jax.tree.map(lambda x: placed(x, BY_DEVICE), jax.eval_shape(self._new_cache))
         calls = []
-        for width in shape.decode_widths(platform):
+        for width in shape.decode_widths(choices):
             by_row = array(BY_HOST, devices * width)
             rows = Decode(by_row, by_row, by_row, by_row, key=array(BY_HOST, devices * width, 2, dtype=jnp.uint32))
             calls.append(Call("decode", self.decode, (weights, cache, rows, array(SAME, dtype=jnp.float32))))
-        for size in shape.prefill_sizes(platform, len(self.local.devices)):
+        for size in shape.prefill_sizes(choices, len(self.local.devices)):
             count = devices * size // shape.chunk
             by_chunk = array(BY_DEVICE, count)
             chunks = Prefill(by_chunk, by_chunk, by_chunk, ids=array(BY_DEVICE, count, shape.chunk))
@@ -129,7 +129,7 @@ class Stream:
     def __init__(self, sampler: Sampler, weights: Variables, temperature: float) -> None:
         self._sampler, self._weights, self._cache = sampler, weights, sampler.new_cache()
         self._temperature = np.float32(temperature)
-        self._scheduler = Scheduler(sampler.shape, sampler.local.platform, len(sampler.local.devices))
+        self._scheduler = Scheduler(sampler.shape, sampler.local.choices, len(sampler.local.devices))
         self.statistics = self._scheduler.statistics
         self._timer = ProgramTimer(self.statistics)
         self._sampled: Sampled | None = None

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from pcsd_jax.hardware.choices import Choices
 from pcsd_jax.sampling.partial_responses import PartialResponses
 from pcsd_jax.sampling.requests import Request, Response, Statistics
 from pcsd_jax.sampling.shape import SamplerShape
@@ -29,10 +30,10 @@ class Unread:
 class Scheduler:
     """A sync is one `plan`, whose work is done in order, and one `finish` if that work ends with a `Decode`."""
 
-    def __init__(self, shape: SamplerShape, platform: str, devices: int) -> None:
+    def __init__(self, shape: SamplerShape, choices: Choices, devices: int) -> None:
         self.shape, self.devices = shape, devices
         self.statistics = Statistics()
-        self._prefill_sizes, self._decode_widths = shape.prefill_sizes(platform, devices), shape.decode_widths(platform)
+        self._prefill_sizes, self._decode_widths = shape.prefill_sizes(choices, devices), shape.decode_widths(choices)
         self._table = SlotTable(shape, devices)
         self._waiting: collections.deque[Request] = collections.deque()
         self._active: dict[int, Request] = {}  # by slot, in the order of admission

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from pcsd_jax.hardware.choices import Choices
+
 CACHE_BLOCK = 256  # positions that are read or copied at a time
 
 
@@ -34,23 +36,23 @@ class SamplerShape:
     def block(self) -> int:
         return min(CACHE_BLOCK, self.capacity)
 
-    def prefill_sizes(self, platform: str, devices: int) -> tuple[int, ...]:
+    def prefill_sizes(self, choices: Choices, devices: int) -> tuple[int, ...]:
         """The tokens that each device takes in a prefill program, largest first.
 
         The largest is just enough that multiplying by the weights takes longer than reading them.
         """
         if self.is_small:
             return (256,)
-        if platform == "cpu":
+        if choices.samples_few_rows:
             return 256, 64
         return (1024 // devices, 256) if devices <= 2 else (256,)
 
-    def decode_widths(self, platform: str) -> tuple[int, ...]:
+    def decode_widths(self, choices: Choices) -> tuple[int, ...]:
         """The slots that each device takes in a decode program, largest first.
 
         An accelerator spends its time on reading the weights, so fewer slots would be no faster there. A CPU takes
         as long for 2 rows as for 8, but little more than half of that for a single one.
         """
-        if self.is_small or platform != "cpu":
+        if self.is_small or not choices.samples_few_rows:
             return (self.slots,)
         return self.slots, *(width for width in (max(8, self.slots // 4), 1) if width < self.slots)

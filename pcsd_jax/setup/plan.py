@@ -13,17 +13,18 @@ from ml_collections import ConfigDict
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.layout import Layout
 from pcsd_jax.learning.packing import Packer, bin_shapes
-from pcsd_jax.model.attention import TILE, fastest_kernel
+from pcsd_jax.model.attention import TILE
 from pcsd_jax.model.folder import read_spec
 from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.logprobs import LanguageModel, Variables
 from pcsd_jax.model.pages import PAGE
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.model.weights import param_shapes
+from pcsd_jax.sampling.memory import sampler_bytes
 from pcsd_jax.sampling.sampler import Sampler, SamplerShape
-from pcsd_jax.setup.memory import Memory, check_fit, parameter_count
+from pcsd_jax.setup.memory import USABLE, Footprint, check_fit, device_memory, logit_bytes, parameter_count
 
-TINY_MODEL = 10**7  # With fewer parameters, compiling a second shape takes longer than computing its padding.
+SAMPLER_SCRATCH = 0.05  # The share of the usable memory that the sampler's programs may need while they run.
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +36,10 @@ class Plan:
     local: Layout  # this host's devices
     spec: ModelSpec
     teacher_spec: ModelSpec | None  # of `teacher_path`
-    memory: Memory
     compute: Compute
     micro_tokens: int
+    usable_bytes: float  # of each device
+    resident_bytes: float  # those of them that are taken throughout the run
 
     def model(self, known_ids: int, spec: ModelSpec | None = None) -> LanguageModel:
         """The policy, or with `spec` another model that is run in the same way."""
@@ -53,21 +55,40 @@ class Plan:
 
     def packer(self, longest_row: int) -> Packer:
         multiple = math.lcm(self.config.train.length_step or TILE, PAGE if self.compute.kernel == "xla" else TILE)
-        pads_rows, several = self.compute.kernel == "cudnn", parameter_count(self.spec) >= TINY_MODEL
+        pads_rows, several = (
+            self.compute.kernel == "cudnn",
+            parameter_count(self.spec) >= self.layout.choices.tiny_model,
+        )
         shapes = bin_shapes(self.micro_tokens, longest_row, multiple, pads_rows=pads_rows, several=several)
         return Packer(len(self.layout.devices), shapes)
 
     def sampler(self, model: LanguageModel, end_ids: tuple[int, ...], max_prompt: int, max_response: int) -> Sampler:
-        slots = self.memory.slots(max_prompt, max_response)
+        slots = self.slots(max_prompt, max_response)
         shape = SamplerShape(slots, max_prompt, max_response, self.config.rollout.sync_tokens)
         return Sampler(model, end_ids, shape, self.layout, self.local)
+
+    def slots(self, max_prompt: int, max_response: int) -> int:
+        """How many responses a device decodes at a time."""
+        episodes, choices, devices = _episodes(self.config, self.layout), self.layout.choices, len(self.local.devices)
+        if self.config.rollout.slots:
+            return min(episodes, self.config.rollout.slots)
+        wanted = min(math.ceil(episodes * (choices.spare_slots if devices >= 4 else 1)), choices.most_slots)
+        needs = sampler_bytes(self.spec, self.compute.dtype, devices, max_prompt, max_response, self.compute.lora_rank)
+        return max(1, needs.slots_within((1 - SAMPLER_SCRATCH) * self.usable_bytes - self.resident_bytes, wanted))
+
+    def scores_with_whole_weights(self, spec: ModelSpec, tokens: int) -> bool:
+        """Whether a device has room for a whole copy of a model while it scores `tokens` at a time."""
+        weights_and_mlp = (parameter_count(spec) + tokens * 4 * spec.mlp_width) * self.compute.dtype.itemsize
+        return self.resident_bytes + weights_and_mlp + logit_bytes(spec, self.compute.logit_chunk) < self.usable_bytes
 
     def describe(self) -> str:
         devices = self.layout.devices
         return f"{len(devices)} × {devices[0].device_kind}, {self.compute.dtype}, {self.compute.kernel} attention"
 
 
-def make_plan(config: ConfigDict, devices: Sequence[Any] | None = None, trains: bool = True) -> Plan:
+def make_plan(
+    config: ConfigDict, devices: Sequence[Any] | None = None, trains: bool = True, keeps_frozen: bool = True
+) -> Plan:
     """Raises DoesNotFit if even a low estimate of the run's memory is too much."""
     layout = Layout(devices or jax.devices(), config.parallel)
     local = Layout([device for device in layout.devices if device.process_index == jax.process_index()])
@@ -78,26 +99,39 @@ def make_plan(config: ConfigDict, devices: Sequence[Any] | None = None, trains: 
         )
     spec = read_spec(config.model.path)
     teacher_spec = read_spec(config.teacher_path) if config.teacher_path and trains else None
-    automatic_dtype = "float32" if layout.platform == "cpu" else "bfloat16"
-    dtype = jnp.dtype(automatic_dtype if config.model.dtype == "auto" else config.model.dtype)
+    dtype = jnp.dtype(layout.choices.dtype if config.model.dtype == "auto" else config.model.dtype)
+    kernel, rollout = _kernel(config, layout, dtype, spec), config.rollout
 
     if advice := layout.unsplit_advice(param_shapes(spec)):
         log.warning(advice)
-    memory = Memory(config, spec, teacher_spec, layout, local, dtype, trains)
-    check_fit(memory.least_needs(), local.devices[0])
-    micro_tokens, remat = memory.micro_batch()
+    held = Footprint(config, spec, teacher_spec, layout, dtype, kernel == "cudnn", trains, keeps_frozen)
+    longest = rollout.max_prompt_tokens, rollout.max_response_tokens
+    sampler = sampler_bytes(spec, dtype, len(local.devices), *longest, config.model.lora_rank)
+    least = {"sampling": sampler.total(min(rollout.slots or 1, _episodes(config, layout))), "a step": held.gradient}
+    check_fit({phase: held.resident + needs for phase, needs in least.items()}, local.devices[0], advice)
+
+    usable = USABLE * device_memory(local.devices[0])
+    micro_tokens, remat = held.micro_batch(usable)
     compute = Compute(
         dtype=dtype,
-        kernel=_kernel(config, layout, dtype, spec),
-        xla_tile=64 if layout.platform == "cpu" else 512,
+        kernel=kernel,
+        xla_tile=layout.choices.xla_tile,
         remat=remat,
-        logit_chunk=min(memory.logit_chunk, micro_tokens),
+        logit_chunk=min(layout.choices.logit_chunk, micro_tokens),
         lora_rank=config.model.lora_rank,
         lora_scale=config.model.lora_alpha / max(config.model.lora_rank, 1),
         sharded=layout.is_sharded,
     )
-    return Plan(config, layout, local, spec, teacher_spec, memory, compute, micro_tokens)
+    return Plan(config, layout, local, spec, teacher_spec, compute, micro_tokens, usable, held.resident + held.prefixes)
+
+
+def _episodes(config: ConfigDict, layout: Layout) -> int:
+    """A device's share of an update's episodes."""
+    return math.ceil(config.rollout.tasks * config.rollout.group_size / len(layout.devices))
 
 
 def _kernel(config: ConfigDict, layout: Layout, dtype: Any, spec: ModelSpec) -> str:
-    return "xla" if config.model.attention == "xla" else fastest_kernel(layout.devices[0], dtype, spec.head_size)
+    """cuDNN's attention needs half precision, and heads of 8, 16, ... or 128."""
+    fastest = layout.choices.kernel
+    unsuited = fastest == "cudnn" and not (dtype == jnp.bfloat16 and spec.head_size in range(8, 129, 8))
+    return "xla" if config.model.attention == "xla" or unsuited else fastest

@@ -60,7 +60,7 @@ def build_programs(
     feeder = Feeder(plan.layout, packer, max_response, check_stop)
 
     def scorer(model: LanguageModel, variables: Variables) -> Scorer:
-        whole = plan.memory.scores_with_whole_weights(model.spec, max(shape.tokens for shape in packer.shapes))
+        whole = plan.scores_with_whole_weights(model.spec, max(shape.tokens for shape in packer.shapes))
         return Scorer(model, feeder, variables, whole, longest_skills)
 
     sampler = plan.sampler(model, end_ids, max_prompt, max_response)
@@ -91,7 +91,7 @@ def compile_ahead(calls: Sequence[Call], plan: Plan) -> None:
     if plan.layout.parallel == "pmap" and len(plan.local.devices) < len(plan.layout.devices):
         log.info("Compiling each program when it is first needed, because pmap on a pod cannot compile from shapes.")
         return
-    if plan.layout.platform == "cpu":
+    if not plan.layout.choices.compiles_every_shape:
         # A run on a CPU is small, and uses few of a program's shapes. Those are compiled when they are first needed.
         shapes = collections.Counter(call.name for call in calls if call.has_layers)
         calls = [call for call in calls if shapes[call.name] <= 1]

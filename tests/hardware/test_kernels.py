@@ -1,5 +1,6 @@
 """Each attention implementation against one plain softmax for each row, gradients included."""
 
+import dataclasses
 import functools
 from types import SimpleNamespace
 
@@ -8,14 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from stand_ins import running_on_a_cpu
-from tiny import tiny_spec
+from tiny import tiny_config, tiny_spec
 
 from pcsd_jax.errors import UserError
+from pcsd_jax.hardware.choices import CHOICES, choices_for
 from pcsd_jax.model import attention
 from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.logprobs import LanguageModel
 from pcsd_jax.model.pages import NO_PAGE, PAGE
 from pcsd_jax.setup import kernel_check
+from pcsd_jax.setup.plan import make_plan
 
 PAGES = kernel_check.shared_rows(np.random.default_rng(0), 4)
 TOKENS, PADDED, PREFIX_LENGTH = len(PAGES.ids), 512, 237  # The prefix's second tile is all padding.
@@ -85,18 +88,25 @@ def test_a_kernel_that_cannot_run_names_the_way_out():
 
 
 @pytest.mark.parametrize(
-    ("platform", "kind", "capability", "dtype", "head_size", "kernel"),
+    ("platform", "kind", "capability", "kernel"),
     [
-        ("cpu", "cpu", None, "bfloat16", 128, "xla"),
-        ("tpu", "TPU v5 lite", None, "bfloat16", 64, "pallas"),
-        ("gpu", "NVIDIA A100", "8.0", "bfloat16", 128, "cudnn"),
-        ("gpu", "NVIDIA A100", "8.0", "bfloat16", 256, "xla"),
-        ("gpu", "NVIDIA A100", "8.0", "bfloat16", 12, "xla"),
-        ("gpu", "NVIDIA A100", "8.0", "float32", 128, "xla"),
-        ("gpu", "NVIDIA TITAN RTX", "7.5", "bfloat16", 128, "xla"),
-        ("gpu", "AMD Instinct MI300X", "gfx942", "bfloat16", 128, "xla"),
+        ("cpu", "cpu", None, "xla"),
+        ("tpu", "TPU v5 lite", None, "pallas"),
+        ("gpu", "NVIDIA A100", "8.0", "cudnn"),
+        ("gpu", "NVIDIA TITAN RTX", "7.5", "xla"),
+        ("gpu", "AMD Instinct MI300X", "gfx942", "xla"),
     ],
 )
-def test_the_kernel_follows_the_device(platform, kind, capability, dtype, head_size, kernel):
+def test_the_kernel_follows_the_device(platform, kind, capability, kernel):
     device = SimpleNamespace(platform=platform, device_kind=kind, compute_capability=capability)
-    assert attention.fastest_kernel(device, jnp.dtype(dtype), head_size) == kernel
+    assert choices_for(device).kernel == kernel
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_size", "kernel"),
+    [("auto", 128, "cudnn"), ("auto", 256, "xla"), ("auto", 12, "xla"), ("float32", 128, "xla")],
+)
+def test_cudnn_is_used_only_for_what_it_supports(monkeypatch, tiny_model, dtype, head_size, kernel):
+    monkeypatch.setitem(CHOICES, "cpu", CHOICES["gpu"])
+    plan = make_plan(tiny_config(tiny_model, model__dtype=dtype))
+    assert plan.model(20, dataclasses.replace(tiny_spec(), head_size=head_size)).compute.kernel == kernel

@@ -8,6 +8,7 @@ import pytest
 from pcsd_jax.commands import launch
 from pcsd_jax.errors import DoesNotFit, UserError
 from pcsd_jax.fit.topologies import described_devices
+from pcsd_jax.hardware.choices import CHOICES
 from pcsd_jax.hardware.start import GPU_SHARE
 from pcsd_jax.settings.loading import load_config
 from pcsd_jax.setup import memory
@@ -25,29 +26,55 @@ def test_the_3b_config_on_a_laptop_stops_before_any_download(tmp_path, monkeypat
     assert not list(tmp_path.iterdir())
 
 
-def plan_on_one_gpu(monkeypatch, gib, **overrides):
-    monkeypatch.setattr(memory, "device_memory", lambda device: gib * memory.GIB)
-    monkeypatch.setattr(memory.Memory, "_kind", "accelerator")
-    monkeypatch.setitem(memory.MOST_SLOTS, "cpu", memory.MOST_SLOTS["gpu"])
-    return make_plan(load_config("alfworld", {"model.dtype": "bfloat16"} | overrides), jax.devices()[:1])
+def plan_on_gpus(monkeypatch, gib, count=1, keeps_frozen=True, **overrides):
+    for module in ("memory", "plan"):
+        monkeypatch.setattr(f"pcsd_jax.setup.{module}.device_memory", lambda device: gib * memory.GIB)
+    monkeypatch.setitem(CHOICES, "cpu", CHOICES["gpu"])
+    return make_plan(load_config("alfworld", overrides), jax.devices()[:count], keeps_frozen=keeps_frozen)
+
+
+def h100(share):
+    whole = int(79.1 * memory.GIB)
+    described = {"platform": "gpu", "device_kind": "H100", "device_memory_bytes_limit": whole}
+    return SimpleNamespace(**described, memory_stats=lambda: {"bytes_limit": share * whole})
+
+
+def test_a_gpu_has_only_jaxs_share_and_says_how_to_raise_it_where_that_helps():
+    memory.check_fit({"a step": 65.8 * memory.GIB}, h100(GPU_SHARE))
+    with pytest.raises(DoesNotFit, match=r"59\.3\d GiB.*MEM_FRACTION=0\.94"):
+        memory.check_fit({"a step": 65.8 * memory.GIB}, h100(0.75))
+    with pytest.raises(DoesNotFit, match=r"H100\. Use more devices"):
+        memory.check_fit({"a step": 100 * memory.GIB}, h100(0.75))
+
+
+def test_weights_that_fsdp_cannot_split_are_counted_whole(monkeypatch):
+    one, three, four = (plan_on_gpus(monkeypatch, 80, count).resident_bytes for count in (1, 3, 4))
+    assert three == one and four == pytest.approx(one / 4, rel=0.04)
+    with pytest.raises(DoesNotFit):
+        plan_on_gpus(monkeypatch, 40, 3)
+
+
+def test_a_frozen_model_that_is_not_kept_is_not_counted(monkeypatch):
+    kept, dropped = (plan_on_gpus(monkeypatch, 80, keeps_frozen=keeps) for keeps in (True, False))
+    assert kept.resident_bytes - dropped.resident_bytes == 2 * memory.parameter_count(kept.spec)
 
 
 def test_an_80_gb_gpu_decodes_all_episodes_at_once_and_keeps_its_activations(monkeypatch):
-    plan = plan_on_one_gpu(monkeypatch, 79.1 * GPU_SHARE)
-    assert (plan.memory.slots(2048, 512), plan.compute.remat) == (128, "light") and plan.micro_tokens >= 3072
+    plan = plan_on_gpus(monkeypatch, 79.1 * GPU_SHARE)
+    assert (plan.slots(2048, 512), plan.compute.remat) == (128, "light") and plan.micro_tokens >= 3072
 
 
 def test_less_memory_means_fewer_slots_and_more_recomputation_unless_the_config_says(monkeypatch):
-    plan = plan_on_one_gpu(monkeypatch, 60)
-    assert 1 < plan.memory.slots(2048, 512) < 128 and plan.compute.remat == "full"
-    plan = plan_on_one_gpu(monkeypatch, 60, **{"rollout.slots": 3, "train.micro_tokens": 700, "train.remat": "light"})
-    assert (plan.memory.slots(2048, 512), plan.micro_tokens, plan.compute.remat) == (3, 700, "light")
+    plan = plan_on_gpus(monkeypatch, 60)
+    assert 1 < plan.slots(2048, 512) < 128 and plan.compute.remat == "full"
+    plan = plan_on_gpus(monkeypatch, 60, **{"rollout.slots": 3, "train.micro_tokens": 700, "train.remat": "light"})
+    assert (plan.slots(2048, 512), plan.micro_tokens, plan.compute.remat) == (3, 700, "light")
 
 
 @pytest.mark.parametrize("teacher", [{"teacher": "ema"}, {"teacher_path": "Qwen/Qwen2.5-7B-Instruct"}])
 def test_a_teacher_with_weights_of_its_own_is_counted(monkeypatch, teacher):
     with pytest.raises(DoesNotFit):
-        plan_on_one_gpu(monkeypatch, 60, **teacher)
+        plan_on_gpus(monkeypatch, 60, **teacher)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 
+from pcsd_jax.hardware.choices import CHOICES
 from pcsd_jax.sampling.dry_run import DryStream
 from pcsd_jax.sampling.requests import Request
 from pcsd_jax.sampling.shape import SamplerShape
@@ -52,7 +53,7 @@ def rebuilt(episode, past):
 @pytest.mark.parametrize(("platform", "devices", "slots"), [("cpu", 1, 8), ("tpu", 4, 2)])
 @pytest.mark.parametrize("episodes", [8, 28])
 def test_a_chat_of_ten_turns_prefills_each_token_once(platform, devices, slots, episodes):
-    stream = DryStream(SamplerShape(slots, 1200, 60), platform, devices)
+    stream = DryStream(SamplerShape(slots, 1200, 60), CHOICES[platform], devices)
     play(stream, episodes, 10, devices * slots, chat)
     later_turns = episodes * 9 * 40  # only the new messages
     assert later_turns < stream.statistics.prefill_tokens <= later_turns + episodes * 170
@@ -60,13 +61,13 @@ def test_a_chat_of_ten_turns_prefills_each_token_once(platform, devices, slots, 
 
 
 def test_identical_prompts_and_common_headers_are_prefilled_once():
-    stream = DryStream(SamplerShape(8, 400, 60), "gpu", 1)
+    stream = DryStream(SamplerShape(8, 400, 60), CHOICES["gpu"], 1)
     play(stream, 12, 1, 12, chat)
     assert stream.statistics.prefill_tokens == 100 + 3 * 69
 
 
 def test_prefills_on_eight_chips_are_mostly_real_tokens():
-    stream = DryStream(SamplerShape(16, 2048, 512), "tpu", 8)
+    stream = DryStream(SamplerShape(16, 2048, 512), CHOICES["tpu"], 8)
     play(stream, 128, 8, 128, rebuilt, lengths=(60, 200))
     statistics = stream.statistics
     assert statistics.prefill_padding < 0.4 * statistics.prefill_tokens
@@ -74,7 +75,7 @@ def test_prefills_on_eight_chips_are_mostly_real_tokens():
 
 
 def test_on_a_cpu_the_last_responses_are_decoded_in_fewer_rows():
-    stream = DryStream(SamplerShape(16, 400, 200, sync_tokens=1), "cpu", 1)
+    stream = DryStream(SamplerShape(16, 400, 200, sync_tokens=1), CHOICES["cpu"], 1)
     play(stream, 16, 1, 16, chat, lengths=(10, 200))
     assert {size for name, size in stream.calls if name == "decode"} == {16, 8, 1}
 
@@ -85,7 +86,7 @@ def test_on_a_cpu_the_last_responses_are_decoded_in_fewer_rows():
 def test_every_row_is_decoded_on_its_own_prompt(platform, devices, slots, live):
     """Does the work on a cache that holds ids instead of keys and values."""
     shape = SamplerShape(slots, 1000, 60)
-    stream, cache = DryStream(shape, platform, devices), np.full((devices, slots, shape.capacity), -1)
+    stream, cache = DryStream(shape, CHOICES[platform], devices), np.full((devices, slots, shape.capacity), -1)
     checked = set()
 
     def prompts(episode, past):
@@ -125,7 +126,7 @@ def test_every_row_is_decoded_on_its_own_prompt(platform, devices, slots, live):
 
 @pytest.mark.parametrize("sync_tokens", [1, 3, 8])
 def test_a_stop_rule_cuts_at_the_same_place_however_often_the_host_looks(sync_tokens):
-    stream, responses = DryStream(SamplerShape(1, 9, 30, sync_tokens), "cpu", 1), []
+    stream, responses = DryStream(SamplerShape(1, 9, 30, sync_tokens), CHOICES["cpu"], 1), []
     stream.submit(Request(0, tokens(9), (0,), 30, stop=lambda ids: len(ids) - 1 if len(ids) > 4 else None))
     while not responses:
         stream.launch()

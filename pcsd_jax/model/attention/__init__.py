@@ -4,9 +4,6 @@ Queries are [tokens, heads, size]. Keys and values are [tokens, kv_heads, size].
 kind of device, and `xla.py` is the reference for the other two.
 """
 
-from typing import Any
-
-import jax.numpy as jnp
 from jax import Array, lax
 
 from pcsd_jax.model.attention.cudnn import cudnn_attention
@@ -15,16 +12,7 @@ from pcsd_jax.model.attention.xla import xla_attention
 from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.pages import Pages
 
-__all__ = ["KEPT", "MASKED", "TILE", "KeysValues", "attend", "fastest_kernel"]
-
-
-def fastest_kernel(device: Any, dtype: Any, head_size: int) -> str:
-    """cuDNN's attention needs half precision, an Ampere GPU or newer, and heads of 8, 16, ... or 128."""
-    if device.platform == "tpu":
-        return "pallas"
-    nvidia = device.platform == "gpu" and "NVIDIA" in device.device_kind.upper()
-    suited = dtype == jnp.bfloat16 and head_size in range(8, 129, 8)
-    return "cudnn" if nvidia and suited and float(device.compute_capability) >= 8 else "xla"
+__all__ = ["KEPT", "MASKED", "TILE", "KeysValues", "attend"]
 
 
 def attend(
