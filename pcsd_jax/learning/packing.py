@@ -4,9 +4,11 @@ A *micro-batch* is what the devices compute in one call: one *bin* of rows for e
 since each shape is a program to compile. Nothing here uses a device.
 """
 
+import bisect
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -64,9 +66,8 @@ class MicroBatch:
         """How many of those belong to no row."""
         used = 0
         for rows in self.bins:
-            lengths = {page: PAGE for path in rows.values() for page in path}
-            lengths |= {path[-1]: (row.length - 1) % PAGE + 1 for row, path in rows.items()}
-            used += sum(lengths.values())
+            gaps = {path[-1]: -row.length % PAGE for row, path in rows.items()}
+            used += PAGE * len(set().union(*rows.values())) - sum(gaps.values())
         return self.tokens - used
 
 
@@ -118,7 +119,7 @@ class Packer:
 
     def _next_shape(self, waiting: "_Waiting") -> Shape:
         """The largest shape of the combination that holds the waiting pages with the least padding."""
-        longest = max(row.length for row in waiting.paths)
+        longest = max(waiting.lengths)
         long_enough = [shape for shape in self.shapes if shape.length >= longest]
         if not long_enough:
             # A teacher's context can make a row longer than any that was sampled. Doubling keeps such shapes few.
@@ -128,12 +129,12 @@ class Packer:
             rows = max(self.shapes[0].tokens // length, 1)
             return Shape(rows * length, rows, length)
         # Short replies to one prompt add few tokens each, so a bin may run out of rows first.
-        per_row = PAGE * len(waiting.uses) / len(waiting.paths)
+        per_row = PAGE * waiting.pages / len(waiting.paths)
         filled = {shape: shape.rows * per_row / shape.tokens for shape in long_enough}
         enough = min(FULL_ENOUGH, max(filled.values()))
         usable = {shape.tokens // PAGE: shape for shape in reversed(long_enough) if filled[shape] >= enough}
-        extra_bins = len(waiting.uses) // max(usable) + self.devices - 1
-        pages = math.ceil((len(waiting.uses) + extra_bins * REPEATED_PAGES) / self.devices)
+        extra_bins = waiting.pages // max(usable) + self.devices - 1
+        pages = math.ceil((waiting.pages + extra_bins * REPEATED_PAGES) / self.devices)
         if pages > 8 * max(usable):
             return usable[max(usable)]
         return usable[max(_cheapest_cover(pages, tuple(usable)))]
@@ -147,7 +148,8 @@ class Packer:
             pages.update(chosen[row])
 
         def cost(row: Row) -> int:
-            return len(set(waiting.paths[row]) - pages)
+            path = waiting.paths[row]  # The bin has some beginning of it.
+            return len(path) - bisect.bisect(path, False, key=lambda page: page not in pages)
 
         def room() -> int:
             return shape.tokens // PAGE - len(pages) if len(chosen) < shape.rows else -1
@@ -158,7 +160,8 @@ class Packer:
                     take(row)
         while window := waiting.first(WINDOW):
             # Rows are taken in the tree's order, which shares the most, until there is room for only about two more.
-            typical, next_cost = np.mean([len(waiting.paths[row]) for row in window]), cost(window[0])
+            typical = sum([len(waiting.paths[row]) for row in window]) / len(window)
+            next_cost = cost(window[0])
             if room() - next_cost >= 1.5 * typical or next_cost <= min(room(), typical / 2):
                 take(window[0])
                 continue
@@ -177,25 +180,32 @@ class _Waiting:
         numbers: dict[tuple[int, bytes], int] = {}  # (the page before, the page's ids) → the page's number
         paths = {}
         for row in rows:
-            path = [-1]
-            for page in row.paged_ids():
-                path.append(numbers.setdefault((path[-1], page.tobytes()), len(numbers)))
-            paths[row] = tuple(path[1:])
+            path, page = [], -1
+            for ids in row.paged_ids().view(f"V{4 * PAGE}").ravel().tolist():  # each page's ids as bytes
+                page = numbers.setdefault((page, ids), len(numbers))
+                path.append(page)
+            paths[row] = tuple(path)
         self.paths = collections.OrderedDict(sorted(paths.items(), key=lambda item: item[1]))
-        self.uses = collections.Counter(page for path in paths.values() for page in path)
+        self.lengths = collections.Counter(row.length for row in paths)
+        self.pages = len(numbers)  # how many distinct ones the rows have
+        self._uses = np.bincount(np.fromiter(itertools.chain(*paths.values()), int)).tolist()  # by page
 
     def first(self, count: int) -> list[Row]:
-        return [row for row, _ in zip(self.paths, range(count), strict=False)]
+        return list(itertools.islice(self.paths, count))
 
     def pages_used_only_by(self, row: Row) -> int:
-        return sum(self.uses[page] == 1 for page in self.paths[row])
+        """Rows share only beginnings, so these are the last of the path."""
+        path = self.paths[row]
+        return len(path) - bisect.bisect(path, False, key=lambda page: self._uses[page] == 1)
 
     def remove(self, row: Row) -> Path:
+        self.pages -= self.pages_used_only_by(row)
         path = self.paths.pop(row)
         for page in path:
-            self.uses[page] -= 1
-            if not self.uses[page]:
-                del self.uses[page]
+            self._uses[page] -= 1
+        self.lengths[row.length] -= 1
+        if not self.lengths[row.length]:
+            del self.lengths[row.length]
         return path
 
 
