@@ -54,6 +54,10 @@ class Context:
     prompt: str = ""  # A user message in place of all the student's messages. The system prompt stays.
     earlier_reply: str = ""  # The last user message was sent before, got this reply, and is now sent again.
 
+    @property
+    def is_empty(self) -> bool:
+        return not any(part.strip() if isinstance(part, str) else part for part in vars(self).values())
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class View:
@@ -62,6 +66,7 @@ class View:
     context: Context
     logp: np.ndarray  # [response]
     entropy: np.ndarray  # [response]
+    hidden: np.ndarray | None = None  # [response, width] the last layer's, for a method with a `divergence`
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -89,6 +94,7 @@ class Episode:
     won: bool = False
     score: float = 0.0
     reward: float = 0.0
+    metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)  # the game's named numbers
 
     def map_turns(self, change: Callable[[Any], Turn]) -> Self:
         """The same episode with `change(turn)` in place of each turn."""
@@ -134,4 +140,6 @@ def summarise(episodes: Sequence[Episode], type_labels: Mapping[str, str]) -> di
     for episode in episodes:
         label = type_labels.get(episode.task.type, episode.task.type)
         values.setdefault(f"success/{label}", []).append(episode.won)
+        for name, value in episode.metrics.items():
+            values.setdefault(f"env/{name}", []).append(value)
     return {name: float(np.mean(samples)) for name, samples in values.items()}

@@ -67,11 +67,16 @@ class Feeder:
     # Running totals of the rows' "real" tokens, of those "computed" for them, and of the "unused" among those.
     tokens: collections.Counter = dataclasses.field(default_factory=collections.Counter)
 
-    def run(self, rows: Sequence[Row], call: Callable[[MicroBatch, Pages, Responses], Any]) -> dict[Row, Any]:
-        """Each row's part of what `call` returns: a tree of arrays [devices, rows, T] becomes one of [response]."""
+    def run(
+        self,
+        rows: Sequence[Row],
+        call: Callable[[MicroBatch, Pages, Responses], Any],
+        on_host: Callable[[Any], Any] = lambda result: result,
+    ) -> dict[Row, Any]:
+        """Each row's part of `on_host(call(...))`: a tree of arrays [devices, rows, T] becomes one of [response]."""
         results = {}
         for batch, result in self._one_ahead(rows, call):
-            leaves, structure = jax.tree.flatten(jax.device_get(result))
+            leaves, structure = jax.tree.flatten(on_host(jax.device_get(result)))
             for device, members in enumerate(batch.bins):
                 for index, row in enumerate(members):
                     own = [x[device, index, : len(row.response_ids)] for x in leaves]
