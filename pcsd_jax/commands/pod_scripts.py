@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Sequence
 
 ARCHIVE = "pcsd-pod.tar.gz"
+VARIABLES = ".pod-variables"  # A file in the archive, which keeps keys out of command lines and logs.
 BEGUN, FAILED = "pcsd: begun", "pcsd: failed"
 PROGRESS_LINE = "^update [0-9]+/"  # Only host 0 prints these, but all hosts have worked together by the first one.
 
@@ -28,6 +29,7 @@ def install(packages: Sequence[str], spacy_model: str | None) -> str:
     script = f"""{_ENTER}rm -rf copy
 mkdir copy
 tar -xzf ../{ARCHIVE} -C copy
+chmod 600 ../{ARCHIVE}
 if [ ! -x venv/bin/python ]; then
   sudo apt-get update -q || true
   sudo DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=900 install -qy build-essential python3-venv
@@ -53,6 +55,7 @@ echo $? >../train.status"""
     return f"""{_ENTER}rm -f train.status
 if [ -e train.log ]; then cat train.log >>earlier.log; fi
 : >train.log
+. copy/{VARIABLES}
 export PCSD_COMMIT={shlex.quote(commit)} PCSD_COORDINATOR=auto
 setsid bash -c {shlex.quote(supervise)} >>train.log 2>&1 </dev/null &"""
 

@@ -4,6 +4,7 @@ Needs git and gcloud. Paths in the config are read on the workers, relative ones
 """
 
 import argparse
+import os
 import re
 import shlex
 import subprocess
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 CHECK_SECONDS = 30  # Each look at the workers is a connection of its own, so that none has to last through compiling.
+TEXT_FIELDS = ("env.template", "env.skills_dir", "dialogue.first_template", "dialogue.follow_up_template")
+WANDB_SETTINGS = ("API_KEY", "BASE_URL", "ENTITY", "PROJECT", "NAME", "RUN_ID", "RUN_GROUP", "TAGS", "NOTES", "MODE")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -57,13 +60,15 @@ def run(flags: argparse.Namespace) -> None:
         raise UserError("All workers must share the workdir. Give gs://BUCKET/RUN, or a shared disk's absolute path.")
     config = config_from(flags)  # A mistake in it is found here, minutes before the workers would find it.
     files = _checkout_files()
+    _check_own_files(config, flags, files)
+    variables = _wandb_variables(config)
     train_flags = [f"--config={_config_in_copy(flags.config, files)}", *flags.overrides, f"--workdir={flags.workdir}"]
 
     print(f"# Copies {len(files)} files, {sum(file.lstat().st_size for file in files) / 1e6:,.0f} MB, from {CHECKOUT}")
     with tempfile.TemporaryDirectory() as folder:
         archive = Path(folder) / pod_scripts.ARCHIVE
         if not flags.dry_run:
-            _pack(files, archive)
+            _pack(files, variables, archive)
         for command in (
             _gcloud(flags, "scp", str(archive), f"{flags.tpu}:"),
             _ssh(flags, pod_scripts.install([*_logger_packages(config), *flags.install], _spacy_model(config))),
@@ -129,6 +134,13 @@ def _logger_packages(config: "ConfigDict") -> list[str]:
     return ["wandb"] if "wandb" in config.log.loggers else []
 
 
+def _wandb_variables(config: "ConfigDict") -> dict[str, str]:
+    names = [f"WANDB_{setting}" for setting in WANDB_SETTINGS] if _logger_packages(config) else []
+    if names and "WANDB_API_KEY" not in os.environ and os.environ.get("WANDB_MODE") not in ("offline", "disabled"):
+        print("warning: WANDB_API_KEY is not set, so the workers must be logged in to W&B already.", file=sys.stderr)
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
 def _checkout_files() -> list[Path]:
     """The files of the checkout that git does not ignore."""
     if not (CHECKOUT / ".git").exists():
@@ -138,10 +150,36 @@ def _checkout_files() -> list[Path]:
     return [CHECKOUT / name for name in names if name and (CHECKOUT / name).exists()]
 
 
-def _pack(files: list[Path], archive: Path) -> None:
+def _pack(files: list[Path], variables: dict[str, str], archive: Path) -> None:
+    exports = archive.with_name(pod_scripts.VARIABLES)
+    for private in (archive, exports):
+        private.touch(0o600)
+    exports.write_text("".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()), "utf-8")
     with tarfile.open(archive, "w:gz") as tar:
         for file in files:
             tar.add(file, file.relative_to(CHECKOUT), recursive=False)
+        tar.add(exports, exports.name)
+
+
+def _check_own_files(config: "ConfigDict", flags: argparse.Namespace, files: list[Path]) -> None:
+    """Raises if the config names code or prompts that are on this machine, but will not be at that path on a worker."""
+    from pcsd_jax.settings.checks import flatten
+
+    for field, value in flatten(config).items():
+        for text in map(str, value if isinstance(value, tuple | list) else [value]):
+            name = text if field in TEXT_FIELDS else "".join(re.findall(r"(.+\.py):\w+$", text))
+            if not name or not (path := user_path(name)).exists():
+                continue
+            there = (CHECKOUT / path).resolve()
+            if path.is_absolute() and not there.is_relative_to(CHECKOUT) and flags.workdir.startswith("/"):
+                continue  # It may be on the disk that the workers share.
+            # A config's own absolute paths follow from its __file__, and so move with it. A flag's do not.
+            stays_behind = path.is_absolute() and any(name in flag for flag in flags.overrides)
+            if stays_behind or not any(file.is_relative_to(there) for file in files):
+                raise UserError(
+                    f"{name}, in {field}, would not reach the workers. Put it in {CHECKOUT}, where git does not "
+                    "ignore it, and give its path from that folder."
+                )
 
 
 def _config_in_copy(name: str, files: list[Path]) -> str:

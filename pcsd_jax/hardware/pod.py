@@ -65,11 +65,11 @@ def place_in_pod(variables: Mapping[str, str]) -> dict[str, Any]:
         return {}
     timeout = {"initialization_timeout": number("PCSD_JOIN_SECONDS", range(1, 86_401), "300")}
     if address == "auto":
-        return timeout
+        return timeout | _gpus_of_task(variables)
     match = re.fullmatch(r"\S+:([0-9]{1,5})", address)
     port = int(match[1]) if match else 0
     if not 0 < port < 2**16:
-        raise UserError(f"PCSD_COORDINATOR is {address!r}. Make it host 0's HOST:PORT, or auto on a TPU slice.")
+        raise UserError(f"PCSD_COORDINATOR is {address!r}. Make it host 0's HOST:PORT, or auto on a TPU or Slurm.")
     count = number("PCSD_HOSTS", range(1, 4097))
     index = number("PCSD_HOST_INDEX", range(count))
     if index == 0:
@@ -80,6 +80,26 @@ def place_in_pod(variables: Mapping[str, str]) -> dict[str, Any]:
         "process_id": index,
         "cluster_detection_method": "deactivate",
     }
+
+
+def _gpus_of_task(variables: Mapping[str, str]) -> dict[str, Any]:
+    """Under Slurm and Open MPI, JAX gives each task one GPU, however many its node has."""
+    if "JAX_LOCAL_DEVICE_IDS" in variables:
+        return {}
+    if "OMPI_COMM_WORLD_LOCAL_SIZE" in variables:
+        tasks = float(variables["OMPI_COMM_WORLD_LOCAL_SIZE"])
+    elif "SLURM_STEP_NUM_NODES" in variables and "SLURM_NTASKS" in variables:
+        tasks = int(variables["SLURM_NTASKS"]) / int(variables["SLURM_STEP_NUM_NODES"])
+    else:
+        return {}
+    if tasks == 1:
+        return {"local_device_ids": []}  # An empty list hides no GPU.
+    if tasks < (gpus := int(variables.get("SLURM_GPUS_ON_NODE", 0))):
+        raise UserError(
+            f"{tasks:g} tasks on a node would use only {tasks:g} of its {gpus} GPUs. Start one task for each node, "
+            "with srun --ntasks-per-node=1."
+        )
+    return {}
 
 
 def _check_port(port: int) -> None:

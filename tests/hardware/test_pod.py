@@ -152,3 +152,29 @@ def test_a_port_in_use_is_named():
     with socket.create_server(("127.0.0.1", 0)) as server, pytest.raises(UserError, match="Cannot listen on port"):
         address = f"127.0.0.1:{server.getsockname()[1]}"
         place_in_pod({"PCSD_COORDINATOR": address, "PCSD_HOSTS": "2", "PCSD_HOST_INDEX": "0"})
+
+
+def slurm(tasks, nodes):
+    step = {"JOB_ID": 1, "STEP_NODELIST": "127.0.0.1", "PROCID": 0, "LOCALID": 0, "GPUS_ON_NODE": 8}
+    step |= {"NTASKS": tasks, "STEP_NUM_NODES": nodes}
+    return {"PCSD_COORDINATOR": "auto"} | {f"SLURM_{name}": str(value) for name, value in step.items()}
+
+
+def test_jax_hides_no_gpu_from_the_only_task_of_a_slurm_node():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    loopback = {"JAX_COORDINATOR_PORT": str(port), "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
+    source = (
+        "import jax, pcsd_jax.hardware.pod as pod; pod.join(); print(jax.config.values['jax_cuda_visible_devices'])"
+    )
+    env = os.environ | slurm(1, 1) | loopback
+    done = subprocess.run([sys.executable, "-c", source], env=env, capture_output=True, text=True, timeout=120)
+    assert done.stdout == "all\n", done.stderr
+
+
+def test_slurms_tasks_use_every_gpu_or_are_refused():
+    assert place_in_pod(slurm(2, 2))["local_device_ids"] == []
+    assert "local_device_ids" not in place_in_pod(slurm(16, 2))  # JAX gives each task its own.
+    assert "local_device_ids" not in place_in_pod(slurm(4, 2) | {"JAX_LOCAL_DEVICE_IDS": "0,1,2,3"})
+    with pytest.raises(UserError, match=r"only 2 of its 8 GPUs.*ntasks-per-node=1"):
+        place_in_pod(slurm(4, 2))

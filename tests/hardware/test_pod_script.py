@@ -16,6 +16,7 @@ from pcsd_jax.runs import progress
 pytestmark = pytest.mark.skipif(not shutil.which("flock"), reason="the fake workers need Linux's flock")
 
 GCLOUD = """#!/bin/bash
+unset WANDB_API_KEY  # ssh passes no variables on
 track=; if [ "$1" = alpha ]; then track="alpha "; shift; fi
 echo "$track$4 ${*:7}" >>"$POD/calls"
 for worker in "$POD"/worker-*; do
@@ -125,6 +126,37 @@ def test_workers_install_what_the_config_needs_through_iap(workers):
         assert " wandb my-env>=2\n" in installed and "python -m spacy download en_core_web_sm\n" in installed
 
 
+def test_wandbs_key_reaches_the_workers_privately_and_only_if_it_is_needed(workers, capfd, monkeypatch):
+    key, wandb = "made-up 'key' $HOME", "--config.log.loggers=('wandb',)"
+    monkeypatch.delenv("WANDB_MODE", raising=False)
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    start(wandb, "--dry-run")
+    assert "WANDB_API_KEY is not set" in capfd.readouterr().err
+    monkeypatch.setenv("WANDB_API_KEY", key)
+    write(workers[1] / "behaviour", f"open('../key', 'w').write(os.environ.get('WANDB_API_KEY', '')); {PROGRESS}")
+    for flags, expected in (([], ""), ([wandb], key)):
+        end_run(workers)
+        start(*flags)
+        assert (workers[1] / "key").read_text() == expected
+    assert "made-up" not in "".join(capfd.readouterr())
+    assert (workers[1] / "copy" / pod_scripts.VARIABLES).stat().st_mode & 0o077 == 0
+
+
+def test_code_and_prompts_must_be_where_the_workers_will_look(workers, capfd, monkeypatch, tmp_path):
+    write(tmp_path / "outside.py")
+    monkeypatch.chdir(tpu_pod.CHECKOUT)
+    start("--dry-run", "--config=alfworld", "--config.method=configs/mine.py:method", "--config.env.skills_dir=link")
+    for flag in (
+        "method=configs/private.py:method",
+        f"method={tmp_path}/outside.py:method",
+        f"env.name={tpu_pod.CHECKOUT}/configs/mine.py:Game",
+        "log.loggers=('configs/private.py:Logger',)",
+        "env.template=configs/private.py",
+    ):
+        assert "would not reach the workers" in refusal(capfd, "--config=alfworld", f"--config.{flag}")
+    assert not calls(workers)
+
+
 def test_the_line_that_is_waited_for_is_the_one_that_training_prints():
     assert re.search(pod_scripts.PROGRESS_LINE, progress.line([{"update": 0, "time/total": 1.0}], 150))
 
@@ -188,6 +220,7 @@ def test_nothing_follows_a_failed_step(workers, capfd):
         ("--tpu=me@host:", "not a TPU's name"),
         ("--config.rollout.task=2", "Did you mean rollout.tasks?"),
         ("--config=private.py", "would not reach the workers"),
+        ("--config.method=mine.py:method", "give its path from that folder"),
     ],
 )
 def test_a_mistake_is_named_before_gcloud_is_called(workers, capfd, flag, words):
