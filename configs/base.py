@@ -49,6 +49,7 @@ def fields() -> list[Field]:
         Field("rollout.tasks", 16, "Tasks in an update.", POSITIVE),
         Field("rollout.group_size", 8, "Episodes played on each task.", POSITIVE),
         Field("rollout.max_prompt_tokens", 2048, "A longer prompt is shortened. Skills do not count, and are never cut.", POSITIVE),
+        Field("rollout.too_long", "refuse", "`refuse` or `skip` a task whose own prompt, as in a data set, is too long. It is never cut.", one_of("refuse", "skip")),
         Field("rollout.max_response_tokens", 512, "A response is cut off at this length.", POSITIVE),
         Field("rollout.temperature", 1.0, "Of sampling in training, and of every log-prob in the loss.", POSITIVE),
         Field("rollout.slots", 0, "Responses that a device decodes at a time. 0 chooses from its memory.", NOT_NEGATIVE, free_on_resume=True),

@@ -76,7 +76,9 @@ class SkillLibrary:
 
         Tasks that get no procedure, only the general rules, are counted under "general_skills".
         """
-        counts = collections.Counter(self.names.get(self._procedure(task), _GENERAL) for task in tasks)
+        counts = collections.Counter(
+            self.names.get(self._procedure(task), _GENERAL) for task in tasks if not task.privileged
+        )
         return dict.fromkeys(self.names.values(), 0) | dict(counts)
 
     def _procedure(self, task: Task) -> str:

@@ -107,20 +107,20 @@ class Dataset:
 class _Game:
     def __init__(self, task: Task, rewards: Mapping[str, Reward], where: str) -> None:
         self._task, self._rewards, self._where = task, rewards, where
-        self._reply_ids: list[int] = []
+        self._reply, self._reply_ids = "", list[int]()
 
     def reset(self) -> Observation:
         return Observation(self._task.text, "", ())
 
     def read_reply(self, text: str, ids: list[int]) -> None:
-        self._reply_ids = ids
+        self._reply, self._reply_ids = text, ids
 
     def step(self, action: str) -> Observation:
-        prompt = self._task.prompt
-        values = self._task.data | {"prompts": prompt, "completions": action, "completion_ids": self._reply_ids}
+        prompt, reply = self._task.prompt, self._reply or action  # As in TRL, a reply includes its reasoning.
+        values = self._task.data | {"prompts": prompt, "completions": reply, "completion_ids": self._reply_ids}
         if not isinstance(prompt, str):
             values["prompts"] = [{"role": role, "content": content} for role, content in prompt]
-            values["completions"] = [{"role": "assistant", "content": action}]
+            values["completions"] = [{"role": "assistant", "content": reply}]
         metrics: dict[str, float] = {}
         rewards = {f"reward/{name}": reward(values, metrics, self._where) for name, reward in self._rewards.items()}
         applied = {name: reward for name, reward in rewards.items() if reward is not None}

@@ -72,13 +72,13 @@ def load_agent(
             config = workdir.with_stored_code(override(workdir.config(), overrides or {}))
         experiment = set_up(config, trains=False)
 
-        skills_for, skill_texts = None, set[str]()
+        skills_for, skill_texts = None, list[str]()
         if sees_skills or experiment.method.student_sees_skills:
             splits = ("train", *experiment.environment.validation_splits)
             skills_for = experiment.skills_for
-            skill_texts = {skills_for(task) for split in splits for task in experiment.tasks(split)}
+            skill_texts = experiment.longest_shown([task for split in splits for task in experiment.tasks(split)])
         _, policy = load_policy(experiment, workdir, update)
-        player = stack.enter_context(open_player(experiment, playing_sampler(experiment, sorted(skill_texts))))
+        player = stack.enter_context(open_player(experiment, playing_sampler(experiment, skill_texts)))
         yield Agent(config, experiment.tasks, player, policy, skills_for)
 
 

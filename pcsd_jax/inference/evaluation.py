@@ -56,15 +56,16 @@ def evaluate(
     config = with_all_fields(config)
     experiment = set_up(workdir.with_stored_code(config) if workdir else config, trains=False)
     if workdir and workdir.had_other_template(experiment.template_fingerprint):
-        log.warning("%s is not the template that %s was trained with.", experiment.template_file, workdir.path)
+        template = config.env.template or getattr(experiment.environment, "template", "The wording in use")
+        log.warning("%s is not the template that %s was trained with.", template, workdir.path)
     tasks = {split: experiment.tasks(split) for split in splits or experiment.environment.validation_splits}
     skills = skills or sorted({False, experiment.method.student_sees_skills})
-    texts = {experiment.skills_for(task) for split in tasks.values() for task in split} if any(skills) else set()
+    texts = experiment.longest_shown([task for split in tasks.values() for task in split]) if any(skills) else []
     update, policy = load_policy(experiment, workdir, update)
     changes = {shown: changes_from_run(config, experiment, workdir, shown) if workdir else [] for shown in skills}
 
     results: list[dict[str, Any]] = []
-    with open_player(experiment, playing_sampler(experiment, sorted(texts))) as player:
+    with open_player(experiment, playing_sampler(experiment, texts)) as player:
         for split, shown in itertools.product(tasks, skills):
             jobs = validation_jobs(tasks[split], config.seed, repeats * len(tasks[split]))
             log.info("%s %d episodes of %s.", "Playing" if results else "Compiling, then playing", len(jobs), split)

@@ -2,22 +2,24 @@
 
 import functools
 import hashlib
+import heapq
 import json
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from pcsd_jax.configs import base
 from pcsd_jax.envs.protocol import Task, load_environment
-from pcsd_jax.envs.skills import SkillLibrary
+from pcsd_jax.envs.skills import SkillLibrary, skills_for
 from pcsd_jax.errors import UserError
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.folder import TOKENIZER_FILES, find_folder
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.model.weights import TensorFiles
-from pcsd_jax.paths import user_path
 from pcsd_jax.rollout.dialogue import Dialogue, build_dialogue
+from pcsd_jax.rollout.task_prompts import CHECKED_AHEAD, TaskPrompts
 from pcsd_jax.rollout.wording import load_wording
 from pcsd_jax.setup.kernel_check import check_kernels
 from pcsd_jax.setup.method import load_advantage, load_method
@@ -37,6 +39,8 @@ def set_up(config: ConfigDict, devices: Sequence[Any] | None = None, trains: boo
     experiment.load_tokenizer()
     if experiment.plan.teacher_spec:
         _check_same_tokenizer(config, experiment.chat)
+    if trains:
+        experiment.played_tasks()  # A prompt that is too long is refused here.
     experiment.open_weight_files()
     return experiment
 
@@ -54,15 +58,18 @@ class Experiment:
         self.config, self.method, self.advantage = config, load_method(config), load_advantage(config)
         self.env_options = {name: value for name, value in config.env.items() if name not in TRAINER_ENV_FIELDS}
         self.environment = load_environment(config.env.name, self.env_options)
-        self.template_file = user_path(config.env.template or self.environment.template)
         self.template_fingerprint = load_wording(config, self.environment).fingerprint
-        self.library = SkillLibrary.load(user_path(config.env.skills_dir or self.environment.skills_dir))
-        self.skills_for = functools.cache(self.library.for_task)
+        skills_dir = config.env.skills_dir or getattr(self.environment, "skills_dir", "")
+        self.library = SkillLibrary.load(skills_dir) if skills_dir else None
+        self.skills_for = functools.cache(lambda task: skills_for(task, self.library))
         self.tasks = functools.cache(self._tasks)
 
     def load_tokenizer(self) -> None:
         self.chat = Chat(find_folder(self.config.model.path, TOKENIZER_FILES), self.config.dialogue.thinking)
         self.dialogue = build_dialogue(self.config, self.environment, self.chat)
+        # Only now can the prompts that tasks bring with them be measured.
+        unmeasured, prompts = self.tasks, TaskPrompts(self.dialogue)
+        self.tasks = functools.cache(lambda split: prompts.fitting(unmeasured(split), self.config.rollout.too_long))
 
     def open_weight_files(self) -> None:
         self.tensors = TensorFiles(find_folder(self.config.model.path), self.plan.spec)
@@ -73,11 +80,21 @@ class Experiment:
     def validation_split(self) -> str:
         return self.environment.validation_splits[0]
 
+    def played_tasks(self) -> list[Task]:
+        """All that a run plays: those that it trains on, and those that it validates on."""
+        return [*self.tasks("train"), *self.tasks(self.validation_split)]
+
     @functools.cached_property
     def skill_texts(self) -> list[str]:
-        """The distinct skills of the training tasks, and of the validation tasks if the student sees them."""
-        splits = ["train", self.validation_split] if self.method.student_sees_skills else ["train"]
-        return sorted({self.skills_for(task) for split in splits for task in self.tasks(split)})
+        """The library's distinct texts for the training tasks, and for validation if the student sees them."""
+        return self._library_texts(self.played_tasks() if self.method.student_sees_skills else self.tasks("train"))
+
+    def longest_shown(self, tasks: Sequence[Task]) -> list[str]:
+        """The texts that size the prompts of a student who is shown these tasks' skills or privileged texts."""
+        privileged = (task.privileged for task in tasks if task.privileged)
+        return self._library_texts(tasks) + heapq.nlargest(
+            CHECKED_AHEAD, privileged, key=lambda x: len(x.encode(errors="replace"))
+        )
 
     def max_prompt(self, shown_skills: Sequence[str] = ()) -> int:
         """The longest prompt of a student that may be shown any of these skills."""
@@ -86,8 +103,7 @@ class Experiment:
     def check_tasks_and_skills(self) -> None:
         """Fetches the data if need be, and raises if a split is empty or a task has no skills."""
         self.tasks(self.validation_split)
-        for task in self.tasks("train"):
-            self.skills_for(task)
+        self._library_texts(self.tasks("train"))
 
     def check_kernels(self) -> None:
         """Raises if an accelerator's kernel disagrees with XLA, for the policy or for a teacher of another size."""
@@ -105,6 +121,8 @@ class Experiment:
         splits = ("train", self.validation_split)
         tasks = [[task.id for task in self.tasks(split)] for split in splits]
         digests = {"tasks": digest(tasks), "skills": digest(self.skill_texts), "template": self.template_fingerprint}
+        if privileged := [task.privileged for task in self.played_tasks() if task.privileged]:
+            digests["privileged texts"] = digest([zlib.crc32(text.encode(errors="replace")) for text in privileged])
         if callable(fingerprint := getattr(self.environment, "fingerprint", None)):
             digests["games"] = digest([fingerprint(split) for split in splits])
         return digests
@@ -122,16 +140,21 @@ class Experiment:
     def programs(self, frozen: Variables, check_stop: Callable[[], None] = lambda: None) -> Programs:
         """Those of training, with sizes that suit this tokenizer and these skills."""
         self.check_kernels()
+        shown_skills = self.longest_shown(self.played_tasks()) if self.method.student_sees_skills else []
         return build_programs(
             self.plan,
             self.method,
             frozen,
             known_ids=self.chat.size,
             end_ids=self.chat.end_ids,
-            max_prompt=self.max_prompt(self.skill_texts if self.method.student_sees_skills else ()),
-            longest_skills=max(len(self.chat.prefix(text)) for text in self.skill_texts),
+            max_prompt=self.max_prompt(shown_skills),
+            longest_skills=max((len(self.chat.prefix(text)) for text in self.skill_texts), default=0),
             check_stop=check_stop,
         )
+
+    def _library_texts(self, tasks: Iterable[Task]) -> list[str]:
+        """Privileged texts are left out, since there can be as many as tasks."""
+        return sorted({self.skills_for(task) for task in tasks if not task.privileged}) if self.library else []
 
     def _tasks(self, split: str) -> Sequence[Task]:
         splits = ("train", *self.environment.validation_splits)

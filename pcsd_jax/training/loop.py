@@ -40,8 +40,9 @@ def train(config: ConfigDict, workdir: str, devices: Sequence[Any] | None = None
     with contextlib.ExitStack() as stack:
         stack.enter_context(claim_folder(config, folder, experiment.fingerprints(), plan.describe(), start))
         log.info("Training %s with %s on %s, in %s", config.model.path, config.method, plan.describe(), folder.path)
-        served = experiment.library.tasks_per_skill(experiment.tasks("train"))
-        log.info("Training tasks for each skill: %s", ", ".join(f"{printable(x)} {n:,}" for x, n in served.items()))
+        if experiment.library:
+            served = experiment.library.tasks_per_skill(experiment.tasks("train"))
+            log.info("Training tasks for each skill: %s", ", ".join(f"{printable(x)} {n:,}" for x, n in served.items()))
 
         records = open_records(config, folder, experiment.chat, snapshot_shapes(plan, experiment.method), start)
         checkpointer, run_log, resumed = stack.enter_context(records)
