@@ -2,17 +2,20 @@
 
 import contextlib
 import importlib.util
+import itertools
 import logging
 import queue
 import secrets
 import threading
-from collections.abc import Callable, Iterator, Mapping
+import urllib.parse
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from ml_collections import ConfigDict
 
 from pcsd_jax.errors import UserError, gist
 from pcsd_jax.import_paths import import_object
+from pcsd_jax.runs.metrics import read_metrics
 from pcsd_jax.runs.wandb_logger import WandbLogger
 from pcsd_jax.runs.workdir import Workdir
 
@@ -23,7 +26,10 @@ CLOSING_SECONDS = 60.0  # How long the end of a run waits for a logger.
 
 
 class Logger(Protocol):
-    """A logger may also have a `close()`, which is called when the run ends or stops."""
+    """A logger may also have a `close()`, which is called when the run ends or stops.
+
+    Such a logger may be holding rows back, so it gets them again on a resume unless `close()` has returned.
+    """
 
     def log(self, metrics: dict[str, float], update: int) -> None: ...
 
@@ -54,11 +60,15 @@ def _find(name: str) -> MakeLogger:
 
 @contextlib.contextmanager
 def open_loggers(
-    makers: Mapping[str, MakeLogger], config: ConfigDict, workdir: Workdir
+    makers: Mapping[str, MakeLogger], config: ConfigDict, workdir: Workdir, update: int = 0
 ) -> Iterator[Callable[[Mapping[str, float]], None]]:
-    """Yields a function that hands a row to every logger, and returns at once."""
+    """Yields a function that hands a row to every logger, and returns at once.
+
+    Each logger first gets the run's rows up to `update` that it has missed.
+    """
     arguments = (config, str(workdir.path), _run_id(workdir) if makers else "")
-    threads = [_LoggerThread(name, make, arguments) for name, make in makers.items()]
+    earlier = [row for row in read_metrics(workdir) if row["update"] <= update] if makers else []
+    threads = [_LoggerThread(name, make, arguments, _Receipts(workdir, name, earlier)) for name, make in makers.items()]
 
     def send(row: Mapping[str, float]) -> None:
         for thread in threads:
@@ -84,26 +94,62 @@ def _run_id(workdir: Workdir) -> str:
     return workdir.read_json(ID_FILE)["id"]
 
 
+class _Receipts:
+    """The updates that one logger is known to have, as a file in the run's folder."""
+
+    def __init__(self, workdir: Workdir, logger: str, earlier: Sequence[dict[str, float]]) -> None:
+        self._workdir, self._name = workdir, f"loggers/{urllib.parse.quote(logger, safe='')[-200:]}.json"
+        stored = set(workdir.read_json(self._name)["updates"] if (workdir.path / self._name).exists() else ())
+        self.missed = [row for row in earlier if row["update"] not in stored]
+        # Later updates are run again, so the logger needs their new rows.
+        self.updates = stored.intersection(row["update"] for row in earlier)
+
+    def save(self) -> None:
+        with contextlib.suppress(UserError):  # At worst a row is sent twice.
+            self._workdir.write_json(self._name, {"updates": sorted(self.updates)})
+
+
 class _LoggerThread(threading.Thread):
     """Makes, calls and closes one logger. If it hangs, only this thread waits."""
 
-    def __init__(self, name: str, make: MakeLogger, arguments: tuple[ConfigDict, str, str]) -> None:
+    def __init__(
+        self, name: str, make: MakeLogger, arguments: tuple[ConfigDict, str, str], receipts: _Receipts
+    ) -> None:
         super().__init__(name=name, daemon=True)
         self.rows: queue.SimpleQueue[dict[str, float] | None] = queue.SimpleQueue()  # None ends them.
-        self._make, self._arguments = make, arguments
+        self._make, self._arguments, self._receipts = make, arguments, receipts
         self._has_failed = False
 
     def run(self) -> None:
-        with self._surviving("to start, so it gets no rows"):
+        self._receipts.save()
+        with self._surviving("to start, so it gets no rows until a resume"):
             logger = self._make(*self._arguments)
         if self._has_failed:
             return
+        missed = self._catch_up(logger, self._receipts.missed)
         while (row := self.rows.get()) is not None:
-            with self._surviving(f"in update {row['update']}"):
-                logger.log(row, int(row["update"]))
+            missed = self._catch_up(logger, missed)
+            if not self._send(logger, row):
+                missed.append(row)
+        for row in missed:
+            self._send(logger, row)
         if hasattr(logger, "close"):
             with self._surviving("to close"):
                 logger.close()
+                self._receipts.save()
+
+    def _catch_up(self, logger: Logger, rows: list[dict[str, float]]) -> list[dict[str, float]]:
+        """Sends the rows in order until one fails, and returns those that are left."""
+        return list(itertools.dropwhile(lambda row: self._send(logger, row), rows))
+
+    def _send(self, logger: Logger, row: dict[str, float]) -> bool:
+        with self._surviving(f"in update {row['update']}"):
+            logger.log(dict(row), int(row["update"]))
+            self._receipts.updates.add(row["update"])
+            if not hasattr(logger, "close"):
+                self._receipts.save()
+            return True
+        return False
 
     @contextlib.contextmanager
     def _surviving(self, when: str) -> Iterator[None]:
@@ -114,4 +160,4 @@ class _LoggerThread(threading.Thread):
             if not self._has_failed:
                 self._has_failed = True
                 cause = f"{type(error).__name__}: {gist(error)}"
-                log.warning("The logger %s failed %s (%s). metrics.jsonl has every row.", self.name, when, cause)
+                log.warning("The logger %s failed %s (%s). It will be offered the rows again.", self.name, when, cause)

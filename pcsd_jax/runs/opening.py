@@ -52,6 +52,7 @@ def open_records(
     with contextlib.closing(Checkpoints(workdir, config.checkpoint.keep)) as checkpoints:
         checkpointer = Checkpointer(config, checkpoints)
         resumed = checkpointer.resume(shapes)
-        with open_loggers(find_loggers(config) if hosts.is_leader() else {}, config, workdir) as send_to_loggers:
-            run_log = RunLog(config, workdir, chat, resumed.update if resumed else 0, start, send_to_loggers)
+        update, loggers = resumed.update if resumed else 0, find_loggers(config) if hosts.is_leader() else {}
+        with open_loggers(loggers, config, workdir, update) as send_to_loggers:
+            run_log = RunLog(config, workdir, chat, update, start, send_to_loggers)
             yield checkpointer, run_log, resumed

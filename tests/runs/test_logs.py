@@ -115,6 +115,56 @@ def test_loggers_that_fail_or_hang_stop_nothing(workdir, logger, caplog, monkeyp
     release.set()
 
 
+def logged_session(workdir, make, resumed, updates):
+    with loggers.open_loggers({"mine.py:Logger": make}, load_config("quickstart"), workdir, resumed) as send:
+        metrics = MetricsLog(workdir, resumed, writes=True)
+        for update in updates:
+            metrics.add({"update": update})
+            send({"update": update})
+
+
+def test_a_logger_gets_the_rows_that_it_missed_once_and_in_order(workdir, logger):
+    received, failures = [], [ConnectionError()] * 3
+
+    class Service:
+        def __init__(self, *arguments):
+            pass
+
+        def log(self, metrics, update):
+            if update >= 3 and failures:
+                raise failures.pop()
+            received.append(update)
+
+    logged_session(workdir, lambda *_: 1 / 0, 0, [0, 1])
+    logged_session(workdir, Service, 1, [2, 3, 4, 5])
+    assert received == [0, 1, 2, 3, 4, 5]
+    logged_session(workdir, lambda *_: 1 / 0, 4, [5, 6])  # Update 5 had no checkpoint.
+    logged_session(workdir, Service, 6, [])
+    assert received[6:] == [5, 6]
+
+
+def test_rows_that_a_logger_never_flushed_are_sent_again(workdir, logger):
+    flushed = []
+
+    class Buffering:
+        def __init__(self, *arguments):
+            self.rows = []
+
+        def log(self, metrics, update):
+            self.rows.append(update)
+
+        def close(self):
+            flushed.extend(self.rows)
+
+    class Killed(Buffering):
+        def close(self):
+            raise SystemExit
+
+    for make, resumed, updates in [(Buffering, 0, [0, 1]), (Killed, 1, [2, 3]), (Killed, 3, [4]), (Buffering, 4, [5])]:
+        logged_session(workdir, make, resumed, updates)
+    assert flushed == [0, 1, 2, 3, 4, 5]
+
+
 def test_wandb_without_its_package_says_how_to_install_it(monkeypatch):
     config = load_config("quickstart", {"log.loggers": "wandb"})
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
