@@ -79,7 +79,7 @@ def curves(logs: Mapping[str, Sequence[Log]], titles: Mapping[str, str], spread:
 
 
 def bars(by_split: BySplit, spread: str = "interval") -> Picture:
-    colours = _colours(list(_first(by_split)))
+    colours = _colours(list({name: None for settings in by_split.values() for name in settings}))
     with _figure(len(by_split), 1, (10, 3)) as (figure, panels):
         for panel, (title, settings) in zip(panels, by_split.items(), strict=True):
             _grouped_bars(panel, settings, colours, spread)
@@ -94,7 +94,7 @@ def radar(by_split: BySplit) -> Picture | None:
     by_split = {title: settings for title, settings in by_split.items() if len(_task_types(settings)) >= 3}
     if not by_split:
         return None
-    colours = _colours(list(_first(by_split)))
+    colours = _colours(list({name: None for settings in by_split.values() for name in settings}))
     with _figure(1, len(by_split), (5, 4.6), projection="polar") as (figure, panels):
         for panel, (title, settings) in zip(panels, by_split.items(), strict=True):
             types = _task_types(settings)

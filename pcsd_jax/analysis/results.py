@@ -2,14 +2,16 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.integrate import trapezoid
 
+from pcsd_jax.analysis.loose_evaluations import LooseEvaluation, evaluation_names, find_loose_evaluations
 from pcsd_jax.analysis.row_names import differing_keys, named_settings, shown_update
-from pcsd_jax.analysis.stored_runs import StoredRun, find_runs, fingerprint_values, read_run
+from pcsd_jax.analysis.stored_runs import StoredRun, find_runs, fingerprint_values, read_run, runs_in
 from pcsd_jax.errors import UserError
 from pcsd_jax.paths import command_line
 from pcsd_jax.runs.history import Choice
@@ -46,9 +48,40 @@ class Comparison:
     settings: list[Setting]
     fields: dict[str, Any]  # The config's fields that all runs share.
     notes: list[str]
+    played: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # A split → the task of each episode.
 
 
 def compare(paths: Sequence[str], update: Choice = None) -> Comparison:
+    """A path without runs may hold evaluations that belong to no run, and each of those gets a row."""
+    loose = {path: found for path in paths if not runs_in(path) and (found := find_loose_evaluations(path))}
+    evaluations = [item for found in loose.values() for item in found]
+    if run_paths := [path for path in paths if path not in loose]:
+        comparison = _compare_runs(run_paths, update)
+    else:
+        comparison = Comparison([], evaluations[0].fields, [])
+    for item in evaluations:
+        comparison.fields = {key: x for key, x in comparison.fields.items() if item.fields.get(key, x) == x}
+    _add_evaluations(comparison, evaluations)
+    return comparison
+
+
+def _add_evaluations(comparison: Comparison, evaluations: Sequence[LooseEvaluation]) -> None:
+    """A split that was played with other tasks or repeats gets a table of its own, with a number after its name."""
+    settings: dict[str, Setting] = {}
+    for name, item in zip(evaluation_names(evaluations), evaluations, strict=True):
+        split, played = item.result["split"], _played(item.result)
+        labels = itertools.chain([split], (f"{split} ({number})" for number in itertools.count(2)))
+        label = next(label for label in labels if comparison.played.setdefault(label, played) == played)
+        setting = settings.setdefault(name, Setting(name, item.result["update"], {}, {0: {}}, {}))
+        setting.outcomes[0] |= _result_outcomes(item.result | {"split": label})
+    comparison.settings += settings.values()
+
+
+def _played(result: Mapping[str, Any]) -> list[str]:
+    return sorted(record["task"] for record in result["episodes"])
+
+
+def _compare_runs(paths: Sequence[str], update: Choice) -> Comparison:
     found = [read_run(workdir, update) for workdir in find_runs(paths)]
     found.sort(key=lambda run: run.sweep.get("place", 0))
     _require_same(found, lambda run: run.stored["fingerprints"]["tasks"], "have different tasks")
@@ -63,15 +96,16 @@ def compare(paths: Sequence[str], update: Choice = None) -> Comparison:
         raise UserError(f"No run has a result at that checkpoint: {left_out}. {advice}")
 
     notes = [f"Left out, since they have no evaluation: {left_out}. {advice}"] if left_out else []
+    played: dict[str, list[str]] = {}
     if evaluated:
-        outcomes = _evaluation_outcomes(runs, notes)
+        outcomes, played = _evaluation_outcomes(runs, notes)
     else:
         _require_same(runs, lambda run: run.fields["eval.episodes"], "have validation panels of different sizes")
         notes.append(f"No run is evaluated in full, so these are the validations made in training. {advice}")
         outcomes = {run: {False: _panel_outcomes(run)} for run in runs}
     varied = differing_keys([run.fields for run in runs])
     shared = {name: value for name, value in runs[0].fields.items() if name not in varied}
-    return Comparison(_settings(outcomes, update), shared, notes + _notes_on_differences(runs, update))
+    return Comparison(_settings(outcomes, update), shared, notes + _notes_on_differences(runs, update), played)
 
 
 def curve_area(run: StoredRun, choice: Choice) -> float | None:
@@ -123,7 +157,7 @@ def _settings(outcomes: RunOutcomes, choice: Choice) -> list[Setting]:
     return settings
 
 
-def _evaluation_outcomes(runs: Sequence[StoredRun], notes: list[str]) -> RunOutcomes:
+def _evaluation_outcomes(runs: Sequence[StoredRun], notes: list[str]) -> tuple[RunOutcomes, dict[str, list[str]]]:
     """Each split counts with the most repeats that all runs have. Splits that some lack are added to `notes`."""
     # (run, whether it was shown skills) → (split, repeats) → the result
     results: dict[tuple[StoredRun, bool], dict[tuple[str, int], dict]] = collections.defaultdict(dict)
@@ -139,14 +173,14 @@ def _evaluation_outcomes(runs: Sequence[StoredRun], notes: list[str]) -> RunOutc
         notes.append(f"Left out, since the runs were not all evaluated alike on it: {', '.join(unshared)}.")
 
     outcomes: RunOutcomes = {run: {} for run in runs}
+    played = {}
     for split, repeats in most_repeats.items():
-        tasks = {}
-        for (run, _), found in results.items():
-            tasks[run] = sorted(record["task"] for record in found[split, repeats]["episodes"])
+        tasks = {run: _played(found[split, repeats]) for (run, _), found in results.items()}
+        played[split] = tasks[runs[0]]
         _require_same(runs, tasks.get, f"have different {split} tasks")
         for (run, skills), found in results.items():
             outcomes[run].setdefault(skills, {}).update(_result_outcomes(found[split, repeats]))
-    return outcomes
+    return outcomes, played
 
 
 def _result_outcomes(result: Mapping[str, Any]) -> Outcomes:

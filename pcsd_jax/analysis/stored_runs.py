@@ -72,20 +72,23 @@ def read_run(workdir: Workdir, choice: Choice = None) -> StoredRun:
 
 
 def find_runs(paths: Sequence[str]) -> list[Workdir]:
-    """Each path is a run, or has runs up to two folders below it. A run that several paths reach is given once."""
+    """A run that several paths reach is given once."""
     found: dict[str, Workdir] = {}
     for path in paths:
-        folder = Workdir(path)
-        patterns = ("config.json", "*/config.json", "*/*/config.json")
-        candidates = [file.parent for pattern in patterns for file in sorted(folder.path.glob(pattern))]
-        # A model's folder has a config.json too.
-        runs = [run for run in candidates if (run / METRICS_FILE).exists() or (run / SWEEP_FILE).exists()]
-        runs = [run for run in runs if not _is_supervised(Workdir(run))]
-        if not runs:
+        if not (runs := runs_in(path)):
             raise UserError(f"There is no run in {path}. Give a folder that train or sweep has written.")
         for run in runs:
-            found[str(run if folder.is_remote else run.resolve())] = Workdir(run)
+            found[str(run.path if run.is_remote else run.path.resolve())] = run
     return list(found.values())
+
+
+def runs_in(path: str) -> list[Workdir]:
+    """The folder itself if it is a run, and the runs up to two folders below it."""
+    patterns = ("config.json", "*/config.json", "*/*/config.json")
+    candidates = [file.parent for pattern in patterns for file in sorted(Workdir(path).path.glob(pattern))]
+    # A model's folder has a config.json too.
+    runs = [Workdir(run) for run in candidates if (run / METRICS_FILE).exists() or (run / SWEEP_FILE).exists()]
+    return [run for run in runs if not _is_supervised(run)]
 
 
 def _is_supervised(run: Workdir) -> bool:

@@ -8,19 +8,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from pcsd_jax.analysis import latex
 from pcsd_jax.analysis.intervals import Estimate
 
-LATEX = {letter: "\\" + letter for letter in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",  # After the \\ that ends a row, LaTeX would read [ or * as an option of it.
-    "*": "{*}",
-    "±": r"$\pm$",
-}
 MARKDOWN_MARK = re.compile(
     r"""
     [\\`*\[\]<>|&$~\#]
@@ -87,8 +77,7 @@ def markdown_text(text: str) -> str:
 
 
 def latex_text(text: str) -> str:
-    escaped = "".join(LATEX.get(letter, letter) for letter in one_line(text))
-    return re.sub("-(?=-)", "-{}", escaped)  # Two hyphens, as in a flag, would be set as one dash.
+    return latex.escape(one_line(text))
 
 
 def csv_text(rows: Iterable[Sequence[Any]]) -> str:

@@ -91,6 +91,12 @@ class Report:
             self.checkpoint = "each run's best checkpoint"
             self.notes.append("Each checkpoint was chosen by its validation, so results on that split are too high.")
 
+        runs = [outcomes for setting in self.settings for outcomes in setting.outcomes.values()]
+        self.episodes = {  # of one run, for each column
+            column: comparison.fields.get("eval.episodes") if column.split == PANEL else outcomes.size
+            for run in runs
+            for column, outcomes in run.items()
+        }
         self.planned = self._planned_pairs()
         baselines = self._choose_baselines(against)
         self.baselines = [baseline for baseline in baselines if self._pairs_with(baseline)]
@@ -99,18 +105,13 @@ class Report:
             if unpaired:
                 self.notes.append(f"These share no seed with {baseline.name}, so no difference is given: {unpaired}.")
 
-        runs = [outcomes for setting in self.settings for outcomes in setting.outcomes.values()]
-        self.episodes = {  # of one run, for each column
-            column: comparison.fields.get("eval.episodes") if column.split == PANEL else outcomes.size
-            for run in runs
-            for column, outcomes in run.items()
-        }
         self.splits = list(dict.fromkeys(column.split for column in self.episodes if column != AREA))
         # A score that only repeats the success is left out.
         self.has_score = any(
             not np.allclose(run[Column(split, OVERALL, "score")], run[Column(split, OVERALL, "success")])
             for run in runs
             for split in self.splits
+            if Column(split, OVERALL, "score") in run
         )
         self.columns = [column for column in self.episodes if self._is_shown(column)]
         self.overall_columns = [column for column in self.columns if column.type == OVERALL]
@@ -130,7 +131,7 @@ class Report:
         for column in columns:
             label = "Score" if column.measure == "score" else column.type
             header.append(f"{label} ({self.episodes[column]})")
-        rows = [row for setting in self.settings for row in self._rows(setting.name, columns, setting)]
+        rows = [row for setting in self._settings_with(split) for row in self._rows(setting.name, columns, setting)]
         shared = self.comparison.fields
         caption = "Success in percent and score out of 100" if self.has_score else "Success in percent"
         caption += f", at {self.checkpoint}"
@@ -187,13 +188,16 @@ class Report:
         by_split = {}
         for split in self.splits:
             title = f"{split}: {self.episodes[Column(split, OVERALL, 'success')]} episodes a run, {self.checkpoint}"
-            by_split[title] = {setting.name: self._bars(setting, split) for setting in self.settings}
+            by_split[title] = {setting.name: self._bars(setting, split) for setting in self._settings_with(split)}
         return {
             "curves": figures.curves(logs, outcomes, self.spread),
             "distillation": figures.curves(logs, gates, self.spread),
             "bars": figures.bars(by_split, self.spread),
             "radar": figures.radar(by_split),
         }
+
+    def _settings_with(self, split: str) -> list[Setting]:
+        return [setting for setting in self.settings if values(setting, Column(split, OVERALL, "success"))]
 
     def _is_shown(self, column: Column) -> bool:
         if column.measure == "score":
@@ -222,7 +226,7 @@ class Report:
 
     def _pairs_with(self, baseline: Setting) -> list[Pair]:
         others = [setting for setting in self.settings if setting is not baseline]
-        return [(setting, baseline) for setting in others if shared_seeds(setting, baseline)]
+        return [(other, baseline) for other in others if any(values(other, x, baseline) for x in self.episodes)]
 
     def _overall_header(self) -> list[str]:
         header = list(ROW_LABELS)

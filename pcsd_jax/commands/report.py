@@ -6,7 +6,7 @@ from pcsd_jax.commands.flags import update_or_best
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a folder of runs")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a folder of runs or evaluations")
     parser.add_argument("--out", metavar="DIR", help="default: report/ in the one RUN, or beside the first of many")
     parser.add_argument("--update", type=update_or_best, help="a checkpoint's number, or best (default: the last)")
     parser.add_argument("--against", action="append", default=[], metavar="NAME", help="a row to subtract; repeatable")

@@ -273,3 +273,39 @@ def test_an_earlier_validation_never_stands_in_for_a_missing_row(tmp_path):
     (tmp_path / "a/checkpoints/10").mkdir(parents=True)
     with pytest.raises(UserError, match=r"No run has a result at that checkpoint: a \(update 10\)"):
         report_of(tmp_path)
+
+
+def write_evaluation(folder, model, wins, split="seen", repeats=1):
+    """What evaluate writes for a model that belongs to no run."""
+    episodes = [{"task": f"{x:02}", "type": "abcd"[x % 4], "won": x < wins, "score": x < wins} for x in range(20)]
+    result = {"model": model, "temperature": 0.4, "max_turns": 50, "update": 0, "skills": False, "split": split}
+    result |= {"repeats": repeats, "type_labels": {"b": "B"}, "episodes": episodes * repeats}
+    Workdir(folder).write_json(f"evaluations/{split}-update0-x{repeats}.json", result)
+
+
+def test_each_evaluation_outside_a_run_gets_a_row(tmp_path):
+    folder = tmp_path / "evaluations"
+    write_evaluation(folder / "a1", "small", 4)
+    write_evaluation(folder / "a2", "small", 5, "unseen")
+    write_evaluation(folder / "b1", "large", 10)
+    write_evaluation(folder / "b2", "large", 12)
+    write_evaluation(folder / "c1", "small", 6, repeats=2)
+    report = report_of(folder)
+    found = {split: [(row[0], row[-1][:4]) for row in report.split_table(split).rows] for split in report.splits}
+    assert found == {
+        "seen": [("small", "20.0"), ("large (b1)", "50.0"), ("large (b2)", "60.0")],
+        "unseen": [("small", "25.0")],
+        "seen (2)": [("small", "30.0")],
+    }
+    assert report.pictures()["bars"] and len(report.tables()) == 4
+
+    write_run(tmp_path / "run", 15)
+    beside_a_run = Report(compare([str(tmp_path / "run"), str(folder / "a1")]), None, ["small"])
+    assert float(number(beside_a_run, "pcsd", "small")["mean"]) == pytest.approx(0.55)
+    assert [setting.name for setting in report_of(tmp_path).settings] == ["pcsd"]
+
+
+def test_latex_is_ascii_whatever_a_name_holds():
+    assert latex_text("λ=0.1, Δ≥2×") == r"$\lambda$=0.1, $\Delta$$\geq$2$\times$"
+    assert latex_text("Zoe\u0308 β₁ 中") == r"Zo\"{e} $\beta$1 (U+4E2D)"
+    assert latex_text("".join(map(chr, range(0x3000)))).isascii()
