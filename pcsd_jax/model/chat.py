@@ -78,15 +78,15 @@ class Chat:
 
     def frame(self, system_prompt: str, tools: Tools) -> Frame:
         """What `opening` puts around a message."""
-        return self.template.frame(self._as_text(system_prompt), tools)
+        return self.template.frame(self.as_text(system_prompt), tools)
 
     def opening(self, frame: Frame, message: str) -> np.ndarray:
         """The ids of a chat's first user message, up to where the reply begins."""
-        return self._ids(frame.around(self._as_text(message)))
+        return self._ids(frame.around(self.as_text(message)))
 
     def opening_of(self, messages: Messages, tools: Tools) -> np.ndarray:
         """Like `opening`, for any messages."""
-        return self._ids(self.template.opening([(role, self._as_text(text)) for role, text in messages], tools))
+        return self._ids(self.template.opening([(role, self.as_text(text)) for role, text in messages], tools))
 
     def follow_up(self, reply_ids: np.ndarray, role: str, message: str) -> np.ndarray:
         """The ids that go after a reply: they close it, add one message, and ask for the next reply."""
@@ -95,14 +95,31 @@ class Chat:
     def follow_up_of(self, reply_ids: np.ndarray, messages: Messages) -> np.ndarray:
         """Like `follow_up`, for any number of messages."""
         end_of_turn = self._backend.id_to_token(self.end_of_turn)
-        text = self.template.follow_up([(role, self._as_text(text)) for role, text in messages], end_of_turn)
+        text = self.template.follow_up([(role, self.as_text(text)) for role, text in messages], end_of_turn)
         if len(reply_ids) and reply_ids[-1] == self.end_of_turn and text.lstrip().startswith(end_of_turn):
             text = text.lstrip().removeprefix(end_of_turn)
         return self._ids(text)
 
     def reply_ids(self, reply: str) -> np.ndarray:
         """The ids of a reply that was written rather than sampled, with its end token."""
-        return np.append(self._ids(self._as_text(reply)), np.int32(self.end_of_turn))
+        return np.append(self._ids(self.as_text(reply)), np.int32(self.end_of_turn))
+
+    def written_reply(self, prompt_ids: np.ndarray, reply: str) -> tuple[np.ndarray, np.ndarray]:
+        """The prompt's and the reply's ids when the two are tokenised as one text, as `apply_chat_template` does it.
+
+        `reply` starts at any think tags that end the prompt. If it lacks them, they are taken off the prompt.
+        """
+        marker, tags = self.template.generation_prompt, self.template.think_tags
+        header, marker_ids = marker.removesuffix(tags), self._ids(marker)
+        in_prompt = _common_length(prompt_ids[::-1], marker_ids[::-1])
+        merged = len(marker_ids) - in_prompt  # with the message before the marker
+        ids = np.append(self._ids(header + reply), np.int32(self.end_of_turn))
+        start = max(_common_length(ids, marker_ids if reply.startswith(tags) else self._ids(header)), merged)
+        return np.concatenate([prompt_ids[: len(prompt_ids) - in_prompt], ids[merged:start]]), ids[start:]
+
+    def as_text(self, text: str) -> str:
+        """Breaks up spelt-out control tokens, so that no action or page can end the user's turn."""
+        return self._control_text.sub(lambda match: f"{match[0][0]} {match[0][1:]}", text)
 
     def verbatim(self, text: str) -> np.ndarray:
         """The ids of text that is not a message. Control tokens that it spells out stay control tokens."""
@@ -110,7 +127,7 @@ class Chat:
 
     def paragraph(self, text: str) -> np.ndarray:
         """The ids of a text and a blank line, or none if the text is blank."""
-        return self._ids(self._as_text(text.strip()) + "\n\n" if text.strip() else "")
+        return self._ids(self.as_text(text.strip()) + "\n\n" if text.strip() else "")
 
     def in_context(self, prompt_ids: np.ndarray, context: Context) -> tuple[np.ndarray, np.ndarray]:
         """What a teacher reads in place of a student's prompt: a prefix, and then a prompt.
@@ -173,7 +190,7 @@ class Chat:
         if context.in_message.strip():
             messages = self._insert_in_last_message(messages, self.paragraph(context.in_message))
         if context.before_reply.strip():
-            messages = np.append(messages, self._ids(f"\n\n{self._as_text(context.before_reply.strip())}\n\n"))
+            messages = np.append(messages, self._ids(f"\n\n{self.as_text(context.before_reply.strip())}\n\n"))
         return np.concatenate([messages, marker])
 
     def _with_earlier_turns(self, ids: np.ndarray, turns: Messages, reply: str) -> np.ndarray:
@@ -188,7 +205,7 @@ class Chat:
 
     def _turns(self, messages: Messages) -> str:
         """The text of messages, the first of them the user's, as they stand in the middle of a chat."""
-        messages = [(role, self._as_text(text)) for role, text in messages]
+        messages = [(role, self.as_text(text)) for role, text in messages]
         return self.template.turns(messages, self._user_header, self._backend.id_to_token(self.end_of_turn))
 
     @functools.cached_property
@@ -223,10 +240,6 @@ class Chat:
 
     def _ids(self, text: str) -> np.ndarray:
         return self._words.ids(valid_unicode(text))
-
-    def _as_text(self, text: str) -> str:
-        """Breaks up spelt-out control tokens, so that no action or page can end the user's turn."""
-        return self._control_text.sub(lambda match: f"{match[0][0]} {match[0][1:]}", text)
 
 
 def _load_tokenizer(folder: Path) -> Any:

@@ -40,8 +40,10 @@ class ChatTemplate:
         # The final assistant marker, with any think tags that follow it.
         self._after_message = self._render([("user", _USER)], ask_for_reply=False).partition(_USER)[2]
         self.generation_prompt = self.plain.after.removeprefix(self._after_message)
+        self.think_tags = "".join(re.findall(r"</?think>.*", self.generation_prompt, re.DOTALL))
         # What the template writes after a reply, and a sample of all its markers. Some show no replies at all.
-        self.after_reply = self._sample([("user", _USER), ("assistant", _REPLY)]).partition(_REPLY)[2]
+        answered = self._sample([("user", _USER), ("assistant", _REPLY)])
+        self._before_reply, self._shown_reply, self.after_reply = answered.partition(_REPLY)
         chat = [("user", _USER), ("assistant", _REPLY), ("user", _NEXT)]
         self._shows_later_messages = _NEXT in self._sample(chat)
         self.markup = self.plain.around("") + self._sample(chat) + self._sample([("system", _SYSTEM), *chat])
@@ -106,16 +108,27 @@ class ChatTemplate:
         chat = self._sample([("user", _USER), ("assistant", _REPLY), ("user", _NEXT)])
         return chat.startswith(token) and chat.count(token) == 1
 
-    def reply_with_calls(self, reply: str, tool_calls: Sequence[Mapping[str, Any]]) -> str:
-        """The text of a reply that calls tools, without what closes it."""
-        before = self._sample([("user", _USER), ("assistant", _REPLY)]).partition(_REPLY)[0]
-        message = {"role": "assistant", "content": _REPLY if reply else "", "tool_calls": tool_calls}
-        text = self._apply([{"role": "user", "content": _USER}, message], (), ask_for_reply=False)
-        body = text.removeprefix(before).removesuffix(self.after_reply)
-        shows_calls = all(call["function"]["name"] in body for call in tool_calls)
-        if before + body + self.after_reply != text or not shows_calls or (reply and _REPLY not in body):
+    def reply(self, message: dict[str, Any], end_of_turn: str) -> str:
+        """The text of a chat's last reply, with any think tags, and without what closes it."""
+        text, calls = message["content"], message.get("tool_calls", ())
+        if self._shown_reply:
+            chat = self._apply([{"role": "user", "content": _USER}, message], (), ask_for_reply=False)
+            asked = self.plain.around(_USER).removesuffix(self.think_tags)
+            before = asked if chat.startswith(asked) else self._before_reply
+            if not chat.startswith(before):
+                raise self._cannot("open this reply as it opens others", "Write all of it into the reply's content")
+            text = chat.removeprefix(before)
+            text = text.rpartition(end_of_turn)[0] if end_of_turn in text else text.removesuffix(self.after_reply)
+        parts = [message["content"].rpartition("</think>")[2].strip(), *(call["function"]["name"] for call in calls)]
+        if calls and not all(part in text for part in parts):
             raise self._cannot("show this reply with its tool calls", "Write the calls into the reply's content")
-        return body.replace(_REPLY, reply)
+        return text
+
+    @functools.cached_property
+    def shows_reasoning(self) -> bool:
+        """Whether the template writes the reasoning that a reply has apart from its content."""
+        message = {"role": "assistant", "content": _REPLY, "reasoning_content": _NEXT}
+        return _NEXT in self._apply([{"role": "user", "content": _USER}, message], (), ask_for_reply=False)
 
     def check_role(self, role: str) -> None:
         text = self.follow_up([(role, _NEXT)], "")

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-import json
+import itertools
 import logging
 from collections.abc import Iterator, Sequence
 
@@ -10,16 +10,19 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from pcsd_jax.envs.text_files import read_lines
-from pcsd_jax.errors import UserError, gist
+from pcsd_jax.envs.rows import read_rows
+from pcsd_jax.errors import UserError
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.rollout.tasks import ROW_ORDER, shuffled
 from pcsd_jax.runs.episode_log import episodes_file, read_episode_file, saved_updates
 from pcsd_jax.runs.workdir import Workdir
+from pcsd_jax.supervised.records import RecordReader
 from pcsd_jax.supervised.transcripts import Transcriber
 
 log = logging.getLogger(__name__)
+
+MOST_NAMED_KEYS = 100
 
 Found = tuple[str, list[Row]]  # where a chat stands in the data, and its turns
 
@@ -52,9 +55,11 @@ class Demonstrations:
 
 def read_demonstrations(config: ConfigDict, chat: Chat) -> Demonstrations:
     """Everything in `sft.data`, checked and tokenised."""
-    chats, skipped = [], []
+    chats, skipped, unlearnt, ignored = [], [], [], dict[str, str]()
     for path in config.sft.data:
-        for where, rows in _read(path, chat, config.sft.episodes):
+        for where, rows in _read(path, chat, config.sft.episodes, ignored):
+            if not rows:
+                unlearnt.append(where)
             fitting = []
             for row in rows:
                 if not (excess := _excess(row, config)):
@@ -65,11 +70,35 @@ def read_demonstrations(config: ConfigDict, chat: Chat) -> Demonstrations:
                     raise UserError(f"{where}: {excess} Raise that, or leave such turns out with sft.too_long=skip.")
             if fitting:
                 chats.append(fitting)
+    if ignored:
+        keys = [f"{key!r:.60} ({place})" for key, place in itertools.islice(ignored.items(), MOST_NAMED_KEYS)]
+        log.warning("Keys of the demonstrations that are not understood, and are ignored: %s", "; ".join(keys))
+    if not chats and not skipped:
+        raise UserError("Every reply in sft.data is marked as not to be learnt. Check keys such as loss and weight.")
     if not chats:
         raise UserError(f"Every turn in sft.data is too long. The first is in {skipped[0]} Raise that.")
     if skipped:
         log.warning("Turns that are left out as too long: %d. The first is in %s", len(skipped), skipped[0])
+    if unlearnt:
+        log.warning(
+            "Rows whose replies are all marked as not to be learnt: %d. The first is %s.", len(unlearnt), unlearnt[0]
+        )
     return Demonstrations(chats, config.seed)
+
+
+def check_read_as_before(workdir: Workdir, data: Demonstrations) -> None:
+    """Explains why a run of an earlier release cannot resume although its files may be unchanged."""
+    if not workdir.is_started:
+        return
+    stored = workdir.read_json("config.json")
+    is_earlier = "thinking" not in stored["config"].get("dialogue", {})
+    if is_earlier and stored["fingerprints"].get("demonstrations") not in (None, data.fingerprint()):
+        raise UserError(
+            f"{workdir.path} cannot resume, because its demonstrations now give other ids. If you did not edit them, "
+            "the earlier release that started it misread them, as by missing a loss=false or the chat template's "
+            "trimming or think blocks. The run still evaluates and exports. To train on, give its export as "
+            "model.path, with another --workdir."
+        )
 
 
 def _excess(row: Row, config: ConfigDict) -> str:
@@ -79,43 +108,39 @@ def _excess(row: Row, config: ConfigDict) -> str:
     return ""
 
 
-def _read(path: str, chat: Chat, episodes: str) -> list[Found]:
+def _read(path: str, chat: Chat, episodes: str, ignored: dict[str, str]) -> list[Found]:
     source = Workdir(path)
     if path.endswith(".jsonl.gz") and source.path.parent.name == "episodes":
         files = [source.path]
     elif source.path.is_dir():
         files = [source.path / episodes_file(update) for update in saved_updates(source)]
         if not files:
-            raise UserError(f"{path} is a folder without saved episodes. Give a JSON Lines file, or an RL run.")
+            raise UserError(f"{path} is a folder without saved episodes. Give a file of chats, or an RL run.")
     elif source.is_remote:
         raise UserError(f"{path} is no run's folder, and chats are read only from this machine. Copy the file here.")
     else:
-        return _read_chats(path, chat)
+        return _read_chats(path, chat, ignored)
     found = [x for file in files for x in _read_episodes(file, chat, only_won=episodes == "won")]
     if not found:
         raise UserError(f"No saved episode in {path} was won. Give another run, or set sft.episodes=all.")
     return found
 
 
-def _read_chats(path: str, chat: Chat) -> list[Found]:
+def _read_chats(path: str, chat: Chat, ignored: dict[str, str]) -> list[Found]:
+    """Adds the keys that were not understood to `ignored`, each with the place where it first stood."""
+    name = path.lower().removesuffix(".gz")
+    if name.endswith((".csv", ".tsv")):
+        raise UserError(f"{path} is a table, whose cells lose the spaces at their ends. Save it as JSON or Parquet.")
+    reader = RecordReader(chat.template, from_arrow=name.endswith((".parquet", ".pq")))
     transcriber, found = Transcriber(chat), []
-    for number, line in enumerate(read_lines(path, "file of demonstrations"), 1):
-        if not line.strip():
-            continue
-        where = f"{path}, line {number}"
+    for place, record in read_rows(path, "file of demonstrations"):
+        where = f"{path}, {place}"
         try:
-            record = json.loads(line.rstrip())
-        except (ValueError, RecursionError) as error:
-            cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else gist(error)
-            raise UserError(
-                f"{where}: It is not valid JSON ({cause}). Write one whole {{...}} on each line."
-            ) from error
-        try:
-            found.append((where, transcriber.rows(record)))
+            found.append((where, transcriber.rows(reader.read(record))))
         except UserError as error:
             raise UserError(f"{where}: {error}") from error
-    if not found:
-        raise UserError(f"{path} is empty. Write one demonstration on each line.")
+        for key, holder in reader.ignored.items():
+            ignored.setdefault(key, f"in {holder}, first in {where}")
     return found
 
 

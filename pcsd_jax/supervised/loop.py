@@ -31,7 +31,7 @@ from pcsd_jax.setup.initial_state import initial_snapshot, snapshot_shapes
 from pcsd_jax.setup.kernel_check import check_kernels
 from pcsd_jax.setup.plan import Plan, make_plan
 from pcsd_jax.setup.programs import compile_ahead
-from pcsd_jax.supervised.demonstrations import Demonstrations, read_demonstrations
+from pcsd_jax.supervised.demonstrations import Demonstrations, check_read_as_before, read_demonstrations
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +45,7 @@ def train(config: ConfigDict, workdir: str, devices: Sequence[Any] | None = None
     plan = make_plan(config, devices)
     chat = Chat(find_folder(config.model.path, TOKENIZER_FILES), config.dialogue.thinking)
     data = read_demonstrations(config, chat)
+    check_read_as_before(folder, data)
     tensors = TensorFiles(find_folder(config.model.path), plan.spec)
     updates_in_epoch = len(data.rows) / (config.sft.steps * config.train.minibatch_rows)
     if config.sft.epochs:

@@ -2,10 +2,12 @@
 
 import gzip
 import json
+import re
 
 import numpy as np
+import pyarrow.parquet
 import pytest
-from chat_models import FORGETFUL_TEMPLATE, chatml, write_chat_model
+from chat_models import FORGETFUL_TEMPLATE, THINKING_TEMPLATE, chatml, write_chat_model, write_llama_model
 from tiny import ROOT
 
 from pcsd_jax.errors import UserError
@@ -26,6 +28,10 @@ def says(role, content, **more):
 
 HELLO = [says("user", "Hello"), says("assistant", "Hi")]
 GOOD = json.dumps({"messages": HELLO})
+
+
+def answered(content, **more):
+    return {"messages": [HELLO[0], says("assistant", content, **more)]}
 
 
 @pytest.fixture(scope="module")
@@ -90,10 +96,10 @@ def test_each_reply_is_learnt_after_the_prompt_that_transformers_makes(model, ch
 
 def test_only_the_completion_is_learnt_and_strings_get_no_template(chat, read):
     chats = {"prompt": [*HELLO, says("user", "Bye")], "completion": [says("assistant", "Go")]}
-    strings = [{"prompt": "<|im_start|>2+2=", "completion": text} for text in ("4", "4<|im_end|>")]
+    strings = [{"prompt": "<|im_start|>2+2=", "completion": text} for text in ("4", "4<|im_end|>", "4<|im_end|>\n")]
     first, *plain = texts(chat, read(chats, *strings))
     assert "Hi<|im_end|>" in first[0] and first[1] == "Go<|im_end|>"
-    assert plain == [("<|im_start|>2+2=", "4<|im_end|>")] * 2
+    assert plain == [("<|im_start|>2+2=", "4<|im_end|>")] * 3
 
 
 def test_tools_and_arguments_may_be_json_strings(read):
@@ -120,9 +126,126 @@ def test_a_chat_only_grows_even_if_the_template_would_rewrite_its_history(tmp_pa
     assert second.prompt_ids[: first.length].tolist() == [*first.prompt_ids, *first.response_ids]
 
 
-def test_harmless_keys_and_a_spelt_out_end_token_change_nothing(read):
+def test_harmless_keys_and_a_spelt_out_end_token_change_nothing(read, caplog):
     messages = [says("user", "Hello", weight=0), says("assistant", "Hi<|im_end|>\n", weight=1, reasoning=None)]
     assert read({"messages": messages, "label": True, "system": ""}).fingerprint() == read(GOOD).fingerprint()
+    assert not caplog.text
+
+
+def test_every_key_that_is_not_understood_is_named_once(read, caplog):
+    messages = [says("user", "Hello", mood=1), says("assistant", [{"text": "Hi", "tone": 0}], mood=2, reasoning="Hm")]
+    record = {"messages": messages, "source": "web", "loss": 0.37}
+    assert read(GOOD, record, record).fingerprint() == read(GOOD, GOOD, GOOD).fingerprint()
+    (warning,) = caplog.messages
+    assert sorted(re.findall(r"'(\w+)' \(.*?line 2\)", warning)) == ["loss", "mood", "reasoning", "source", "tone"]
+
+
+@pytest.mark.parametrize(
+    "mark", ["loss", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale", "weight", "train", "trainable"]
+)
+def test_a_reply_that_is_marked_is_read_but_not_learnt(chat, read, mark):
+    def record(bad=(), good=(), **more):
+        messages = [HELLO[0], says("assistant", "bad", **dict(bad)), HELLO[0], says("assistant", "good", **dict(good))]
+        return {"messages": messages, **more}
+
+    records = [record({mark: no}, {mark: yes}) for no, yes in ((False, True), (0, 1), (0.0, None), ("false", "True"))]
+    records += [record(**{mark: value}) for value in ([0, 1], [0, 0, 0, 1], False)]
+    assert texts(chat, read(*records)) == texts(chat, read(record()))[1:] * 6
+    with pytest.raises(UserError, match=r"Every reply .* is marked"):
+        read({"prompt": "2+2=", "completion": "5", mark: 0})
+
+
+ADDING = [
+    says("system", "Be brief."),
+    says("user", "Add"),
+    says("assistant", "", tool_calls=[CALL]),
+    says("tool", "1"),
+    says("assistant", "It is 1"),
+]
+SHARE_GPT = {"human": "Add", "function_call": json.dumps(CALL["function"]), "observation": "1", "gpt": "It is 1"}
+
+
+def calling(**reply):
+    return {"messages": [*ADDING[:2], {"role": "assistant", **reply}, *ADDING[3:]], "tools": TOOLS}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {
+            "conversations": [{"from": role, "value": text} for role, text in SHARE_GPT.items()],
+            "system": "Be brief.",
+            "tools": json.dumps(TOOLS),
+        },
+        {"messages": json.dumps(ADDING), "functions": [TOOLS[0]["function"]]},
+        {
+            "messages": [x | {"content": [{"type": "text", "text": y} for y in x["content"]]} for x in ADDING],
+            "tools": TOOLS,
+        },
+        calling(content=None, tool_calls=[{"name": "add", "args": {"a": 1}, "id": "7", "type": "tool_call"}]),
+        calling(function_call={"name": "add", "arguments": '{"a": 1}'}),
+    ],
+)
+def test_other_trainers_forms_read_the_same(chat, read, caplog, record):
+    assert texts(chat, read(record)) == texts(chat, read({"messages": ADDING, "tools": TOOLS}))
+    assert not caplog.text
+
+
+def test_arrays_gzip_and_parquet_read_the_same_without_arrows_nulls(tmp_path, chat, read):
+    other = {"type": "function", "function": {"name": "say", "description": "Says.", "parameters": {"type": "object"}}}
+    call = {"function": {"name": "say", "arguments": {"text": {"words": "a"}}}}
+    records = [{"messages": ADDING, "tools": [other, *TOOLS]}, answered(None, tool_calls=[call]), answered("Hi")]
+    table = pyarrow.Table.from_pylist(records)
+    pyarrow.parquet.write_table(table, tmp_path / "chats.parquet")
+    (tmp_path / "array.json").write_text(json.dumps(records, indent=1))
+    (tmp_path / "padded.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, table.to_pylist())).encode()))
+    for name in ("chats.parquet", "array.json", "padded.jsonl.gz"):
+        assert texts(chat, read_path(tmp_path / name, chat)) == texts(chat, read(*records)), name
+
+
+def test_a_null_argument_that_is_meant_stays(chat, read):
+    ((_, reply),) = texts(chat, read(answered("", tool_calls=[{"name": "add", "arguments": {"a": None}}])))
+    assert '{"a": null}' in reply
+
+
+@pytest.mark.parametrize(
+    ("template", "thinking", "reply", "prompt_end", "learnt"),
+    [
+        (THINKING_TEMPLATE, False, {"content": " yo\n"}, "</think>\n\n", "yo"),
+        (THINKING_TEMPLATE, True, {"content": "yo"}, "<think>", "\n\n</think>\n\nyo"),
+        (THINKING_TEMPLATE, True, {"content": "<think>Hm</think>yo"}, "<think>\n", "Hm\n</think>\n\nyo"),
+        (THINKING_TEMPLATE, True, {"content": "yo", "thinking": "Hm"}, "<think>\n", "Hm\n</think>\n\nyo"),
+        (chatml(after_marker="<think>\\n"), False, {"content": "<yo>"}, "assistant\n", "<yo>"),
+        (chatml(after_marker="<think>\\n"), False, {"content": "Hm</think>yo"}, "<think>\n", "Hm</think>yo"),
+        (
+            chatml("m.content.split('</think>')[-1]", "<think>\\n"),
+            True,
+            {"content": "<think>\nHm</think>yo"},
+            "assistant\n<think>\n",
+            "Hm</think>yo",
+        ),
+    ],
+    ids=range(7),
+)
+def test_think_blocks_and_trimming_follow_the_template(tmp_path, read, template, thinking, reply, prompt_end, learnt):
+    chat = Chat(write_chat_model(tmp_path, template), thinking)
+    ((prompt, response),) = texts(chat, read(answered(**reply), chat=chat))
+    assert prompt.endswith(prompt_end) and response == f"{learnt}<|im_end|>"
+
+
+def test_a_template_that_shows_one_message_is_repeated_for_each(read):
+    chat = Chat(find_folder("quickstart"))
+    assert texts(chat, read({"messages": HELLO * 2}, chat=chat))[-1] == (
+        "<|user|>Hello<|assistant|>Hi<|endoftext|><|user|>Hello<|assistant|>",
+        "Hi<|endoftext|>",
+    )
+
+
+def test_a_prefix_follows_a_start_token_that_stands_apart(tmp_path, read):
+    chat = Chat(write_llama_model(tmp_path))
+    records = [{"messages": HELLO}, {"prompt": "<|start|><|role|>", "completion": "Hi"}]
+    for prompt, _ in texts(chat, read(*(record | {"prefix": "Look."} for record in records), chat=chat)):
+        assert prompt.startswith("<|start|>Look.\n\n<|role|>")
 
 
 def test_a_reply_never_adds_a_second_think_block_to_the_templates_empty_one(tmp_path, read):
@@ -131,12 +254,6 @@ def test_a_reply_never_adds_a_second_think_block_to_the_templates_empty_one(tmp_
     assert read(empty, chat=chat).fingerprint() == read(GOOD, chat=chat).fingerprint()
     with pytest.raises(UserError, match="already end with an empty <think> block"):
         read(full, chat=chat)
-
-
-def test_a_think_tag_that_the_template_opens_is_not_learnt_again(tmp_path, read):
-    chat = Chat(write_chat_model(tmp_path, chatml(after_marker="<think>\\n")))
-    data = read({"messages": [HELLO[0], says("assistant", "<think>\nHm</think>Hi")]}, chat=chat)
-    assert "".join(*texts(chat, data)).endswith("assistant\n<think>\nHm</think>Hi<|im_end|>")
 
 
 @pytest.mark.parametrize(
@@ -157,7 +274,7 @@ def test_what_the_template_would_drop_is_refused(read, record, cause):
     ("line", "cause"),
     [
         (GOOD[:-1], "not valid JSON"),
-        ("[1]", "no JSON object"),
+        ("[1]", "not a JSON object"),
         ({"text": "Hello"}, r"keys \['text'\]"),
         ({"prompt": "Hello", "completion": HELLO}, "both lists"),
         ({"prompt": "", "completion": "Hi"}, "prompt is empty"),
@@ -165,29 +282,35 @@ def test_what_the_template_would_drop_is_refused(read, record, cause):
         ({"messages": HELLO[:1]}, "no assistant message"),
         ({"messages": HELLO[1:]}, "starts with a reply"),
         ({"messages": ["Hello"]}, "list of objects"),
-        ({"messages": [{"from": "human", "value": "Hello"}]}, "message 1 has the role None"),
-        ({"messages": [HELLO[0], says("assistant", None)]}, "message 2's content is None"),
-        ({"messages": [HELLO[0], says("assistant", "Hi", weight=0)]}, "message 2 has weight=0"),
-        ({"messages": [HELLO[0], says("assistant", "Hi", train=False)]}, "message 2 has train=false"),
-        ({"messages": [HELLO[0], says("assistant", "Hi", reasoning="Hm")]}, "message 2 has the key reasoning"),
-        ({"messages": [HELLO[0], says("assistant", "", function_call=CALL["function"])]}, "Give it in tool_calls"),
+        ({"messages": [{"from": "narrator", "value": "Hello"}]}, "message 1 has the role 'narrator'"),
+        (answered(None), "message 2's content is None"),
+        (answered("Hi", weight=0.5), "message 2 has weight=0.5"),
+        (answered("Hi", loss_mask=[1, 0]), r"message 2 has loss_mask=\[1, 0\]"),
+        (answered("Hi") | {"loss_mask": [1, 0, 1]}, "loss_mask has 3 entries"),
+        (answered("", text="Hi"), r"message 2 is empty, and the keys \['text'\]"),
+        (answered(None, refusal="No"), r"message 2 is empty, and the keys \['refusal'\]"),
+        (answered("", reasoning="Hm"), r"message 2 is empty, and the keys \['reasoning'\]"),
+        ({"prompt": "2+2=", "completion": "", "answer": "4"}, r"completion is empty, and the keys \['answer'\]"),
+        (answered("", tool_calls=[{"name": "add", "kwargs": {"a": 1}}]), r"no arguments, and the keys \['kwargs'\]"),
+        (answered([{"type": "image", "url": "a.png"}]), "part of the type 'image'"),
+        (answered([{"type": "text", "text": "Hi", "train": False}]), "Mark whole replies"),
+        (answered("Hi") | {"chat_template_kwargs": {"enable_thinking": True}}, "dialogue.thinking is False"),
         ({"prompt": "2+2=", "completion": "5", "label": False}, "It has label=false"),
-        ({"messages": HELLO, "system": "Be brief."}, "Make it the first message"),
+        ({"messages": [says("system", "Be long."), *HELLO], "system": "Be brief."}, "another system message"),
         ({"messages": [HELLO[0], says("assistant", "", tool_calls=[{}])]}, "has no name"),
         ({"messages": HELLO, "tools": "add"}, "tools are not valid JSON"),
         ({"messages": HELLO, "prefix": ["a"]}, "Make it a string"),
     ],
 )
 def test_a_bad_line_is_named(read, line, cause):
-    with pytest.raises(UserError, match=f"chats.jsonl, line 3: .*{cause}"):
+    with pytest.raises(UserError, match=f"chats.jsonl, line 3[:,] .*{cause}"):
         read(GOOD, "", line)
 
 
 def test_a_path_without_demonstrations_is_named(tmp_path, chat, read):
-    with pytest.raises(UserError, match="is empty"):
+    with pytest.raises(UserError, match="has no rows"):
         read("", " ")
-    (tmp_path / "chats.jsonl.gz").write_bytes(gzip.compress(GOOD.encode()))
-    for name, cause in (("none", "does not exist"), (".", "without saved episodes"), ("chats.jsonl.gz", "not UTF-8")):
+    for name, cause in (("none", "does not exist"), (".", "without saved episodes"), ("chats.csv", "is a table")):
         with pytest.raises(UserError, match=cause):
             read_path(tmp_path / name, chat)
 
