@@ -13,8 +13,10 @@ import numpy as np
 import tokenizers
 
 from pcsd_jax.model.decoder import Decoder
+from pcsd_jax.model.delta_net import convolve
+from pcsd_jax.model.memory import delta_net_memory
 from pcsd_jax.model.saving import hf_config, save_model
-from pcsd_jax.model.spec import ModelSpec
+from pcsd_jax.model.spec import ATTENTION, DELTA_NET, DeltaNetSpec, ModelSpec
 from pcsd_jax.model.weights import param_shapes
 from pcsd_jax.settings.loading import load_config
 
@@ -24,15 +26,22 @@ WORDS = ["<unk>", "<think>", "</think>", "<action>", "</action>", "left", "right
 
 
 def tiny_spec(family="qwen3", tied=True):
+    if family == "qwen3_5":  # No two of its sizes are equal, so that mixing them up shows.
+        period, sizes = (DELTA_NET, ATTENTION), DeltaNetSpec(2, 4, 8, 12)
+        return dataclasses.replace(
+            tiny_spec("qwen3", tied), family=family, layers=4, rope_share=0.25, period=period, delta_net=sizes
+        )
     return ModelSpec(family, 2, 32, 48, 4, 2, 8 if family != "qwen3" else 16, vocab=20, tied=tied, rope_base=1e4)
 
 
 def noisy_params(spec, seed=0):
-    """Biases and norms are random too, so that leaving one out shows."""
+    """Biases and norms are random too, so that leaving one out shows. Recurrent states fade slowly, so leaks show."""
     rng = np.random.default_rng(seed)
 
     def draw(path, leaf):
-        return ("norm" in jax.tree_util.keystr(path)) + 0.15 * rng.standard_normal(leaf.shape, np.float32)
+        name = jax.tree_util.keystr(path)
+        centre = "norm" in name and ("linear_attn" in name or not spec.zero_centred_norms)
+        return (-3 if "A_log" in name else centre) + 0.15 * rng.standard_normal(leaf.shape, np.float32)
 
     return jax.tree.map_with_path(draw, param_shapes(spec))
 
@@ -63,12 +72,24 @@ def tiny_config(model_folder, **overrides):
 
 
 def plain_forward(model, variables, ids):
-    """The decoder on whole weights and plain rows, `ids` [rows, length], with JAX's own causal attention."""
+    """The decoder on whole weights and plain rows, `ids` [rows, length], with JAX's attention and no chunks."""
 
     def attend(q, k, v, memory):
         return jax.nn.dot_product_attention(q, k, v, is_causal=True), None
 
-    decoder = Decoder(model.spec, dataclasses.replace(model.compute, sharded=False), attend)
+    def recur(tokens, filters, memory):
+        def one_token(state, token):
+            q, k, v, log_decay, rate = token
+            state *= jnp.exp(log_decay)[..., None, None]
+            error = v - jnp.einsum("rhk,rhkv->rhv", k, state)
+            state += jnp.einsum("rhk,rh,rhv->rhkv", k, rate, error)
+            return state, jnp.einsum("rhk,rhkv->rhv", q, state)
+
+        empty = [jnp.zeros((len(ids), *x.shape)) for x in delta_net_memory(model.spec.delta_net, jnp.float32)]
+        by_token = [jnp.moveaxis(x, 2, 0) for x in convolve(model.spec.delta_net, empty[1], tokens, filters)]
+        return jax.lax.scan(one_token, empty[0], by_token)[1].swapaxes(0, 1), None
+
+    decoder = Decoder(model.spec, dataclasses.replace(model.compute, sharded=False), attend, recur)
     return decoder.apply(variables, ids, jnp.arange(ids.shape[1]))
 
 

@@ -11,6 +11,7 @@ from pcsd_jax.fit.workload import Workload, play
 from pcsd_jax.hardware.compiling import bytes_on_device
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.learning.samples import minibatches
+from pcsd_jax.model.memory import byte_count, memory_shapes
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.sampling.dry_run import DryStream
 from pcsd_jax.sampling.work import Decode, Prefill
@@ -51,20 +52,22 @@ def forward_flops(spec: ModelSpec, tokens: float, scored: float, pairs: float) -
     """`scored` of the tokens get logits, and attention compares `pairs` of a query and a key."""
     table = spec.vocab * spec.width
     layers = parameter_count(spec) - table * (1 if spec.tied else 2)
-    return 2 * (layers * tokens + table * scored) + 4 * spec.layers * spec.heads * spec.head_size * pairs
+    return 2 * (layers * tokens + table * scored) + 4 * spec.attention_layers * spec.heads * spec.head_size * pairs
 
 
 def _sampling(run: AbstractRun, workload: Workload) -> dict[str, list[Cost]]:
     """Of the first host, which has the most groups to play."""
     sampler, spec, group_size = run.programs.sampler, run.plan.spec, run.plan.config.rollout.group_size
     shape, devices = sampler.shape, len(sampler.local.devices)
-    weights, cache = map(bytes_on_device, run.arguments("decode")[:2])
-    per_position = cache / (shape.slots * shape.capacity)
+    weights = bytes_on_device(run.arguments("decode")[0])
+    states, with_a_position = (byte_count(memory_shapes(spec, count, run.plan.compute.dtype)) for count in (0, 1))
     collectives = 2 * spec.layers if devices > 1 else 0  # Each MLP gathers all devices' tokens, and scatters its sum.
 
     def cost(tokens: float, scored: float, pairs: float, read: float, steps: int = 1) -> Cost:
         sent = collectives * (devices - 1) * tokens * spec.width * run.plan.compute.dtype.itemsize
-        one_step = forward_flops(spec, tokens, scored, pairs), weights + read * per_position, sent, collectives
+        # A recurrent state is read and written once for each decoded token, and for each chunk of a prefill.
+        cache = read * (with_a_position - states) + 2 * states * (scored or tokens / shape.chunk)
+        one_step = forward_flops(spec, tokens, scored, pairs), weights + cache, sent, collectives
         return Cost(*(steps * x for x in one_step))
 
     def busiest(by_row: np.ndarray) -> float:

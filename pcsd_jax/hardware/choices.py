@@ -13,6 +13,7 @@ class Choices:
     dtype: str = "bfloat16"  # of model.dtype=auto
     kernel: str = "pallas"  # the fastest attention; see model/attention
     xla_tile: int = 512  # queries and keys that XLA's attention takes at a time
+    wave: int = 8  # pages that a recurrent layer takes at a time; see model/tree_scan.py
     logit_chunk: int = 1024  # tokens whose logits exist at one time
     # Larger micro-batches would lose as much to padding as they save in calls.
     micro_tokens: tuple[int, ...] = (10240, 8192, 6144, 5120, 4096, 3072, 2048, 1024)
@@ -35,6 +36,7 @@ CHOICES = {  # by `jax.Device.platform`
         dtype="float32",
         kernel="xla",
         xla_tile=64,
+        wave=1,
         logit_chunk=256,
         micro_tokens=(4096, 2048, 1024),
         light_remat_tokens=1024,

@@ -37,9 +37,12 @@ def _projection(sampler_axis: int | None = None) -> dict[str, Role]:
 ROLES = {
     **{name: {"weight": TABLE} for name in ("embed_tokens", "lm_head")},
     **{name: _projection() for name in ("q_proj", "k_proj", "v_proj", "o_proj")},
+    **{name: _projection() for name in ("in_proj_qkv", "in_proj_z", "out_proj")},
     **{name: _projection(sampler_axis=0) for name in ("gate_proj", "up_proj")},
     "down_proj": _projection(sampler_axis=1),
     **{name: {"weight": SMALL} for name in ("input_layernorm", "post_attention_layernorm", "q_norm", "k_norm", "norm")},
+    **{name: {"weight": SMALL} for name in ("in_proj_a", "in_proj_b", "conv1d")},
+    "linear_attn": {"A_log": SMALL, "dt_bias": SMALL},
 }
 
 

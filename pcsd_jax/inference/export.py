@@ -42,14 +42,12 @@ def export(workdir: Workdir, out: str, update: int | None = None, dtype: str = "
     else:
         update, trained = checkpoints.weights({"params": shapes}, update)
         params = jax.tree.map(lambda x: np.asarray(x, jnp.dtype(dtype)), trained["params"])
-    # Older versions of transformers read torch_dtype, and newer ones dtype.
-    settings = read_config(source) | {"dtype": dtype, "torch_dtype": dtype}
 
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
             folder = Path(scratch) / "model"
-            save_model(folder, settings, params)
+            save_model(folder, read_config(source), params, tensors.spare)
             copy_tokenizer(source, folder)
             write_settings(folder, workdir)
             folder.replace(target)

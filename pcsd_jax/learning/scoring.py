@@ -18,7 +18,7 @@ from pcsd_jax.learning.packing import Row
 from pcsd_jax.model.attention import TILE
 from pcsd_jax.model.logprobs import LanguageModel, Prefix, Variables
 from pcsd_jax.model.memory import memory_shapes
-from pcsd_jax.model.pages import Pages, Responses, single_row
+from pcsd_jax.model.pages import Pages, Responses
 
 
 class Scores(NamedTuple):
@@ -47,7 +47,7 @@ class Scorer:
             return (lax.all_gather(Scores(*model.score(weights, pages, responses, prefix)), AXIS),)  # type: ignore[arg-type]
 
         def read_prefix(weights: Variables, ids: Array, length: Array) -> tuple[Prefix]:
-            return (Prefix(model.forward(weights, single_row(ids)).memory, length),)
+            return (model.read_prefix(weights, ids, length),)
 
         def gathered(weight: Array) -> Array:
             return lax.with_sharding_constraint(weight.astype(dtype), layout.same)

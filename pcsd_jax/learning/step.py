@@ -14,7 +14,8 @@ import optax
 from jax import Array, lax
 from ml_collections import ConfigDict
 
-from pcsd_jax.hardware.layout import AXIS, SAME
+from pcsd_jax.hardware.layout import AXIS, SAME, weight_path
+from pcsd_jax.hardware.weight_roles import role_of
 from pcsd_jax.model.logprobs import LanguageModel, Variables
 from pcsd_jax.model.pages import Pages, Responses
 from pcsd_jax.objective import in_step
@@ -40,11 +41,14 @@ class Sums(NamedTuple):
     tokens: Array  # []
 
 
+def _muon_axes(keys: jax.tree_util.KeyPath, _: Array) -> optax.contrib.MuonDimensionNumbers | None:
+    """Muon's matrices are stacked [layers, outputs, inputs]. None leaves a weight to Adam."""
+    return optax.contrib.MuonDimensionNumbers(2, 1) if role_of(weight_path(keys)).muon else None
+
+
 def make_optimizer(config: ConfigDict, learning_rate: Array | float) -> optax.GradientTransformation:
     train = config.train
     if train.optimizer == "muon":
-        # Muon takes the layers' matrices, which are stacked [layers, outputs, inputs], and leaves the rest to Adam.
-        stacked = optax.contrib.MuonDimensionNumbers(reduction_axis=2, output_axis=1)
         return optax.contrib.muon(
             learning_rate,
             beta=train.adam_b1,
@@ -52,7 +56,7 @@ def make_optimizer(config: ConfigDict, learning_rate: Array | float) -> optax.Gr
             weight_decay=train.weight_decay,
             adam_b1=train.adam_b1,
             adam_b2=train.adam_b2,
-            muon_weight_dimension_numbers=lambda tree: jax.tree.map(lambda x: stacked if x.ndim == 3 else None, tree),
+            muon_weight_dimension_numbers=lambda tree: jax.tree.map_with_path(_muon_axes, tree),
         )
     return optax.adamw(learning_rate, train.adam_b1, train.adam_b2, train.adam_eps, weight_decay=train.weight_decay)
 

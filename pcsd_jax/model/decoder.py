@@ -1,4 +1,4 @@
-"""One decoder for Qwen2, Qwen3 and Llama. Its weights have their Hugging Face names."""
+"""One decoder for Qwen2, Qwen3, Qwen3.5 and Llama. Its weights have their Hugging Face names."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,20 +6,20 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from pcsd_jax.hardware.layout import AXIS
 from pcsd_jax.hardware.weight_roles import STACK
 from pcsd_jax.model.attention import KEPT
 from pcsd_jax.model.attention.cudnn import keeps_cudnn_output
+from pcsd_jax.model.delta_net import GatedDeltaNet, Recur
 from pcsd_jax.model.layers import Compute, Linear, RMSNorm, Table, look_up, look_up_in_parts
-from pcsd_jax.model.spec import ModelSpec
+from pcsd_jax.model.rope import Rotation, rotate, rotation_at
+from pcsd_jax.model.spec import DELTA_NET, ModelSpec
 
 # (queries, keys, values, a layer's memory) → (output, new memory). The memory is the caller's
 # business: a skills prefix when scoring, the KV cache when decoding.
 Attend = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
-Rotation = tuple[Array, Array]
 
 REMAT_POLICIES = {
     "full": jax.checkpoint_policies.nothing_saveable,
@@ -32,18 +32,8 @@ REMAT_POLICIES = {
 }
 
 
-def rotation_at(positions: Array, spec: ModelSpec) -> Rotation:
-    """Positions [..., tokens] → the cosines and sines of their angles, each [..., tokens, 1, head_size / 2]."""
-    exponents = np.arange(0, spec.head_size, 2, dtype=np.float32) / spec.head_size
-    angles = positions[..., None, None] * (1 / np.float32(spec.rope_base) ** exponents)
-    return jnp.cos(angles), jnp.sin(angles)
-
-
-def rotate(x: Array, rotation: Rotation) -> Array:
-    """`x` and the result are [..., tokens, heads, head_size]."""
-    cos, sin = rotation
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+def _norm(spec: ModelSpec, compute: Compute, name: str) -> RMSNorm:
+    return RMSNorm(compute, spec.norm_eps, spec.zero_centred_norms, name=name)
 
 
 class Attention(nn.Module):
@@ -61,11 +51,15 @@ class Attention(nn.Module):
             projected = Linear(compute, count * spec.head_size, spec.qkv_bias, name=name)(x)
             return projected.reshape(*x.shape[:-1], count, spec.head_size)
 
-        q, k, v = heads("q_proj", spec.heads), heads("k_proj", spec.kv_heads), heads("v_proj", spec.kv_heads)
+        q = heads("q_proj", spec.heads * (2 if spec.gates_attention else 1))
+        k, v = heads("k_proj", spec.kv_heads), heads("v_proj", spec.kv_heads)
+        if spec.gates_attention:  # Each head's query is followed by its gate.
+            q, gate = jnp.split(q.reshape(*x.shape[:-1], spec.heads, -1), 2, axis=-1)
         if spec.qk_norm:
-            q = RMSNorm(compute, spec.norm_eps, name="q_norm")(q)
-            k = RMSNorm(compute, spec.norm_eps, name="k_norm")(k)
+            q, k = _norm(spec, compute, "q_norm")(q), _norm(spec, compute, "k_norm")(k)
         mixed, memory = self.attend(rotate(q, rotation), rotate(k, rotation), v, memory)
+        if spec.gates_attention:
+            mixed *= nn.sigmoid(gate)
         return Linear(compute, spec.width, name="o_proj")(mixed.reshape(*x.shape[:-1], -1)), memory
 
 
@@ -97,15 +91,42 @@ class Block(nn.Module):
     spec: ModelSpec
     compute: Compute
     attend: Attend
+    recur: Recur
+    kind: str
 
     @nn.compact
     def __call__(self, x: Array, memory: Any, rotation: Rotation) -> tuple[Array, Any]:
         spec, compute = self.spec, self.compute
-        normed = RMSNorm(compute, spec.norm_eps, name="input_layernorm")(x)
-        mixed, memory = Attention(spec, compute, self.attend, name="self_attn")(normed, memory, rotation)
+        normed = _norm(spec, compute, "input_layernorm")(x)
+        if self.kind == DELTA_NET:
+            mixed, memory = GatedDeltaNet(compute, spec, self.recur, name="linear_attn")(normed, memory)
+        else:
+            mixed, memory = Attention(spec, compute, self.attend, name="self_attn")(normed, memory, rotation)
         x += mixed
-        normed = RMSNorm(compute, spec.norm_eps, name="post_attention_layernorm")(x)
-        return x + Mlp(spec, compute, name="mlp")(normed), memory
+        return x + Mlp(spec, compute, name="mlp")(_norm(spec, compute, "post_attention_layernorm")(x)), memory
+
+
+class Period(nn.Module):
+    """The run of layers that the model repeats. Each has its weights under its number, unless it is the only one."""
+
+    spec: ModelSpec
+    compute: Compute
+    attend: Attend
+    recur: Recur
+
+    @nn.compact
+    def __call__(self, x: Array, memory: list | None, rotation: Rotation) -> tuple[Array, list]:
+        kinds, compute = self.spec.period, self.compute
+        memory = list(memory or [None] * len(kinds))
+        # prevent_cse makes the backward pass compute one layer again at a time. For a lone layer, the scan does that.
+        recomputed = nn.remat(Block, policy=REMAT_POLICIES[compute.remat], prevent_cse=len(kinds) > 1)
+        block = Block if compute.unrolled else recomputed
+        for place, kind in enumerate(kinds):
+            layer = block(self.spec, compute, self.attend, self.recur, kind, name=str(place))
+            if len(kinds) == 1:
+                nn.share_scope(self, layer)
+            x, memory[place] = layer(x, memory[place], rotation)
+        return x, memory
 
 
 class Output(NamedTuple):
@@ -115,36 +136,37 @@ class Output(NamedTuple):
 
 
 class Decoder(nn.Module):
-    """Scans over stacked layers and their stacked memory. `ids` and `positions` are [..., tokens].
+    """Scans over stacked periods and their stacked memory. `ids` and `positions` are [..., tokens].
 
-    Under `Compute.unrolled` the layers' weights are apart and the memory is a list. The sampler runs that way,
-    because a scan would copy every weight for every token.
+    Under `Compute.unrolled` the periods' weights are apart, and the memory is a list of theirs. The sampler runs that
+    way, because a scan would copy every weight for every token.
     """
 
     spec: ModelSpec
     compute: Compute
     attend: Attend
+    recur: Recur
 
     @nn.compact
     def __call__(self, ids: Array, positions: Array, memory: Any = None) -> Output:
         spec, compute = self.spec, self.compute
         embedding = Table(compute, name="embed_tokens")(spec.vocab, spec.width)
         x = look_up_in_parts(embedding, ids) if compute.split else look_up(embedding, ids)
-        rotation = rotation_at(positions, spec)
+        rotation = rotation_at(positions, int(spec.head_size * spec.rope_share), spec.rope_base, spec.rope_scaling)
         if compute.unrolled:
-            memory = list(memory or [None] * spec.layers)
-            for index in range(spec.layers):
-                block = Block(spec, compute, self.attend, name=f"layers_{index}")
-                x, memory[index] = block(x, memory[index], rotation)
+            memory = list(memory or [None] * spec.periods)
+            for index in range(spec.periods):
+                period = Period(spec, compute, self.attend, self.recur, name=f"{STACK}_{index}")
+                x, memory[index] = period(x, memory[index], rotation)
         else:
             stack = nn.scan(
-                nn.remat(Block, policy=REMAT_POLICIES[compute.remat], prevent_cse=False),
+                Period,
                 variable_axes={"params": 0, "lora": 0},
                 split_rngs={"params": True},
                 in_axes=(0, nn.broadcast),
-                length=spec.layers,
+                length=spec.periods,
                 check_constancy_invariants=False,  # nothing is broadcast, and the check traces twice
             )
-            x, memory = stack(spec, compute, self.attend, name=STACK)(x, memory, rotation)
+            x, memory = stack(spec, compute, self.attend, self.recur, name=STACK)(x, memory, rotation)
         head = embedding if spec.tied else Table(compute, name="lm_head")(spec.vocab, spec.width)
-        return Output(RMSNorm(compute, spec.norm_eps, name="norm")(x), head, memory)
+        return Output(_norm(spec, compute, "norm")(x), head, memory)

@@ -14,8 +14,8 @@ from typing import Any
 from pcsd_jax.envs.text_files import read_text
 from pcsd_jax.errors import UserError, gist
 from pcsd_jax.model.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, apply_adapter
-from pcsd_jax.model.spec import STANDARD_SPECS, ModelSpec
-from pcsd_jax.model.tensors import EMBEDDING, HEAD, Tensors, has_own_head, open_file
+from pcsd_jax.model.spec import STANDARD_SPECS, ModelSpec, text_config
+from pcsd_jax.model.tensors import EMBEDDING, HEAD, Tensors, has_own_head, open_file, plain_name
 from pcsd_jax.model.wrong_folder import advice_for_missing, advice_for_run
 from pcsd_jax.paths import user_path
 
@@ -92,6 +92,10 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
+def says_tied(folder: Path) -> bool:
+    return bool(text_config(read_config(folder)).get("tie_word_embeddings"))
+
+
 def read_spec(path: str) -> ModelSpec:
     """The model's sizes. Weights are downloaded only if they can overrule config.json, and never for a standard Qwen.
 
@@ -114,13 +118,13 @@ def _may_store_head(path: str, folder: Path) -> bool:
     if (folder / WEIGHTS).is_file():
         return HEAD in open_file(folder / WEIGHTS)
     if (folder / WEIGHTS_INDEX).is_file():
-        return HEAD in _weight_map(folder)
+        return HEAD in map(plain_name, _weight_map(folder))
     if _local_folder(path):
         return False
     import huggingface_hub
 
     try:
-        return HEAD in huggingface_hub.get_safetensors_metadata(path).weight_map
+        return HEAD in map(plain_name, huggingface_hub.get_safetensors_metadata(path).weight_map)
     except Exception:  # Not every mirror serves a file's header alone. The download then settles the question.
         return True
 
@@ -130,7 +134,7 @@ def open_tensors(folder: Path) -> Tensors:
     adapter = _adapter_folder(folder)
     base = _named_base(adapter, MODEL_FILES) if adapter and not _has_weights(folder) else folder
     tensors = _open_weights(base)
-    tied = bool(read_config(folder).get("tie_word_embeddings"))
+    tied = says_tied(folder)
     if tied and EMBEDDING not in tensors and HEAD in tensors:  # Of two tied tensors, a trainer may save either.
         tensors[EMBEDDING] = tensors.pop(HEAD)
     if adapter:

@@ -30,6 +30,7 @@ class Compute:
     sharded: bool = False  # each device has its part of a weight (fsdp), and gathers the rest
     unrolled: bool = False  # the layers' weights are apart ("layers_0", ...), and not stacked for a scan
     split: bool = False  # each device multiplies all devices' tokens by its own part of the MLPs and the tables
+    wave: int = 1  # pages that a recurrent layer takes at a time; see tree_scan.py
 
 
 def matmul(subscripts: str, left: Array, right: Array, out_dtype: Any = None) -> Array:
@@ -103,11 +104,15 @@ class Table(Weighted):
 
 class RMSNorm(Weighted):
     eps: float
+    zero_centred: bool = False  # whether it multiplies by 1 + its weight
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         x = x.astype(jnp.float32)
         x = x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps)
+        if self.zero_centred:  # The sum is in float32, because in bfloat16 a small weight would be lost in it.
+            weight = self.weight("weight", x.shape[-1:], nn.initializers.zeros)
+            return (x * (1 + weight.astype(jnp.float32))).astype(self.compute.dtype)
         return x.astype(self.compute.dtype) * self.weight("weight", x.shape[-1:], nn.initializers.ones)
 
 

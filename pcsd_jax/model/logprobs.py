@@ -11,9 +11,11 @@ from jax import Array, lax
 
 from pcsd_jax.model.attention import MASKED, attend
 from pcsd_jax.model.decoder import Decoder, Output
+from pcsd_jax.model.delta_net import recur_over_pages
 from pcsd_jax.model.layers import Compute, matmul, project
-from pcsd_jax.model.pages import Pages, Responses
+from pcsd_jax.model.pages import Pages, Responses, single_row
 from pcsd_jax.model.spec import ModelSpec
+from pcsd_jax.model.tree_scan import tree_of
 
 T = TypeVar("T")
 Variables = dict[str, dict]  # {"params": ...}, and {"lora": ...} beside it where there are adapters
@@ -40,11 +42,21 @@ class LanguageModel:
         logits = project(hidden, head, jnp.float32) / temperature
         return jnp.where(jnp.arange(len(head)) < self.known_ids, logits, MASKED)
 
-    def forward(self, variables: Variables, pages: Pages, prefix: Prefix | None = None) -> Output:
-        """Hidden states [tokens, width], the head, and every layer's keys and values."""
+    def forward(
+        self, variables: Variables, pages: Pages, prefix: Prefix | None = None, length: Array | None = None
+    ) -> Output:
+        """Hidden states [tokens, width], and the head. Of a single row, also the memory of `length` tokens."""
         offset, memory = (prefix.length, prefix.memory) if prefix else (0, None)
-        decoder = Decoder(self.spec, self.compute, functools.partial(attend, self.compute, pages, offset))
+        tree = tree_of(pages, self.compute.wave)
+        recur = functools.partial(
+            recur_over_pages, self.spec.delta_net, tree, len(pages.ids) if length is None else length
+        )
+        decoder = Decoder(self.spec, self.compute, functools.partial(attend, self.compute, pages, offset), recur)
         return cast(Output, decoder.apply(variables, pages.ids, offset + pages.positions, memory))
+
+    def read_prefix(self, variables: Variables, ids: Array, length: Array) -> Prefix:
+        """The first `length` of `ids` [padded], whose length is a multiple of PAGE."""
+        return Prefix(self.forward(variables, single_row(ids), length=length).memory, length)
 
     def score(
         self, variables: Variables, pages: Pages, responses: Responses, prefix: Prefix | None = None

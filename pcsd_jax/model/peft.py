@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from pcsd_jax.errors import UserError
-from pcsd_jax.model.tensors import EMBEDDING, HEAD, LowRankUpdate, Tensors, has_own_head, open_file
+from pcsd_jax.model.tensors import EMBEDDING, HEAD, NESTED_MODEL, LowRankUpdate, Tensors, has_own_head, open_file
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -124,7 +124,8 @@ def _read_update(
 def _setting(settings: Mapping[str, Any], name: str, module: str, folder: Path) -> float:
     """A module's `r` or `lora_alpha`: that of the first pattern that matches its name, or else the general one."""
     patterns = settings.get("rank_pattern" if name == "r" else "alpha_pattern") or {}
-    matching = [value for pattern, value in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module)]
+    names = module, re.sub(r"^model\.", NESTED_MODEL, module)
+    matching = [value for key, value in patterns.items() if any(re.fullmatch(rf"(.*\.)?({key})", x) for x in names)]
     value = matching[0] if matching else settings.get(name)
     if not isinstance(value, int | float) or not 0 < value < math.inf:
         reason = ", so the adapter would change nothing (verl's merger writes this)" if value == 0 else ""

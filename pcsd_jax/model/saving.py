@@ -1,6 +1,8 @@
 """Writes weights as a Hugging Face folder."""
 
+import dataclasses
 import json
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,11 +16,12 @@ from pcsd_jax.hardware.weight_roles import STACK
 from pcsd_jax.model.folder import TOKENIZER_FILES, folder_with, tokenizer_folder
 from pcsd_jax.model.peft import ADAPTER_CONFIG
 from pcsd_jax.model.spec import ModelSpec
+from pcsd_jax.model.tensors import NESTED_MODEL, Tensors
 from pcsd_jax.model.weights import tensor_names
 
 
 def hf_config(spec: ModelSpec) -> dict[str, Any]:
-    return {
+    config = {
         "architectures": [f"{spec.family.capitalize()}ForCausalLM"],
         "model_type": spec.family,
         "num_hidden_layers": spec.layers,
@@ -32,17 +35,34 @@ def hf_config(spec: ModelSpec) -> dict[str, Any]:
         "rope_theta": spec.rope_base,
         "rms_norm_eps": spec.norm_eps,
     }
+    if spec.rope_scaling:
+        config["rope_scaling"] = spec.rope_scaling.to_hf()
+    if spec.family == "qwen3_5":
+        config |= {"model_type": "qwen3_5_text", "layer_types": list(spec.period * spec.periods)}
+        config |= {f"linear_{name}": size for name, size in dataclasses.asdict(spec.delta_net).items()}
+        config["partial_rotary_factor"] = spec.rope_share
+    return config
 
 
-def save_model(folder: Path, config: Mapping[str, Any], params: dict) -> None:
-    """Writes `params` as model.safetensors, and config.json with the tying and the vocabulary that `params` have."""
-    vocab_size = params["embed_tokens"]["weight"].shape[0]
-    config = {**config, "tie_word_embeddings": "lm_head" not in params, "vocab_size": vocab_size}
+def save_model(folder: Path, config: Mapping[str, Any], params: dict, spare: Tensors | None = None) -> None:
+    """Writes `params` as model.safetensors, and config.json with their dtype, tying and vocabulary.
+
+    `spare` is what the original holds beside them, which is written unchanged.
+    """
+    embedding = params["embed_tokens"]["weight"]
+    facts = {"tie_word_embeddings": "lm_head" not in params, "vocab_size": len(embedding)}
+    # Older versions of transformers read torch_dtype, and newer ones dtype.
+    facts |= dict.fromkeys(("dtype", "torch_dtype"), embedding.dtype.name)
+    config = {**config, **facts}
     spec = ModelSpec.from_hf(config)
     tensors: dict[str, np.ndarray] = {}
     for path, value in flatten_dict(params).items():
         parts = np.asarray(value) if path[0] == STACK else [np.asarray(value)]
         tensors |= dict(zip(tensor_names(path, spec), map(np.ascontiguousarray, parts), strict=True))
+    if "text_config" in config:
+        config["text_config"] = config["text_config"] | facts
+        tensors = {re.sub(r"^model\.", NESTED_MODEL, name): value for name, value in tensors.items()}
+    tensors |= {name: tensor.read() for name, tensor in (spare or {}).items()}
     folder.mkdir(parents=True, exist_ok=True)
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=1) + "\n")

@@ -5,8 +5,27 @@ from collections.abc import Mapping
 from typing import Any
 
 from pcsd_jax.errors import UserError
+from pcsd_jax.model.pages import PAGE
+from pcsd_jax.model.rope import RopeScaling
 
-FAMILIES = ("llama", "qwen2", "qwen3")
+FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_5")
+ATTENTION, DELTA_NET = "full_attention", "linear_attention"  # The kinds of layer, as `layer_types` calls them.
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaNetSpec:
+    """The sizes of a Gated DeltaNet layer. In config.json, "linear_" comes before these names."""
+
+    num_key_heads: int = 16
+    num_value_heads: int = 32
+    key_head_dim: int = 128
+    value_head_dim: int = 128
+    conv_kernel_dim: int = 4
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution, which takes the queries, keys and values side by side."""
+        return 2 * self.num_key_heads * self.key_head_dim + self.num_value_heads * self.value_head_dim
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +41,27 @@ class ModelSpec:
     tied: bool = True  # Whether the output layer shares the embedding's weights.
     rope_base: float = 1e6
     norm_eps: float = 1e-6
+    rope_scaling: RopeScaling | None = None
+    rope_share: float = 1.0  # How much of a head is rotated.
+    period: tuple[str, ...] = (ATTENTION,)  # The kinds of the first layers, which the later ones repeat.
+    delta_net: DeltaNetSpec = dataclasses.field(default_factory=DeltaNetSpec)
+
+    def __post_init__(self) -> None:
+        if self.layers % len(self.period):
+            raise ValueError(f"{self.layers} layers are no whole number of periods of {len(self.period)}")
+
+    @property
+    def periods(self) -> int:
+        return self.layers // len(self.period)
+
+    @property
+    def attention_layers(self) -> int:
+        return self.periods * self.period.count(ATTENTION)
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether some layers remember a state, from which no earlier state can be had."""
+        return DELTA_NET in self.period
 
     @property
     def qkv_bias(self) -> bool:
@@ -29,40 +69,89 @@ class ModelSpec:
 
     @property
     def qk_norm(self) -> bool:
-        return self.family == "qwen3"
+        return self.family in ("qwen3", "qwen3_5")
+
+    @property
+    def gates_attention(self) -> bool:
+        return self.family == "qwen3_5"
+
+    @property
+    def zero_centred_norms(self) -> bool:
+        return self.family == "qwen3_5"
 
     @classmethod
-    def from_hf(cls, config: Mapping[str, Any]) -> "ModelSpec":
+    def from_hf(cls, whole_config: Mapping[str, Any]) -> "ModelSpec":
         """Reads a config.json. Any setting that our decoder does not implement is refused by its name."""
-        family = config.get("model_type")
-        if family not in FAMILIES:
-            raise UserError(f"The architecture {family!r} is not supported. Use one of: {', '.join(FAMILIES)}.")
-        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        scaling = rope.get("rope_type", rope.get("type", "default"))
-        if scaling != "default":
-            raise UserError(f"RoPE scaling {scaling!r} is not supported. Use a model without RoPE scaling.")
+        family, config = _family(whole_config), text_config(whole_config)
         for option in ("attention_bias", "mlp_bias", "use_sliding_window", "quantization_config"):
             if config.get(option):
                 raise UserError(f"The model sets {option}, which is not supported. Use a model without it.")
         if config.get("hidden_act", "silu") != "silu":
             raise UserError(f"The activation {config['hidden_act']!r} is not supported. Use a SiLU model.")
+        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
         try:
             width, heads = config["hidden_size"], config["num_attention_heads"]
-            return cls(
+            spec = cls(
                 family=family,
                 layers=config["num_hidden_layers"],
                 width=width,
                 mlp_width=config["intermediate_size"],
                 heads=heads,
                 kv_heads=config.get("num_key_value_heads") or heads,
-                head_size=config.get("head_dim") or (128 if family == "qwen3" else width // heads),
+                head_size=config.get("head_dim") or {"qwen3": 128, "qwen3_5": 256}.get(family, width // heads),
                 vocab=config["vocab_size"],
                 tied=config.get("tie_word_embeddings", False),
                 rope_base=float(rope.get("rope_theta", config.get("rope_theta", 1e4))),
                 norm_eps=config.get("rms_norm_eps", 1e-6),
+                rope_scaling=RopeScaling.from_hf(rope, config),
             )
         except KeyError as error:
             raise UserError(f"The model's config.json lacks {error}. Copy the model again, whole.") from error
+        if family != "qwen3_5":
+            return spec
+        share = rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 0.25))
+        return dataclasses.replace(spec, rope_share=share, period=_period(config), delta_net=_delta_net(config))
+
+
+def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The language model's settings. A model that also reads images nests them, and its outer settings prevail."""
+    return {**config.get("text_config", {}), **config}
+
+
+def _family(config: Mapping[str, Any]) -> str:
+    kind = config.get("model_type")
+    family = "qwen3_5" if kind == "qwen3_5_text" else kind
+    if family in FAMILIES:
+        return family
+    has_experts = any(name.endswith("_experts") and value for name, value in text_config(config).items())
+    reason = ": it is a mixture of experts" if has_experts else ""
+    raise UserError(
+        f"The architecture {kind!r} is not supported{reason}. Use a dense model of one of: {', '.join(FAMILIES)}."
+    )
+
+
+def _period(config: Mapping[str, Any]) -> tuple[str, ...]:
+    """The shortest run of layers that the model repeats."""
+    layers, interval = config["num_hidden_layers"], config.get("full_attention_interval", 4)
+    kinds = config.get("layer_types") or [DELTA_NET if (index + 1) % interval else ATTENTION for index in range(layers)]
+    if len(kinds) != layers or not {*kinds} <= {ATTENTION, DELTA_NET}:
+        raise UserError(f"The model's layer_types must name {layers} layers, each {ATTENTION} or {DELTA_NET}.")
+    return next(tuple(kinds[:size]) for size in range(1, layers + 1) if kinds[:size] * (layers // size) == kinds)
+
+
+def _delta_net(config: Mapping[str, Any]) -> DeltaNetSpec:
+    defaults = dataclasses.asdict(DeltaNetSpec())
+    sizes = DeltaNetSpec(**{name: config.get(f"linear_{name}", size) for name, size in defaults.items()})
+    if not 2 <= sizes.conv_kernel_dim <= PAGE:  # A page's convolution reads no further back than its parent page.
+        raise UserError(f"linear_conv_kernel_dim={sizes.conv_kernel_dim} is not supported. It must be 2 to {PAGE}.")
+    return sizes
+
+
+def _qwen35(*sizes: int, value_heads: int, tied: bool = True) -> ModelSpec:
+    layers, width, mlp_width, heads, kv_heads = sizes
+    spec = ModelSpec("qwen3_5", layers, width, mlp_width, heads, kv_heads, 256, 248_320, tied, rope_base=1e7)
+    period = DELTA_NET, DELTA_NET, DELTA_NET, ATTENTION
+    return dataclasses.replace(spec, rope_share=0.25, period=period, delta_net=DeltaNetSpec(16, value_heads))
 
 
 # These sizes are known without a download, so a run can check its memory before it fetches gigabytes.
@@ -72,4 +161,8 @@ STANDARD_SPECS = {
     "Qwen/Qwen2.5-3B-Instruct": ModelSpec("qwen2", 36, 2048, 11008, 16, 2, 128),
     "Qwen/Qwen2.5-7B-Instruct": ModelSpec("qwen2", 28, 3584, 18944, 28, 4, 128, vocab=152_064, tied=False),
     "Qwen/Qwen3-1.7B": ModelSpec("qwen3", 28, 2048, 6144, 16, 8, 128),
+    "Qwen/Qwen3.5-0.8B": _qwen35(24, 1024, 3584, 8, 2, value_heads=16),
+    "Qwen/Qwen3.5-2B": _qwen35(24, 2048, 6144, 8, 2, value_heads=16),
+    "Qwen/Qwen3.5-4B": _qwen35(32, 2560, 9216, 16, 4, value_heads=32),
+    "Qwen/Qwen3.5-9B": _qwen35(32, 4096, 12288, 16, 4, value_heads=32, tied=False),
 }

@@ -12,6 +12,7 @@ from pcsd_jax.errors import UserError
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+NESTED_MODEL = "model.language_model."  # Where a model that also reads images has what others have under "model.".
 _ROWS_AT_A_TIME = 4096
 
 
@@ -53,12 +54,21 @@ class StoredTensor:
 Tensors = dict[str, StoredTensor]
 
 
+def plain_name(name: str) -> str:
+    """A tensor's name in a model that reads only text. torch.compile adds "_orig_mod." to what it wraps."""
+    return name.replace("_orig_mod.", "").replace(NESTED_MODEL, "model.")
+
+
 def open_file(path: Path) -> Tensors:
+    """The tensors by their plain names."""
     try:
         file: Any = safetensors.safe_open(path, framework="numpy")
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"Cannot read {path}: {error}. Copy the model again, whole.") from error
-    return {name: StoredTensor(file.get_slice(name)) for name in file.keys()}  # noqa: SIM118  It is not a dict.
+    tensors = {plain_name(name): StoredTensor(file.get_slice(name)) for name in file.keys()}  # noqa: SIM118  No dict.
+    if len(tensors) < len(file.keys()):
+        raise UserError(f"{path} holds a tensor twice, under names that differ by a wrapper. Save the model again.")
+    return tensors
 
 
 def has_own_head(tensors: Tensors) -> bool:

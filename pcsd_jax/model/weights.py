@@ -14,20 +14,24 @@ from jax import Array
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.weight_roles import STACK, role_of
 from pcsd_jax.model.decoder import Decoder
-from pcsd_jax.model.folder import log_adapters, open_tensors, read_config
+from pcsd_jax.model.folder import log_adapters, open_tensors, says_tied
 from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.model.tensors import HEAD, has_own_head
 
 # Some trainers save these, but they are computed from the config and never trained.
 _BUFFERS = ("inv_freq", ".cos_cached", ".sin_cached", ".position_ids", ".causal_mask", ".masked_bias", "._extra_state")
+# Qwen3.5's vision tower and multi-token predictor, which text does not use.
+_SPARE_PARTS = ("model.visual.", "mtp.")
 _FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
 
 
 def random_params(spec: ModelSpec, key: Array) -> dict:
-    ids = jnp.zeros((1, 1), jnp.int32)
-    # Attention itself has no weights, so here it only has to give an output of the right shape.
-    return Decoder(spec, Compute(), lambda q, k, v, memory: (q, None)).init(key, ids, ids)["params"]
+    ids, sizes = jnp.zeros((1, 1), jnp.int32), spec.delta_net
+    # Mixing the tokens takes no weights, so here it only has to give outputs of the right shapes.
+    recalled = jnp.zeros((1, 1, sizes.num_value_heads, sizes.value_head_dim))
+    decoder = Decoder(spec, Compute(), lambda q, *_: (q, None), lambda *_: (recalled, None))
+    return decoder.init(key, ids, ids)["params"]
 
 
 @functools.cache
@@ -38,7 +42,9 @@ def param_shapes(spec: ModelSpec) -> dict:
 def tensor_names(path: tuple[str, ...], spec: ModelSpec) -> list[str]:
     """The Hugging Face names of one of our weights. We stack the layers' weights, so those have one name a layer."""
     if path[0] == STACK:
-        return [".".join(("model.layers", str(index), *path[1:])) for index in range(spec.layers)]
+        size = len(spec.period)
+        place, names = (int(path[1]), path[2:]) if size > 1 else (0, path[1:])
+        return [".".join(("model.layers", str(index), *names)) for index in range(place, spec.layers, size)]
     return [".".join(path if path[0] == "lm_head" else ("model", *path))]
 
 
@@ -48,8 +54,10 @@ class TensorFiles:
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self.spec = spec
         self.tensors = open_tensors(folder)
+        spare = [name for name in self.tensors if spec.family == "qwen3_5" and name.startswith(_SPARE_PARTS)]
+        self.spare = {name: self.tensors.pop(name) for name in spare}  # An export carries these along.
         self._check(folder)
-        self._overrules_config = not spec.tied and bool(read_config(folder).get("tie_word_embeddings"))
+        self._overrules_config = not spec.tied and says_tied(folder)
         log_adapters(folder)
 
     def _check(self, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""The KV cache, as one device sees it."""
+"""What the slots remember, as one device sees it: keys and values here, and recurrent states in `states.py`."""
 
 from typing import Any, NamedTuple
 
@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pcsd_jax.model.memory import layer_memory
+from pcsd_jax.model.memory import Recurrent, layer_memory
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.sampling.shape import CACHE_BLOCK
+from pcsd_jax.sampling.states import LayerStates
 from pcsd_jax.sampling.work import Copy
 
 
@@ -56,7 +57,7 @@ class LayerCache(NamedTuple):
         return read(self.keys), read(self.values)
 
 
-Cache = list[LayerCache]
+Cache = list[list[Any]]  # By period and layer: a LayerCache for attention, and LayerStates for a recurrent layer.
 
 
 def empty_cache(spec: ModelSpec, slots: int, capacity: int, dtype: Any) -> Cache:
@@ -64,23 +65,40 @@ def empty_cache(spec: ModelSpec, slots: int, capacity: int, dtype: Any) -> Cache
         positions, kv_heads, size = x.shape
         return jnp.zeros((slots, kv_heads, positions, size), x.dtype)
 
-    return [LayerCache(*map(by_head, layer_memory(spec, capacity, dtype))) for _ in range(spec.layers)]
+    def empty_layer(kind: str) -> LayerCache | LayerStates:
+        memory = layer_memory(spec, kind, capacity, dtype)
+        if isinstance(memory, Recurrent):
+            return jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), LayerStates(memory, memory))
+        return LayerCache(*map(by_head, memory))
+
+    return [[empty_layer(kind) for kind in spec.period] for _ in range(spec.periods)]
 
 
 def copy_slots(cache: Cache, work: Copy) -> Cache:
     """Copies whole blocks, so the target's positions beyond `work.length` may be overwritten too."""
-    size = cache[0].block_size
 
     def one_slot(index: Array, cache: Cache) -> Cache:
-        def one_block(block: Array, cache: Cache) -> Cache:
-            source, target = ((slots[index], 0, block * size, 0) for slots in (work.source, work.target))
-            blocks = jax.tree.map(lambda x: lax.dynamic_slice(x, source, (1, x.shape[1], size, x.shape[3])), cache)
-            # The barrier ends each read before its write, which can then be done in place.
-            blocks = lax.optimization_barrier(blocks)
-            return jax.tree.map(lambda old, new: lax.dynamic_update_slice(old, new, target), cache, blocks)
-
-        with jax.named_scope("copied_blocks"):
-            return lax.fori_loop(0, -(-work.length[index] // size), one_block, cache)
+        source, target, length = (x[index] for x in work)
+        attending = [layer for period in cache for layer in period if isinstance(layer, LayerCache)]
+        copied = iter(_copy_blocks(attending, source, target, length) if attending else [])
+        return [
+            [next(copied) if isinstance(x, LayerCache) else x.restore(source, target) for x in period]
+            for period in cache
+        ]
 
     with jax.named_scope("copied_slots"):
         return lax.fori_loop(0, jnp.sum(work.length > 0), one_slot, cache)
+
+
+def _copy_blocks(layers: list[LayerCache], source: Array, target: Array, length: Array) -> list[LayerCache]:
+    size = layers[0].block_size
+
+    def one_block(block: Array, layers: list[LayerCache]) -> list[LayerCache]:
+        old_place, new_place = ((slot, 0, block * size, 0) for slot in (source, target))
+        blocks = jax.tree.map(lambda x: lax.dynamic_slice(x, old_place, (1, x.shape[1], size, x.shape[3])), layers)
+        # The barrier ends each read before its write, which can then be done in place.
+        blocks = lax.optimization_barrier(blocks)
+        return jax.tree.map(lambda old, new: lax.dynamic_update_slice(old, new, new_place), layers, blocks)
+
+    with jax.named_scope("copied_blocks"):
+        return lax.fori_loop(0, jnp.where(source == target, 0, -(-length // size)), one_block, layers)

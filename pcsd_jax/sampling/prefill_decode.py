@@ -9,18 +9,21 @@ from jax import Array, lax
 
 from pcsd_jax.hardware.layout import AXIS
 from pcsd_jax.model.decoder import Decoder, Output
+from pcsd_jax.model.delta_net import Recur
 from pcsd_jax.model.logprobs import LanguageModel, Variables
 from pcsd_jax.sampling.cache import Cache, LayerCache, Rows
 from pcsd_jax.sampling.draw import draw
 from pcsd_jax.sampling.kernels import Kernel
 from pcsd_jax.sampling.pod import HOSTS
+from pcsd_jax.sampling.states import decode_states, prefill_states
 from pcsd_jax.sampling.work import Decode, Prefill, Sampled
 
 
 def prefill(model: LanguageModel, kernel: Kernel, weights: Variables, cache: Cache, work: Prefill) -> Cache:
     """`work` is this device's part."""
     rows = Rows(work.slot, work.start, used=work.length > 0)
-    return _forward(model, kernel, weights, cache, rows, work.ids).memory
+    recur = functools.partial(prefill_states, model.spec.delta_net, work.slot, work.start, work.length)
+    return _forward(model, kernel, recur, weights, cache, rows, work.ids).memory
 
 
 def decode(
@@ -39,13 +42,14 @@ def decode(
     of the logits for all of them.
     """
     width = len(work.slot) // lax.axis_size(AXIS)
-    every_slot = width == len(cache[0].keys)
+    every_slot = width == len(jax.tree.leaves(cache)[0])
 
     def one_token(carry: tuple[Array, Cache, Decode, Sampled]) -> tuple[Array, Cache, Decode, Sampled]:
         step, cache, work, sampled = carry
         own = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, lax.axis_index(AXIS) * width, width), work)
         rows = Rows(None if every_slot else own.slot, own.position, used=own.budget > 0)
-        hidden, head, cache = _forward(model, kernel, weights, cache, rows, own.token[:, None])
+        recur = functools.partial(decode_states, model.spec.delta_net, *rows)
+        hidden, head, cache = _forward(model, kernel, recur, weights, cache, rows, own.token[:, None])
 
         hidden = lax.all_gather(hidden[:, 0], AXIS, tiled=True)
         known_here = model.known_ids - lax.axis_index(AXIS) * len(head)
@@ -77,7 +81,9 @@ def decode(
     return cache, sampled
 
 
-def _forward(model: LanguageModel, kernel: Kernel, weights: Variables, cache: Cache, rows: Rows, ids: Array) -> Output:
+def _forward(
+    model: LanguageModel, kernel: Kernel, recur: Recur, weights: Variables, cache: Cache, rows: Rows, ids: Array
+) -> Output:
     """Runs the decoder on ids [rows, tokens] that follow what the cache holds, and adds them to it."""
 
     @jax.jit  # traced once, and not once for each layer
@@ -86,4 +92,5 @@ def _forward(model: LanguageModel, kernel: Kernel, weights: Variables, cache: Ca
         return kernel(q, layer, rows), layer
 
     positions = rows.start[:, None] + jnp.arange(ids.shape[1])
-    return Decoder(model.spec, model.compute, attend).apply(weights, ids, positions, cache)  # type: ignore[return-value]
+    decoder = Decoder(model.spec, model.compute, attend, jax.jit(recur))
+    return decoder.apply(weights, ids, positions, cache)  # type: ignore[return-value]

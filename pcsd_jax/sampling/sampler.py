@@ -42,6 +42,7 @@ class Sampler:
         devices = len(local.devices)
         compute = dataclasses.replace(model.compute, sharded=False, unrolled=True, split=devices > 1)
         model = dataclasses.replace(model, compute=compute)
+        shape = dataclasses.replace(shape, recurrent=model.spec.is_recurrent)
         self.model, self.shape, self.local = model, shape, local
         self.slots = shape.slots * devices  # on this host
         self.mesh = mesh = sampling_mesh(layout, local)

@@ -99,10 +99,10 @@ class Scheduler:
             self._occupy(table.choose(request.prompt, self._backlog(), self._sync), request)
 
     def _occupy(self, slot: int, request: Request) -> None:
-        source, length = self._table.occupy(slot, request.prompt)
+        copy = self._table.occupy(slot, request.prompt)
         self._active[slot] = request
         self._responses.begin(slot, request)
-        self._unread[slot] = Unread(self._sync, copy=None if source == slot else (source, length))
+        self._unread[slot] = Unread(self._sync, copy)
         self._note_cached(slot, self._table.cached[slot])
 
     def _note_cached(self, slot: int, length: int) -> None:

@@ -15,6 +15,7 @@ class SamplerShape:
     max_prompt: int
     max_response: int
     sync_tokens: int = 8  # decoded between visits to the host
+    recurrent: bool = False  # whether the model has recurrent layers, whose slots cannot be rewound to any token
 
     @property
     def is_small(self) -> bool:

@@ -26,6 +26,13 @@ class SlotTable:
         ends_in_a_mismatch = np.append(tokens, NO_TOKEN - 1).astype(np.int32)
         return np.argmax(self.tokens[slots, : len(tokens) + 1] != ends_in_a_mismatch, axis=1)
 
+    def copyable_lengths(self, shared: np.ndarray) -> np.ndarray:
+        """[slots]: how much of their `shared_lengths` a copy can take. A recurrent state is saved at one place only."""
+        if not self.shape.recurrent:
+            return shared
+        saved_at = np.maximum(self._prompt_length - 1, 0)
+        return np.where(shared >= saved_at, saved_at, 0)
+
     def continued_by(self, prompt: np.ndarray) -> int | None:
         """The free slot whose last prompt this one extends, as a chat's next turn does."""
         (slots,) = np.nonzero(self.free & (self._prompt_length > 0) & (self._prompt_length < len(prompt)))
@@ -42,30 +49,34 @@ class SlotTable:
         # A slot that was released at the last sync is taken last, because a chat's next turn may be on its way.
         rested = self.free & (self._released_at < sync - 1)
         (slots,) = np.nonzero(rested if rested.any() else self.free)
-        reusable = self.shared_lengths(prompt[:-1]).reshape(self.devices, -1).max(axis=1)
+        reusable = self.copyable_lengths(self.shared_lengths(prompt[:-1])).reshape(self.devices, -1).max(axis=1)
         missing = (len(prompt) - 1 - reusable)[self.device[slots]]
         finish = backlog[self.device[slots]] + missing
         return int(slots[np.lexsort((self._released_at[slots], missing, finish))[0]])
 
-    def occupy(self, slot: int, prompt: np.ndarray) -> tuple[int, int]:
-        """Gives the slot a prompt. Returns the best slot to take its beginning from, and that beginning's length.
+    def occupy(self, slot: int, prompt: np.ndarray) -> tuple[int, int] | None:
+        """Gives the slot a prompt. If its beginning is to be copied, returns the source slot and the length.
 
         The prompt's last token is left to decoding, so a prefill needs no logits.
         """
         tokens, chunk = prompt[:-1], self.shape.chunk
         shared = self.shared_lengths(tokens)
-        # A copy must save at least a chunk, and waiting for the source's own prefill must save another.
-        worth = shared - chunk - chunk * (shared > self.cached)
+        copyable = self.copyable_lengths(shared)
+        # A live state can only go on, and a prefill must follow to save it. Otherwise the slot copies its saved one.
+        goes_on = not self.shape.recurrent or shared[slot] == self.length[slot] < len(tokens)
+        kept = shared[slot] if goes_on else 0
+        # Another slot's copy must save at least a chunk, and waiting for that slot's own prefill must save another.
+        worth = copyable - chunk - chunk * (copyable > self.cached)
         worth[self.device != self.device[slot]] = -1
-        source = int(worth.argmax()) if worth.max() >= shared[slot] else slot
+        source = int(worth.argmax()) if worth.max() >= max(kept, copyable[slot]) else slot
         self.tokens[slot, : self.length[slot]] = NO_TOKEN
         self.tokens[slot, : len(tokens)] = tokens
-        self.length[slot], self.cached[slot] = len(tokens), shared[slot]
+        self.length[slot], self.cached[slot] = len(tokens), kept
         self.free[slot], self._prompt_length[slot] = False, len(prompt)
-        return source, int(shared[source])
+        return (source, int(copyable[source])) if copyable[source] > kept else None
 
     def extend(self, slots: np.ndarray, tokens: np.ndarray, counts: np.ndarray) -> None:
-        """Records the first `counts` [rows] of `tokens` [rows, steps], whose keys and values decoding has written."""
+        """Records the first `counts` [rows] of `tokens` [rows, steps], which decoding has read into the cache."""
         rows, steps = np.nonzero(np.arange(tokens.shape[1]) < counts[:, None])
         self.tokens[slots[rows], self.length[slots[rows]] + steps] = tokens[rows, steps]
         self.length[slots] = self.cached[slots] = self.length[slots] + counts

@@ -95,4 +95,4 @@ def published_shapes(variables: Variables, dtype: Any, devices: int) -> Variable
 
 
 def _in_layer(path: Path, index: int) -> Path:
-    return path[0], f"layers_{index}", *path[2:]
+    return path[0], f"{STACK}_{index}", *path[2:]

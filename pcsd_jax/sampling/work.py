@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 
 class Copy(NamedTuple):
-    """Copies the beginnings of slots to other slots of the same device, one after another."""
+    """Copies the beginnings of slots to other slots of the same device, one after another.
+
+    Recurrent layers start from the source's saved state, so a copy of a slot to itself rewinds it.
+    """
 
     source: Any  # [copies]
     target: Any  # [copies]
@@ -16,7 +19,7 @@ class Copy(NamedTuple):
 
 
 class Prefill(NamedTuple):
-    """Computes the keys and values of chunks of prompts. A chunk may follow another of the same call."""
+    """Reads chunks of prompts into their slots. A slot's chunks are consecutive."""
 
     slot: Any  # [chunks]
     start: Any  # [chunks] position of the chunk's first token

@@ -18,9 +18,9 @@ from pcsd_jax.errors import DoesNotFit
 from pcsd_jax.hardware.compiling import bytes_on_device
 from pcsd_jax.hardware.layout import Layout
 from pcsd_jax.hardware.start import GPU_SHARE, gpu_share
-from pcsd_jax.model.memory import byte_count, memory_shapes
-from pcsd_jax.model.pages import ROW_COPIES
-from pcsd_jax.model.spec import ModelSpec
+from pcsd_jax.model.memory import byte_count, delta_net_memory, memory_shapes
+from pcsd_jax.model.pages import PAGE, ROW_COPIES
+from pcsd_jax.model.spec import DELTA_NET, ModelSpec
 from pcsd_jax.model.weights import param_shapes
 
 GIB = 2**30
@@ -117,7 +117,7 @@ class Footprint:
     def step(self, tokens: int, remat: str) -> float:
         """The step's peak. Its terms follow the compilers' buffers for the 3B and 7B models."""
         spec, itemsize, choices = self.spec, self.dtype.itemsize, self.layout.choices
-        projections = 2 * spec.width + 2 * spec.mlp_width + (2 * spec.heads + 2 * spec.kv_heads) * spec.head_size
+        projections = 2 * spec.width + 2 * spec.mlp_width + max(_mixed_width(spec, kind) for kind in spec.period)
         if self.config.model.lora_rank:
             projections *= 2  # The adapters' outputs are kept too.
         if self.copies_rows:
@@ -130,10 +130,20 @@ class Footprint:
         table = spec.vocab * spec.width
         at_the_tables = table * (itemsize + 4) * (1 if spec.tied else 2) + logit_bytes(spec, choices.logit_chunk)
         in_a_layer = table * 4 + 4 * tokens * projections * itemsize
+        if spec.is_recurrent:  # Every page has a state and its gradient, and the rule's inputs are in float32.
+            state = byte_count(delta_net_memory(spec.delta_net, self.dtype))
+            in_a_layer += tokens * (2 * state / PAGE + 4 * 4 * spec.delta_net.channels)
         return throughout + max(at_the_tables, in_a_layer)
 
     def _weights(self, spec: ModelSpec, dtype: Any) -> int:
         return bytes_on_device(self.layout.sharded_shapes(param_shapes(spec), jnp.dtype(dtype)))
+
+
+def _mixed_width(spec: ModelSpec, kind: str) -> int:
+    """The numbers for each token that light remat keeps of the part of a layer that mixes the tokens."""
+    if kind == DELTA_NET:
+        return spec.delta_net.channels + spec.delta_net.num_value_heads * spec.delta_net.value_head_dim
+    return ((2 + spec.gates_attention) * spec.heads + 2 * spec.kv_heads) * spec.head_size
 
 
 def logit_bytes(spec: ModelSpec, tokens: int) -> int:

@@ -116,6 +116,7 @@ def make_plan(
         dtype=dtype,
         kernel=kernel,
         xla_tile=layout.choices.xla_tile,
+        wave=layout.choices.wave,
         remat=remat,
         logit_chunk=min(layout.choices.logit_chunk, micro_tokens),
         lora_rank=config.model.lora_rank,

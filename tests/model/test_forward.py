@@ -1,7 +1,5 @@
 """Scoring on pages against the plain computation, one row at a time. tests/slow compares with transformers."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,12 +9,8 @@ from tiny import noisy_params, plain_scores, tiny_spec
 from pcsd_jax.learning.feeding import lay_out
 from pcsd_jax.learning.packing import Packer, Row, Shape
 from pcsd_jax.model.layers import Compute
-from pcsd_jax.model.logprobs import LanguageModel, Prefix
-from pcsd_jax.model.pages import single_row
+from pcsd_jax.model.logprobs import LanguageModel
 
-SPEC = tiny_spec("qwen2", tied=False)
-MODEL = LanguageModel(SPEC, Compute(logit_chunk=12), known_ids=17, temperature=0.7)
-VARIABLES = {"params": noisy_params(SPEC)}
 SHAPE = Shape(tokens=224, rows=8, length=80)  # Its attention tiles have 32 tokens.
 
 
@@ -34,9 +28,15 @@ def packed_rows():
 ROWS, BATCH = packed_rows()
 
 
-@pytest.mark.parametrize("remat", ["light", "full"])
-def test_scores_and_gradients_match_those_of_separate_rows(remat):
-    model = dataclasses.replace(MODEL, compute=Compute(logit_chunk=12, remat=remat))
+def model_and_variables(family, **compute):
+    spec = tiny_spec(family, tied=False)
+    model = LanguageModel(spec, Compute(logit_chunk=12, **compute), known_ids=17, temperature=0.7)
+    return model, {"params": noisy_params(spec)}
+
+
+@pytest.mark.parametrize(("family", "remat"), [("qwen2", "light"), ("qwen2", "full"), ("qwen3_5", "light")])
+def test_scores_and_gradients_match_those_of_separate_rows(family, remat):
+    model, variables = model_and_variables(family, remat=remat, wave=2)
     mix = np.random.default_rng(1).standard_normal((2, len(ROWS), 16))
 
     def with_gradient(score):
@@ -44,22 +44,25 @@ def test_scores_and_gradients_match_those_of_separate_rows(remat):
             scores = jnp.stack(score(variables))[:, : len(ROWS)]
             return (scores * mix).sum(), scores
 
-        return jax.jit(jax.grad(mixed, has_aux=True))(VARIABLES)
+        return jax.jit(jax.grad(mixed, has_aux=True))(variables)
 
     ours = with_gradient(lambda variables: model.score(variables, *jax.tree.map(jnp.asarray, BATCH)))
-    plain = with_gradient(lambda variables: plain_scores(MODEL, variables, ROWS))
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-4), ours, plain)
+    plain = with_gradient(lambda variables: plain_scores(model, variables, ROWS))
+    tolerance = {"qwen2": 2e-4, "qwen3_5": 1e-3}[family]  # The second has more layers, and gradients of over 30.
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=tolerance), ours, plain)
 
 
-def test_a_prefix_read_once_equals_reading_it_with_every_row():
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5"])
+def test_a_prefix_read_once_equals_reading_it_with_every_row(family):
+    model, variables = model_and_variables(family)
     skills = np.random.default_rng(2).integers(17, size=37)
 
     @jax.jit
     def ours(variables, batch):
-        read = MODEL.forward(variables, single_row(jnp.pad(skills, (0, 96 - 37))))
-        return jnp.stack(MODEL.score(variables, *batch, Prefix(read.memory, jnp.array(37))))
+        prefix = model.read_prefix(variables, jnp.pad(skills, (0, 96 - 37)), jnp.array(37))
+        return jnp.stack(model.score(variables, *batch, prefix))
 
-    plain = plain_scores(MODEL, VARIABLES, [(np.r_[skills, prompt], response) for prompt, response in ROWS])
-    found = ours(VARIABLES, BATCH)
+    plain = plain_scores(model, variables, [(np.r_[skills, prompt], response) for prompt, response in ROWS])
+    found = ours(variables, BATCH)
     np.testing.assert_allclose(found[:, : len(ROWS)], plain, atol=1e-5)
     assert not found[:, len(ROWS) :].any()

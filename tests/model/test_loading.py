@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import tokenizers
-from tiny import noisy_params, tiny_spec
+from tiny import noisy_params, tiny_spec, write_model
 
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.layout import Layout
@@ -41,12 +41,28 @@ def test_sharded_bfloat16_files_load_straight_into_shards(folder):
     assert weight.dtype == np.float32 and weight.addressable_shards[0].data.size * 4 == weight.size
 
 
+def test_a_model_saved_from_inside_torch_compile_loads(folder):
+    file, spec = folder / "model.safetensors", tiny_spec(tied=False)
+    write_model(folder, spec)
+    (folder / "config.json").write_text(
+        json.dumps(hf_config(tiny_spec(tied=True)))
+    )  # Its own head must still be found.
+    tensors = safetensors.numpy.load_file(file)
+    safetensors.numpy.save_file({f"_orig_mod.{name}": x for name, x in tensors.items()}, file)
+    params = TensorFiles(folder, read_spec(str(folder))).load(Layout(jax.devices()).sharded_shapes(param_shapes(spec)))
+    jax.tree.map(np.testing.assert_array_equal, params, noisy_params(spec))
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [
         ({"model_type": "gpt2"}, "gpt2"),
-        ({"rope_scaling": {"type": "yarn"}}, "yarn"),
-        ({"rope_parameters": {"rope_type": "llama3"}}, "llama3"),
+        ({"model_type": "gemma3_text"}, "gemma3_text"),
+        ({"model_type": "qwen3_moe", "num_experts": 128}, "qwen3_moe.*mixture of experts"),
+        ({"model_type": "qwen3_5_moe", "text_config": {"num_experts": 256}}, "qwen3_5_moe.*mixture of experts"),
+        ({"model_type": "qwen3_5_text", "layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ({"rope_scaling": {"type": "dynamic"}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"attention_bias": True}, "attention_bias"),
         ({"hidden_act": "gelu"}, "gelu"),
@@ -58,7 +74,18 @@ def test_what_is_not_implemented_is_refused_by_name(change, named):
 
 
 @pytest.mark.parametrize(
-    ("name", "billions"), [("2.5-0.5B", 0.49), ("2.5-1.5B", 1.54), ("2.5-3B", 3.09), ("2.5-7B", 7.62), ("3-1.7B", 1.72)]
+    ("name", "billions"),
+    [
+        ("2.5-0.5B", 0.49),
+        ("2.5-1.5B", 1.54),
+        ("2.5-3B", 3.09),
+        ("2.5-7B", 7.62),
+        ("3-1.7B", 1.72),
+        ("3.5-0.8B", 0.75),
+        ("3.5-2B", 1.88),
+        ("3.5-4B", 4.21),
+        ("3.5-9B", 8.95),
+    ],
 )
 def test_built_in_shapes_have_the_published_sizes(name, billions):
     spec = next(spec for key, spec in STANDARD_SPECS.items() if name in key)

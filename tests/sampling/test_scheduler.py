@@ -52,18 +52,20 @@ def rebuilt(episode, past):
 
 @pytest.mark.parametrize(("platform", "devices", "slots"), [("cpu", 1, 8), ("tpu", 4, 2)])
 @pytest.mark.parametrize("episodes", [8, 28])
-def test_a_chat_of_ten_turns_prefills_each_token_once(platform, devices, slots, episodes):
-    stream = DryStream(SamplerShape(slots, 1200, 60), CHOICES[platform], devices)
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_a_chat_of_ten_turns_prefills_each_token_once(platform, devices, slots, episodes, recurrent):
+    stream = DryStream(SamplerShape(slots, 1200, 60, recurrent=recurrent), CHOICES[platform], devices)
     play(stream, episodes, 10, devices * slots, chat)
     later_turns = episodes * 9 * 40  # only the new messages
     assert later_turns < stream.statistics.prefill_tokens <= later_turns + episodes * 170
     assert stream.statistics.prompt_tokens > 10 * stream.statistics.prefill_tokens
 
 
-def test_identical_prompts_and_common_headers_are_prefilled_once():
-    stream = DryStream(SamplerShape(8, 400, 60), CHOICES["gpu"], 1)
+@pytest.mark.parametrize(("recurrent", "headers"), [(False, 1), (True, 3)])  # No state is saved at a header's end.
+def test_identical_prompts_and_common_headers_are_prefilled_once(recurrent, headers):
+    stream = DryStream(SamplerShape(8, 400, 60, recurrent=recurrent), CHOICES["gpu"], 1)
     play(stream, 12, 1, 12, chat)
-    assert stream.statistics.prefill_tokens == 100 + 3 * 69
+    assert stream.statistics.prefill_tokens == headers * 100 + 3 * 69
 
 
 def test_prefills_on_eight_chips_are_mostly_real_tokens():
@@ -83,11 +85,12 @@ def test_on_a_cpu_the_last_responses_are_decoded_in_fewer_rows():
 @pytest.mark.parametrize(
     ("platform", "devices", "slots", "live"), [("cpu", 1, 8, 16), ("tpu", 2, 8, 16), ("cpu", 2, 4, 20)]
 )
-def test_every_row_is_decoded_on_its_own_prompt(platform, devices, slots, live):
-    """Does the work on a cache that holds ids instead of keys and values."""
-    shape = SamplerShape(slots, 1000, 60)
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_every_row_is_decoded_on_its_own_prompt(platform, devices, slots, live, recurrent):
+    """Does the work on a cache that holds ids instead of keys and values, and as its states the ids they have read."""
+    shape = SamplerShape(slots, 1000, 60, recurrent=recurrent)
     stream, cache = DryStream(shape, CHOICES[platform], devices), np.full((devices, slots, shape.capacity), -1)
-    checked = set()
+    checked, states, saved = set(), {}, {}
 
     def prompts(episode, past):
         """Chats, prompts that repeat, and prompts that part from an earlier one at any place."""
@@ -102,12 +105,17 @@ def test_every_row_is_decoded_on_its_own_prompt(platform, devices, slots, live):
         by_key = {np.random.SeedSequence(x.seed).generate_state(2).tobytes(): x for x in asked.values()}
         for work in stream.launched:
             for index, row in enumerate(zip(*work, strict=True)):
-                own, row = cache[index * devices // len(work[0])], type(work)(*row)
+                device = index * devices // len(work[0])
+                own, row = cache[device], type(work)(*row)
                 if isinstance(row, Copy):
                     end = row.length + -row.length % shape.block
                     own[row.target, :end] = own[row.source, :end]
+                    if row.length:
+                        states[device, row.target] = saved[device, row.target] = saved.get((device, row.source), [])
                 elif isinstance(row, Prefill) and row.length:
                     assert (own[row.slot, : row.start] >= 0).all()
+                    before = states.get((device, row.slot), []) if row.start else []
+                    states[device, row.slot] = saved[device, row.slot] = [*before, *row.ids[: row.length]]
                     own[row.slot, row.start : row.start + shape.chunk] = np.where(
                         np.arange(shape.chunk) < row.length, row.ids, -1
                     )
@@ -118,6 +126,9 @@ def test_every_row_is_decoded_on_its_own_prompt(platform, devices, slots, live):
                     assert own[row.slot, : row.position].tolist() == sequence[: row.position].tolist()
                     assert row.token == sequence[row.position]
                     own[row.slot, row.position : row.position + steps] = sequence[row.position :]
+                    if recurrent and row.position:
+                        assert states[device, row.slot] == sequence[: row.position].tolist()
+                    states[device, row.slot] = sequence.tolist()
                     checked.add(request.seed)
 
     play(stream, 24, 6, live, prompts, lengths=(1, 40), after_launch=do_work)

@@ -1,8 +1,10 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from tiny import sample
+from tiny import noisy_params, plain_forward, sample, tiny_spec
 
 from pcsd_jax.hardware.layout import Layout
 from pcsd_jax.model.chat import Chat
@@ -10,6 +12,8 @@ from pcsd_jax.model.folder import read_spec
 from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.logprobs import LanguageModel
 from pcsd_jax.model.pages import single_row
+from pcsd_jax.model.saving import hf_config, save_model
+from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.model.weights import TensorFiles, param_shapes
 from pcsd_jax.sampling.sampler import Request, Sampler, SamplerShape
 
@@ -67,6 +71,31 @@ def test_random_qwen(tmp_path, family, tied):
     model.save_pretrained(tmp_path, max_shard_size="1GB" if tied else "100kB")
     rng = np.random.default_rng(0)
     compare(tmp_path, [rng.integers(300, size=length, dtype=np.int32) for length in (300, 9, 120)], 1e-4)
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        {"type": "yarn", "factor": 4.0},
+        {"rope_type": "yarn", "factor": 8.0, "beta_fast": 8, "beta_slow": 2, "attention_factor": 1.5},
+        {"rope_type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False},
+    ],
+)
+def test_scaled_rope(tmp_path, scaling):
+    import torch
+    import transformers
+
+    spec = dataclasses.replace(tiny_spec("llama"), layers=1, head_size=64)
+    config = hf_config(spec) | {"rope_scaling": scaling | {"original_max_position_embeddings": 128}}
+    save_model(tmp_path, config, params := noisy_params(spec))
+    spec, ids = read_spec(str(tmp_path)), np.random.default_rng(0).integers(20, size=(1, 300))
+    assert ModelSpec.from_hf(hf_config(spec)) == spec
+    hidden, head, _ = jax.jit(plain_forward, static_argnums=0)(
+        LanguageModel(spec, Compute(), 20), {"params": params}, ids
+    )
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor(ids)).logits.detach()
+    np.testing.assert_allclose(hidden @ head.T, theirs, atol=1e-4)
 
 
 def test_real_smollm2(smollm2):

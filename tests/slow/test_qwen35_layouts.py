@@ -1,0 +1,43 @@
+"""An update of Qwen3.5 through the trainer's own stages, against the plain computation of one row at a time."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from tiny import plain_scores, tiny_config, tiny_spec, write_model
+
+from pcsd_jax.episodes import turns_of
+from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.setup.initial_state import initial_snapshot
+from pcsd_jax.training.trainer import open_trainer
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(("parallel", "lora_rank"), [("fsdp", 0), ("pmap", 2)])
+def test_sampler_teacher_and_step_on_two_devices(tmp_path, parallel, lora_rank):
+    folder = write_model(tmp_path, dataclasses.replace(tiny_spec("qwen3_5"), layers=2))
+    config = tiny_config(folder, parallel=parallel, model__lora_rank=lora_rank, train__minibatch_rows=1000)
+    experiment = set_up(config, jax.devices()[:2])
+    # With this loss, the gradient is that of the mean log-prob.
+    experiment.method = dataclasses.replace(experiment.method, loss=lambda tokens, _: -tokens.logp)
+    now, model = initial_snapshot(experiment.plan, experiment.method, experiment.tensors), experiment.plan.model(14)
+    frozen, trained = jax.tree.map(np.array, (experiment.load_frozen(), now.state.trained))
+    with open_trainer(experiment) as trainer:
+        episodes = trainer.score(now, trainer.play(now)[0], trainer.begin(now))
+        metrics = trainer.step(now, episodes, trainer.credit(episodes, trainer.begin(now)))[0].metrics
+
+    turns = turns_of(episodes)
+    rows = [(turn.prompt_ids, turn.response_ids) for turn in turns]
+    skills = [experiment.chat.prefix(experiment.skills_for(x.task)) for x in episodes for _ in x.turns]
+    taught = [(np.r_[prefix, prompt], response) for prefix, (prompt, response) in zip(skills, rows, strict=True)]
+    plain = np.split(np.asarray(plain_scores(model, frozen, rows + taught)[0]), 2)
+    for turn, student, teacher in zip(turns, *plain, strict=True):
+        for found, expected in ((turn.old_logp, student), (turn.ref_logp, student), (turn.teacher_logp, teacher)):
+            np.testing.assert_allclose(found, expected[: len(found)], atol=5e-5)
+    count = sum(len(response) for _, response in rows)
+    grads = jax.jit(jax.grad(lambda x: jnp.sum(plain_scores(model, frozen | x, rows)[0]) / count))(trained)
+    assert metrics["grad_norm"] == pytest.approx(float(optax.tree.norm(grads)), rel=1e-4)
