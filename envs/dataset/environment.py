@@ -15,7 +15,7 @@ from typing import Any
 from pcsd_jax.envs.dataset.rewards import Reward, load_rewards
 from pcsd_jax.envs.dataset.texts import RowTemplate, prompt_in_column
 from pcsd_jax.envs.protocol import Observation, Prompt, Task
-from pcsd_jax.envs.rows import read_rows
+from pcsd_jax.envs.rows import PlacedRows, read_rows
 from pcsd_jax.envs.text_files import clean_text
 from pcsd_jax.errors import UserError
 from pcsd_jax.paths import user_path
@@ -44,6 +44,10 @@ class Dataset:
         self._privileged = RowTemplate(privileged, "env.privileged")
         self._rewards = load_rewards(reward)
         self._read = functools.cache(self._read_tasks)
+
+    def rows(self, split: str) -> PlacedRows:
+        """A subclass can take them from a file of another form."""
+        return read_rows(self._files[split])
 
     def tasks(self, split: str) -> Sequence[Task]:
         return self._divided[split] if self._holds_out else self._read(split)
@@ -74,7 +78,7 @@ class Dataset:
 
     def _read_tasks(self, split: str) -> list[Task]:
         path = self._files[split]
-        rows = [(place, _cleaned(row)) for place, row in read_rows(path)]
+        rows = [(place, _cleaned(row)) for place, row in self.rows(split)]
         # As in a table, a row that lacks a column has None there.
         empty_row = dict.fromkeys(name for _, row in rows for name in row)
         self._check_columns(list(empty_row), path)

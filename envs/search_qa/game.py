@@ -54,9 +54,9 @@ def exact_match(prediction: str, targets: str | Iterable[str]) -> float:
     """
     if isinstance(targets, str):
         targets = [targets]
-    return float(_normalised(prediction) in map(_normalised, targets))
+    return float(normalised(prediction) in map(normalised, targets))
 
 
-def _normalised(text: str) -> str:
+def normalised(text: str) -> str:
     text = text.lower().translate(_WITHOUT_PUNCTUATION)
     return " ".join(_ARTICLE.sub(" ", text).split())
