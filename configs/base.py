@@ -53,6 +53,7 @@ def fields() -> list[Field]:
         Field("rollout.max_response_tokens", 512, "A response is cut off at this length.", POSITIVE),
         Field("rollout.temperature", 1.0, "Of sampling in training, and of every log-prob in the loss.", POSITIVE),
         Field("rollout.slots", 0, "Responses that a device decodes at a time. 0 chooses from its memory.", NOT_NEGATIVE, free_on_resume=True),
+        Field("rollout.threads", 1, "Games that an actor steps at once. Above 1, results may differ by rounding from run to run.", POSITIVE, free_on_resume=True),
         Field("rollout.sync_tokens", 8, "Tokens decoded before finished responses make room for new prompts.", POSITIVE, free_on_resume=True),
         # Rewards.
         Field("reward.signal", "won", "What `reward.win` is multiplied by: `won` or `score`.", one_of("won", "score")),

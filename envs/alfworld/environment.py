@@ -61,6 +61,7 @@ class AlfWorld:
     def __init__(self, data_dir: str = "", engine: str = "fast") -> None:
         _check_engine(engine)
         self.engine = engine
+        self.thread_safe = engine == "fast"  # TextWorld's parsers and caches are global.
         self.folder = data_folder(data_dir) if data_dir else self.default_folder()
         self._uses_default_folder = not data_dir
         self._tasks: dict[str, tuple[Task, ...]] = {}

@@ -30,6 +30,7 @@ class GymEnvironment:
     validation_splits: tuple[str, ...] = ("valid",)
     # Each game has its own rules for an action that it cannot read. GEM's games end.
     forgives_nonsense = False
+    thread_safe = False  # Each game swaps its own random state into the global generators.
 
     def __init__(
         self,

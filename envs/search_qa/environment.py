@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -70,6 +71,7 @@ class SearchQA:
         # Any other source is added when its questions are read.
         self.type_labels = dict(PUBLISHED_SOURCES)
         self._questions = functools.cache(self._read_questions)
+        self._reading = threading.Lock()  # Without it, every thread of an actor would read the file at first.
         self._tasks: dict[str, list[Task]] = {}
 
     def tasks(self, split: str) -> Sequence[Task]:
@@ -108,7 +110,8 @@ class SearchQA:
 
     def open(self, task: Task) -> SearchGame:
         split, _, number = task.id.rpartition("-")
-        questions = self._questions(split) if split in SPLITS else []
+        with self._reading:
+            questions = self._questions(split) if split in SPLITS else []
         if not number.isdecimal() or not 1 <= int(number) <= len(questions):
             raise UserError(f"Search-QA has no task {task.id!r}. Use the data folder that the task came from.")
         return SearchGame(questions[int(number) - 1], self._search, self._turn_limit)

@@ -16,6 +16,7 @@ from pcsd_jax.errors import UserError
 from pcsd_jax.objective.interface import Update
 from pcsd_jax.objective.on_host import encode_state, teacher_views
 from pcsd_jax.rollout.dialogue import Dialogue
+from pcsd_jax.rollout.game_server import Move, make_move
 from pcsd_jax.rollout.task_prompts import TaskPrompts
 from pcsd_jax.rollout.wording import Parser, load_wording
 from pcsd_jax.runs.checkpoints import Checkpoints
@@ -25,7 +26,7 @@ from pcsd_jax.setup.experiment import Experiment
 
 
 @dataclasses.dataclass(frozen=True)
-class _Move:
+class _Played:
     seen: Observation
     reply: str  # what a model would have written
     action: str
@@ -36,7 +37,7 @@ def play_by_hand(experiment: Experiment, task: Task, workdir: Workdir | None = N
     """With a `workdir`, the teacher's context comes from the method's state in that run's last checkpoint."""
     parser = load_wording(experiment.config, experiment.environment).parser
     prompts = _Prompts(experiment, task, workdir)
-    moves: list[_Move] = []
+    moves: list[_Played] = []
     with contextlib.closing(experiment.environment.open(task)) as game, contextlib.suppress(EOFError):
         seen = plain_observation(game.reset(), task)
         _show(f"{task.id}\nTask: {seen.goal}\n\n{seen.text}")
@@ -53,8 +54,10 @@ def play_by_hand(experiment: Experiment, task: Task, workdir: Workdir | None = N
                     _show(f"error: {error}")
                 continue
             reply, action = _read(typed, parser)
-            result = plain_observation(game.step(action), task)
-            moves.append(_Move(seen, reply, action, result))
+            ids = prompts.reply_ids(reply) if hasattr(game, "read_reply") else []
+            is_last = len(moves) + 1 == experiment.config.env.max_turns
+            result = make_move(game, task, Move(action, reply, ids, is_last))
+            moves.append(_Played(seen, reply, action, result))
             seen = result
             _show(seen.text)
         print(f"\n{'Won' if seen.won else 'Lost'} in {len(moves)} steps, with a score of {seen.score:.2f}.")
@@ -85,10 +88,13 @@ class _Prompts:
     def __init__(self, experiment: Experiment, task: Task, workdir: Workdir | None) -> None:
         self._experiment, self._task, self._workdir = experiment, task, workdir
 
-    def student(self, moves: list[_Move], seen: Observation) -> str:
+    def reply_ids(self, reply: str) -> list[int]:
+        return self._dialogue.chat.reply_ids(reply).tolist()
+
+    def student(self, moves: list[_Played], seen: Observation) -> str:
         return self._dialogue.chat.text(self._episode(moves, seen).turns[-1].prompt_ids, controls=True)
 
-    def teacher(self, moves: list[_Move], seen: Observation) -> str:
+    def teacher(self, moves: list[_Played], seen: Observation) -> str:
         """What the teacher would read in the latest turn that it scores, if this game were a whole group."""
         method, name = self._experiment.method, self._experiment.config.method
         if not method.has_teacher:
@@ -123,14 +129,14 @@ class _Prompts:
         self._experiment.load_tokenizer()
         return self._experiment.dialogue
 
-    def _episode(self, moves: list[_Move], seen: Observation) -> Episode:
+    def _episode(self, moves: list[_Played], seen: Observation) -> Episode:
         """The game so far, as if a model had played it, with a last turn whose reply is still empty.
 
         No model is loaded, so every log-prob is 0 and every advantage is 1.
         """
         skills = self._experiment.skills_for(self._task) if self._experiment.method.student_sees_skills else ""
         turns: list[ScoredTurn] = []
-        for move in [*moves, _Move(seen, "", "", seen)]:
+        for move in [*moves, _Played(seen, "", "", seen)]:
             prompt_ids, cut = TaskPrompts(self._dialogue).prompt(self._task, turns, move.seen, skills)
             reply_ids = self._dialogue.chat.reply_ids(move.reply)
             zeros = np.zeros(len(reply_ids), np.float32)

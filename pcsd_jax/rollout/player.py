@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -18,9 +18,12 @@ from pcsd_jax.hardware import hosts
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.rollout.actors import Actors, GameRestarted
 from pcsd_jax.rollout.dialogue import Dialogue
+from pcsd_jax.rollout.game_server import Move
 from pcsd_jax.rollout.task_prompts import TaskPrompts
 from pcsd_jax.rollout.tasks import Job
 from pcsd_jax.sampling.sampler import Request, Response, Sampler, Stream
+
+_IDLE_SECONDS = 0.01  # The longest wait for any actor. On a pod, the other hosts wait with this one.
 
 
 @dataclasses.dataclass
@@ -73,6 +76,7 @@ class _LiveEpisode:
     seen: Observation = dataclasses.field(init=False)
     prompt_ids: np.ndarray = dataclasses.field(init=False)
     prompt_cut: bool = False
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     response: Response | None = None  # None until the first reply
     reply: tuple[str, str, bool] = ("", "", False)  # the response's text, its action, and whether it is valid
 
@@ -88,6 +92,9 @@ class _Rollout:
         # Spare episodes keep the slots full while others wait for their actors. But a spare chat would take over the
         # slot whose cache another chat needs for its next turn.
         self._most_live = player.sampler.slots * (1 if player.dialogue.extends_prompts else 2)
+        self._takes_what_arrives = player.actors.threads > 1
+        if self._takes_what_arrives:  # Episodes then spend most of their time with the actors.
+            self._most_live = max(self._most_live, player.actors.processes * player.actors.threads)
         self._live: dict[int, _LiveEpisode] = {}
         self._actor_seconds, self._restarts = 0.0, 0
 
@@ -102,34 +109,50 @@ class _Rollout:
                     self._actors.start(index, jobs[index].task)
                     stepping.append(index)
                 self._stream.launch()
-                # Every actor is awaited here, so that no batch depends on how fast an actor was.
-                for index in stepping:
-                    self._advance(index, self._observation(index))
+                stepping = self._observe(stepping)
                 progress.update(len(self.finished) - progress.n)
-                responses = self._stream.collect()
-                for response in responses:
+                for response in self._stream.collect():
                     self._act(response)
-                stepping = [response.tag for response in responses]
+                    stepping.append(response.tag)
 
     def statistics(self) -> dict[str, float]:
         return {"actor_seconds": self._actor_seconds, "restarted_episodes": self._restarts}
 
-    def _observation(self, index: int) -> Observation:
-        """Waits for the actor. If a game that cannot be replayed was lost, its episode begins again."""
-        start = time.perf_counter()
-        while True:
+    def _observe(self, stepping: list[int]) -> list[int]:
+        """Takes the actors' observations, and returns the episodes whose actor is still at work.
+
+        With one thread every actor is awaited, so that no batch depends on how fast an actor was.
+        """
+        due = stepping
+        if self._takes_what_arrives:
+            is_sampling = len(self._live) > len(stepping)
+            with self._waiting():
+                due = self._actors.arrived(stepping, 0 if is_sampling else _IDLE_SECONDS)
+        observed = set()
+        for index in due:
             try:
-                seen = self._actors.result(index, lambda: self._stop.requested)
-            except GameRestarted:
+                with self._waiting():
+                    seen = self._actors.result(index, lambda: self._stop.requested)
+            except GameRestarted:  # The game cannot be replayed, so its episode begins again.
                 self._live[index] = _LiveEpisode(self._live[index].job)
                 self._restarts += 1
             else:
-                self._actor_seconds += time.perf_counter() - start
-                return seen
+                self._advance(index, seen)
+                observed.add(index)
+        return [index for index in stepping if index not in observed]
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._actor_seconds += time.perf_counter() - start
 
     def _advance(self, index: int, seen: Observation) -> None:
         """Completes the turn that led to `seen`, and then ends the episode or asks for its next reply."""
         live = self._live[index]
+        live.metrics.update(seen.metrics)
         if live.response is not None:
             live.turns.append(self._turn(live, live.response, seen))
             if seen.done or len(live.turns) >= self._config.env.max_turns:
@@ -146,8 +169,9 @@ class _Rollout:
     def _act(self, response: Response) -> None:
         live = self._live[response.tag]
         live.response, live.reply = response, self._dialogue.read(response.ids)
-        _, action, _ = live.reply
-        self._actors.act(response.tag, action)
+        text, action, _ = live.reply
+        is_last = len(live.turns) + 1 >= self._config.env.max_turns
+        self._actors.act(response.tag, Move(action, text, response.ids.tolist(), is_last))
 
     def _turn(self, live: _LiveEpisode, response: Response, result: Observation) -> Turn:
         text, action, valid_format = live.reply
@@ -177,4 +201,5 @@ class _Rollout:
             won=last.won,
             score=last.score,
             reward=reward.win * (last.score if reward.signal == "score" else last.won),
+            metrics=live.metrics,
         )

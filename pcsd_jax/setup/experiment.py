@@ -18,6 +18,7 @@ from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.folder import TOKENIZER_FILES, find_folder
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.model.weights import TensorFiles
+from pcsd_jax.rollout.actors import check_threads
 from pcsd_jax.rollout.dialogue import Dialogue, build_dialogue
 from pcsd_jax.rollout.task_prompts import CHECKED_AHEAD, TaskPrompts
 from pcsd_jax.rollout.wording import load_wording
@@ -58,6 +59,7 @@ class Experiment:
         self.config, self.method, self.advantage = config, load_method(config), load_advantage(config)
         self.env_options = {name: value for name, value in config.env.items() if name not in TRAINER_ENV_FIELDS}
         self.environment = load_environment(config.env.name, self.env_options)
+        check_threads(self.environment, config.env.name, config.rollout.threads)
         self.template_fingerprint = load_wording(config, self.environment).fingerprint
         skills_dir = config.env.skills_dir or getattr(self.environment, "skills_dir", "")
         self.library = SkillLibrary.load(skills_dir) if skills_dir else None

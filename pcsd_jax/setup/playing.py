@@ -25,5 +25,5 @@ def open_player(experiment: Experiment, sampler: Sampler, stop: StopRequest | No
     """The actors end with the block."""
     env = experiment.config.env
     processes = env.actors or min(os.cpu_count() or 1, MOST_ACTORS, sampler.slots)
-    with Actors(env.name, experiment.env_options, processes, env.timeout) as actors:
+    with Actors(env.name, experiment.env_options, processes, env.timeout, experiment.config.rollout.threads) as actors:
         yield Player(experiment.config, experiment.dialogue, sampler, actors, stop or StopRequest())

@@ -4,6 +4,8 @@ import dataclasses
 import os
 import re
 import sys
+import threading
+import time
 from pathlib import Path
 
 from pcsd_jax.envs.protocol import Observation
@@ -35,6 +37,10 @@ def fail(fault):
         os._exit(9)
     if fault == "hang":
         re.match("(a+)+b", "a" * 99)  # holds the interpreter lock, as a stuck extension would
+    if fault == "sleep":
+        time.sleep(600)
+    if fault == "exit":
+        sys.exit(1)
     if fault == "raise":
         raise RuntimeError("boom")
     if fault == "refuse":
@@ -49,7 +55,7 @@ class Echo:
         self.folder, self.replayable = Path(folder), replayable
 
     def open(self, task):
-        return EchoGame(self.folder, task)
+        return (JudgedGame if task.type == "judged" else EchoGame)(self.folder, task)
 
 
 class EchoGame:
@@ -66,6 +72,14 @@ class EchoGame:
         if how_often == "once" and not (self.folder / "failed").exists():
             (self.folder / "failed").touch()
             fail(fault)
+        if action == "await go":
+            (self.folder / f"waiting {self.task.id}").touch()
+            while not (self.folder / "go").exists():
+                time.sleep(0.01)
+        if action == "go":
+            (self.folder / "go").touch()
+        if action == "thread":
+            action = threading.current_thread().name
         if action == "pid":
             action = str(os.getpid())
         if action == "devices":
@@ -76,8 +90,25 @@ class EchoGame:
         return self.observe()
 
     def close(self):
+        if self.task.type == "cannot close":
+            fail("raise")
         if self.task.type == "leaves a mark":
             (self.folder / f"closed {self.task.id}").touch()
 
     def observe(self):
         return Observation(goal="", text="|".join(self.log), admissible=())
+
+
+class JudgedGame(EchoGame):
+    """Has the optional methods. It ends by itself at the action "stop"."""
+
+    def read_reply(self, text, ids):
+        self.reply = text, ids
+
+    def step(self, action):
+        self.log.append(action)
+        metrics = {"steps": len(self.log) - 1} | ({"first": 7} if len(self.log) == 2 else {})
+        return Observation("", repr(self.reply), (), accepted=False, done=action == "stop", metrics=metrics)
+
+    def truncate(self):
+        return Observation("", "judged", (), score=-2.5, metrics={"judge": 3})

@@ -19,6 +19,8 @@ EPISODES = 6  # More than the sampler has slots.
 class EndlessGames:
     """Stands in for the actors. No two observations are alike, so only an episode's own history can be shared."""
 
+    threads = 1
+
     def __init__(self):
         self.dice = np.random.default_rng(0)
 

@@ -14,6 +14,7 @@ from tiny import ROOT
 
 from pcsd_jax.envs.conformance import check_environment
 from pcsd_jax.envs.protocol import Task, load_environment
+from pcsd_jax.episodes import summarise
 from pcsd_jax.errors import Stopped
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.rollout.actors import Actors
@@ -112,4 +113,32 @@ def test_a_signal_stops_play_while_an_actor_hangs(model, tmp_path, caplog):
     with Actors(ECHO, {"folder": str(tmp_path)}, 1, 20) as actors, pytest.raises(Stopped):
         player = player_of(model, script, actors, as_it_is)
         player.play({}, [Job(Task("a", "echo"), 0, (0,))], 1.0)
-    assert "Replacing an actor" not in caplog.text
+    assert "a replaced actor" not in caplog.text
+
+
+def test_with_threads_an_episode_goes_on_while_others_wait(model, tmp_path):
+    """The waiting games outnumber twice the slots, and end only after the last game's third turn."""
+
+    def script(prompt):
+        return "await go" if "waiter" in prompt else "go" if "|1|1" in prompt else "1"
+
+    jobs = [Job(Task(name, "echo"), 0, (0,)) for name in [*(f"waiter{n}" for n in range(5)), "quick"]]
+    with Actors(ECHO, {"folder": str(tmp_path)}, 2, 10, threads=3) as actors:
+        episodes = player_of(model, script, actors, as_it_is, **{"env.max_turns": 3}).play({}, jobs, 1.0)
+    expected = [f"waiter{n}" + "|await go" * 3 for n in range(5)]
+    assert [episode.last_observation for episode in episodes] == [*expected, "quick|1|1|go"]
+
+
+def test_a_game_reads_replies_reports_numbers_and_hears_of_the_turn_limit(model, tmp_path):
+    def script(prompt):
+        return "stop" if "quitter" in prompt and "<tool_response>" in prompt else "on"
+
+    jobs = [Job(Task(name, "judged"), 0, (0,)) for name in ("quitter", "stayer")]
+    with Actors(ECHO, {"folder": str(tmp_path)}, 1, 60) as actors:
+        player = player_of(model, script, actors, as_it_is, **{"env.max_turns": 2, "reward.signal": "score"})
+        ended, cut = episodes = player.play({}, jobs, 1.0)
+    last = ended.turns[-1]
+    assert ended.last_observation == repr((last.response, last.response_ids.tolist()))
+    assert (cut.last_observation, cut.reward, cut.turns[-1].admissible) == ("judged", -25.0, False)
+    logged = {name: x for name, x in summarise(episodes, {}).items() if name.startswith("env/")}
+    assert logged == {"env/steps": 2, "env/first": 7, "env/judge": 3}
