@@ -37,18 +37,25 @@ class _Shelves:
     evaluation: Shelf = dataclasses.field(default_factory=Shelf)
 
 
-def run_all(by_config: Sequence[Sequence[PlannedRun]]) -> list[str]:
-    """Checks every setting, then finishes and reports each config's runs. Returns a message for each failed run."""
+def run_all(by_config: Sequence[Sequence[PlannedRun]], seeds: Sequence[int] = ()) -> list[str]:
+    """Checks every setting, then finishes and reports each config's runs. Returns a message for each failed run.
+
+    With `seeds`, the other seeds' runs are left to other processes, and the report waits for them.
+    """
     for runs in by_config:
         check(runs, in_full=True)
     code = {item.file: item.source for runs in by_config for run in runs for item in own_code(run.config)}
     failures = []
     for runs in by_config:
-        failed = work_through(runs, code)
+        failed = work_through(of_seeds(runs, seeds), code)
         if not failed:
             conclude(runs)
         failures += failed
     return failures
+
+
+def of_seeds(runs: Sequence[PlannedRun], seeds: Sequence[int]) -> list[PlannedRun]:
+    return [run for run in runs if not seeds or run.config.seed in seeds]
 
 
 def check(runs: Sequence[PlannedRun], in_full: bool) -> None:
@@ -122,7 +129,7 @@ def conclude(runs: Sequence[PlannedRun]) -> None:
     claim = _claimed(out) if all_finished else contextlib.nullcontext(False)
     with claim as claimed:
         if not _as_leader_decides(claimed):
-            log.info("Another process is at work in %s. The one that ends last reports.", folder)
+            log.info("Other processes have work left in %s. The one that ends last reports.", folder)
             return
         if hosts.is_leader():
             for run in runs:  # The sweep's order or baselines may have been edited since a run finished.

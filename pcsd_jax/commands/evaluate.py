@@ -26,7 +26,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--update", type=update_or_best, help="which checkpoint: a number, or best (default: the last; 0: untrained)"
     )
     parser.add_argument("--split", action="append", default=[], help="may be repeated (default: all but train)")
-    parser.add_argument("--repeats", type=positive, default=1, metavar="K", help="episodes of each task")
+    parser.add_argument("--repeats", type=positive, default=1, metavar="K", help="episodes of each task, for pass@k")
     parser.add_argument("--skills", action=argparse.BooleanOptionalAction, help="show the agent its skills")
 
 

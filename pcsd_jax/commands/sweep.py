@@ -17,6 +17,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workdir", metavar="DIR", help="the folder of all its runs (default: runs/SWEEP)")
     parser.add_argument("--seeds", type=positive, metavar="N", help="seeds 0 to N - 1 (default: the sweep's number)")
     parser.add_argument("--only", action="append", default=[], metavar="NAME", help="a setting; may be repeated")
+    parser.add_argument(
+        "--only-seed", type=int, action="append", default=[], metavar="N", help="this process's share; may be repeated"
+    )
     parser.add_argument("--dry-run", action="store_true", help="check the settings, list the runs and write nothing")
 
 
@@ -29,6 +32,9 @@ def run(flags: argparse.Namespace) -> None:
     sweep = dataclasses.replace(sweep, configs=configs, seeds=flags.seeds or sweep.seeds)
     folder = flags.workdir or f"runs/{Path(flags.sweep).stem}"
     by_config = plan(sweep, folder, parse_overrides(flags.overrides), flags.only, is_bundled_sweep(flags.sweep))
+    for seed in flags.only_seed:
+        if seed not in range(sweep.seeds):
+            raise UserError(f"The sweep has seeds 0 to {sweep.seeds - 1}, not {seed}. Choose one, or raise --seeds.")
 
     from pcsd_jax.analysis import sweep_runner
     from pcsd_jax.hardware.pod import failing_together
@@ -38,10 +44,11 @@ def run(flags: argparse.Namespace) -> None:
         for runs in by_config:
             sweep_runner.check(runs, in_full=False)
         for runs in by_config:
-            print("\n".join(sweep_runner.describe(run, sweep.settings.get(run.name, {})) for run in runs))
+            for run in sweep_runner.of_seeds(runs, flags.only_seed):
+                print(sweep_runner.describe(run, sweep.settings.get(run.name, {})))
         return
     start_jax()
     with failing_together():
-        failures = sweep_runner.run_all(by_config)
+        failures = sweep_runner.run_all(by_config, flags.only_seed)
     if failures:
         raise UserError("These runs failed. The others are kept, and can be reported:\n  " + "\n  ".join(failures))

@@ -14,7 +14,7 @@ from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.rollout.tasks import validation_jobs
 from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.episode_log import encode_episodes
-from pcsd_jax.runs.scores import summarise_records
+from pcsd_jax.runs.scores import OVERALL, summarise_records
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.loading import with_all_fields
 from pcsd_jax.setup.branching import find_start, start_weights
@@ -124,15 +124,18 @@ def save_result(workdir: Workdir, result: Mapping[str, Any]) -> None:
 
 
 def format_result(result: Mapping[str, Any]) -> str:
+    passes = [name for name in result["summary"][OVERALL] if name.startswith("pass@")]
     lines = [
         f"{result['split']}, {'with' if result['skills'] else 'without'} skills: {result['model']} after update "
         f"{result['update']}, each task {result['repeats']}× at temperature {result['temperature']}",
-        f"{'':14}{'episodes':>9}{'success':>9}{'95% interval':>15}{'score':>8}",
+        f"{'':14}{'episodes':>9}{'success':>9}{'95% interval':>15}{'score':>8}"
+        + "".join(f"{name:>10}" for name in passes),
     ]
     for label, row in result["summary"].items():
         low, high = row["interval"]
         interval = f"{100 * low:.1f} - {100 * high:.1f}"
         lines.append(f"{label:14}{row['episodes']:9}{100 * row['success']:9.1f}{interval:>15}{100 * row['score']:8.1f}")
+        lines[-1] += "".join(f"{100 * row[name]:10.1f}" for name in passes)
     lines.append(
         "Of the turns: valid format {valid_format:.1%}, admissible action {admissible:.1%}, reply cut off "
         "{response_cut:.1%}, prompt cut {prompt_cut:.1%}. Mean reply: {response_tokens:.0f} tokens.".format_map(

@@ -1,6 +1,7 @@
 """Sums up an evaluation's episodes by task type. An episode is a record with `task`, `type`, `won` and `score`."""
 
 import collections
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,19 +23,33 @@ def by_type(records: Records, labels: Mapping[str, str]) -> dict[str, Records]:
 
 
 def summarise_records(records: Records, labels: Mapping[str, str]) -> dict[str, dict]:
-    """Success with its 95% interval, and the mean score, for each task type and overall."""
+    """Success with its 95% interval, pass@k and the mean score, for each task type and overall."""
     summary = {}
     for label, part in by_type(records, labels).items():
-        wins = collections.defaultdict(list)
+        by_task = collections.defaultdict(list)
         for record in part:
-            wins[record["task"]].append(record["won"])
+            by_task[record["task"]].append(record["won"])
+        wins = np.array(list(by_task.values()))
         summary[label] = {
             "episodes": len(part),
-            "success": float(np.mean([record["won"] for record in part])),
-            "interval": success_interval(np.array(list(wins.values()))),
+            "success": float(wins.mean()),
+            "interval": success_interval(wins),
             "score": float(np.mean([record["score"] for record in part])),
         }
+        repeats = wins.shape[1]
+        for k in range(2, repeats + 1):
+            if k == repeats or k.bit_count() == 1:
+                summary[label][f"pass@{k}"] = pass_at_k(wins, k)
     return summary
+
+
+def pass_at_k(wins: np.ndarray, k: int) -> float:
+    """The chance that k tries win a task at least once, estimated without bias from `wins` [tasks, repeats].
+
+    For a task with c wins in n tries it is 1 − C(n − c, k) / C(n, k) (Chen et al., 2021, arXiv 2107.03374).
+    """
+    tries = wins.shape[1]
+    return float(np.mean([1 - math.comb(tries - won, k) / math.comb(tries, k) for won in wins.sum(axis=1).tolist()]))
 
 
 def success_interval(wins: np.ndarray) -> tuple[float, float]:

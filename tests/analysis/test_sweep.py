@@ -60,6 +60,17 @@ def test_claimed_runs_are_passed_over_and_hold_back_the_report(tmp_path, trained
     assert trained[2:] == ["a-seed0", "b-seed1"]
 
 
+def test_a_sweep_that_is_split_by_seed_is_reported_by_its_last_part(tmp_path, tiny_model, trained, monkeypatch):
+    reports, file = [], tmp_path / "two.py"
+    monkeypatch.setattr(sweep_runner, "write_report", lambda *args: reports.append(args) or "")
+    file.write_text(f"from pcsd_jax.analysis.sweeps import Sweep\nsweep = Sweep({[CORRIDOR]}, {TWO}, seeds=3)")
+    flags = [f"--sweep={file}", f"--workdir={tmp_path}/runs", f"--config.model.path={tiny_model}"]
+    launch("sweep", [*flags, "--only-seed=2", "--only-seed=1"])
+    assert trained == ["a-seed1", "b-seed1", "a-seed2", "b-seed2"] and not reports
+    launch("sweep", [*flags, "--only-seed=0"])
+    assert trained[4:] == ["a-seed0", "b-seed0"] and len(reports) == 1
+
+
 def test_one_failure_stops_no_other_run(tmp_path, trained, monkeypatch):
     def train(config, workdir):
         if (config.method, config.seed) == ("sdar", 0):
@@ -81,6 +92,7 @@ def test_one_failure_stops_no_other_run(tmp_path, trained, monkeypatch):
         ({"seed": 3}, [], "--seeds=N"),
         ({}, ["--config.method=opsd"], "sets method itself"),
         ({}, ["--only=c"], "no setting 'c'"),
+        ({}, ["--seeds=2", "--only-seed=2"], "seeds 0 to 1, not 2"),
         ("grpo", [], "needs settings by name"),
     ],
 )

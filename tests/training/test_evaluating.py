@@ -1,14 +1,17 @@
 """What `evaluate` prints and saves, and that other data never replaces a run's own result."""
 
+import itertools
 import json
 import shlex
 
+import numpy as np
 import pytest
 from tiny import ROOT, tiny_config
 
 from pcsd_jax.commands import main
 from pcsd_jax.inference.provenance import changes_from_run, replaces_other_result, split_fingerprints
 from pcsd_jax.runs.episode_log import read_episode_file
+from pcsd_jax.runs.scores import summarise_records
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.setup.experiment import set_up
 
@@ -54,6 +57,7 @@ def test_episodes_are_saved_for_the_viewer_and_other_games_are_kept_apart(run, t
     assert len(records) == 6 and 0 < sum(turn["response_cut"] for turn in turns) < len(turns)
     for words, field in (("valid format", "valid_format"), ("reply cut off", "response_cut")):
         assert f"{words} {sum(turn[field] for turn in turns) / len(turns):.1%}" in printed
+    assert "pass@2" in printed
     main(["view", shlex.split(printed.splitlines()[-1])[-1]])
     page = (run.path / "episodes/evaluation-unseen-update0-x2.html").read_text()
     assert json.dumps(turns[0]["tokens"], separators=(",", ":")).replace("<", "\\u003c") in page
@@ -89,3 +93,12 @@ def test_a_result_without_fingerprints_is_replaced_only_from_the_runs_own_folder
     config.env.data_dir = write_data(tmp_path / "moved")
     assert replaces_other_result(config, run, "old.json", result)
     assert not replaces_other_result(config, run, "new.json", result)
+
+
+def test_pass_at_k_is_the_mean_over_every_choice_of_k_tries():
+    wins = np.random.default_rng(0).random((9, 6)) < np.linspace(0, 1, 9)[:, None]
+    records = [{"task": x, "type": "a", "won": wins[x, n], "score": 0} for n in range(6) for x in range(9)]
+    passes = {name: x for name, x in summarise_records(records, {})["Overall"].items() if "@" in name}
+    choices = {k: itertools.combinations(range(6), k) for k in (2, 4, 6)}
+    expected = {f"pass@{k}": np.mean([wins[:, list(x)].any(axis=1) for x in choices[k]]) for k in choices}
+    assert passes == pytest.approx(expected)
