@@ -6,17 +6,16 @@ import hashlib
 import heapq
 import logging
 import math
-import sys
 import zlib
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
 from pcsd_jax.envs.dataset.rewards import Reward, load_rewards
+from pcsd_jax.envs.dataset.table import as_table
 from pcsd_jax.envs.dataset.texts import RowTemplate, prompt_in_column
 from pcsd_jax.envs.protocol import Observation, Prompt, Task
 from pcsd_jax.envs.rows import PlacedRows, read_rows
-from pcsd_jax.envs.text_files import clean_text
 from pcsd_jax.errors import UserError
 from pcsd_jax.paths import user_path
 
@@ -77,30 +76,23 @@ class Dataset:
         return {"train": [task for task in tasks if task.text not in held_out], "valid": valid}
 
     def _read_tasks(self, split: str) -> list[Task]:
-        path = self._files[split]
-        rows = [(place, _cleaned(row)) for place, row in self.rows(split)]
-        # As in a table, a row that lacks a column has None there.
-        empty_row = dict.fromkeys(name for _, row in rows for name in row)
-        self._check_columns(list(empty_row), path)
-        tasks = []
-        for number, (place, row) in enumerate(rows, 1):
+        path, tasks = self._files[split], list[Task]()
+        for place, row in as_table(self.rows(split), self._needed_columns(), path):
             try:
-                tasks.append(self._task(f"{split}/{number}", row if len(row) == len(empty_row) else empty_row | row))
+                tasks.append(self._task(f"{split}/{len(tasks) + 1}", row))
             except ValueError as error:
                 raise UserError(f"{path}, {place}: {error}. Mend or remove that row.") from error
         if split == "train" and isinstance(tasks[0].prompt, str):
             log.info("As in TRL, prompts that are plain text get no chat template. For one, set env.prompt={prompt}.")
         return tasks
 
-    def _check_columns(self, columns: Sequence[str], path: str) -> None:
-        if self._prompt is None and "prompt" not in columns:
-            raise UserError(
-                f"{path} has no column named prompt, only {', '.join(columns):.300}. Set env.prompt to a template over "
-                "those, such as {question}."
-            )
-        for user in (self._prompt, self._privileged, *self._rewards.values()):
-            if user is not None:
-                user.check_columns(columns, path)
+    def _needed_columns(self) -> dict[str, str]:
+        """Each with what needs it."""
+        needed = {column: f"The reward {x.path}" for x in self._rewards.values() for column in x.columns}
+        needed |= dict.fromkeys(self._privileged.columns, "env.privileged")
+        if self._prompt is None:
+            return {"prompt": "Without a template in env.prompt, such as {question}, a data set"} | needed
+        return needed | dict.fromkeys(self._prompt.columns, "env.prompt")
 
     def _task(self, task_id: str, row: dict[str, Any]) -> Task:
         prompt: Prompt = (("user", self._prompt.fill(row)),) if self._prompt else prompt_in_column(row["prompt"])
@@ -133,12 +125,3 @@ class _Game:
 
     def close(self) -> None:
         pass
-
-
-def _cleaned(value: Any) -> Any:
-    """With `clean_text` applied throughout. Rows share their keys, to save memory."""
-    if isinstance(value, str):
-        return clean_text(value)
-    if isinstance(value, dict):
-        return {sys.intern(key) if isinstance(key, str) else key: _cleaned(part) for key, part in value.items()}
-    return [_cleaned(part) for part in value] if isinstance(value, list) else value

@@ -6,7 +6,7 @@ import functools
 import inspect
 import math
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pcsd_jax.errors import UserError
@@ -24,17 +24,9 @@ class Reward:
             raise UserError(f"The reward {path} is not a function. Define it to take (completions, **columns).")
         parameters = inspect.signature(self._function).parameters.values()
         named = [x for x in parameters if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)]
-        self._required = [x.name for x in named if x.default is x.empty]
+        self.columns = [x.name for x in named if x.default is x.empty and x.name not in ARGUMENTS]  # those it needs
         takes_any = any(x.kind is x.VAR_KEYWORD for x in parameters)
         self._accepted = None if takes_any else {x.name for x in named}
-
-    def check_columns(self, columns: Collection[str], path: str) -> None:
-        for name in self._required:
-            if name not in columns and name not in ARGUMENTS:
-                raise UserError(
-                    f"The reward {self.path} needs {name!r}, but {path} has only the columns "
-                    f"{', '.join(columns):.300}, and besides them it gets {', '.join(ARGUMENTS)}. Rename one."
-                )
 
     def __call__(self, values: Mapping[str, Any], metrics: dict[str, float], where: str) -> float | None:
         """`values` are one completion's, and the function gets each in a list. What it logs goes to `metrics`."""

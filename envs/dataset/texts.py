@@ -2,7 +2,7 @@
 
 import re
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from pcsd_jax.envs.protocol import Prompt
@@ -22,19 +22,11 @@ class RowTemplate:
             self._slots = [slot for _, slot, _, _ in _FORMATTER.parse(text) if slot is not None]
         except ValueError as error:
             raise UserError(f"{field} is no valid template ({error}). {advice}") from error
-        self._columns = [re.split(r"[.\[]", slot)[0] for slot in self._slots]
-        if any(not column or column.isdecimal() for column in self._columns):
+        self.columns = [re.split(r"[.\[]", slot)[0] for slot in self._slots]
+        if any(not column or column.isdecimal() for column in self.columns):
             raise UserError(f"{field} has braces without a column's name. {advice}")
         if not self._slots and (jinja := re.search(r"\{\{ *(\w+) *\}\}", text)):
             raise UserError(f"{field} has {jinja[0]} and names no column, but it is not Jinja. Write {{{jinja[1]}}}.")
-
-    def check_columns(self, columns: Sequence[str], path: str) -> None:
-        for column in self._columns:
-            if column not in columns:
-                raise UserError(
-                    f"{self._field} names the column {column!r}, but {path} has only {', '.join(columns):.300}. "
-                    "Correct the name, or double the braces to keep them as text."
-                )
 
     def fill(self, row: Mapping[str, Any], optional: bool = False) -> str:
         """Raises a ValueError if the row lacks a value. An `optional` text is then empty instead."""
@@ -45,7 +37,7 @@ class RowTemplate:
             if not missing and (not values or any(str(value).strip() for value in values)):
                 return self._text.format_map(row)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
-            if not optional or all(row[column] for column in self._columns):
+            if not optional or all(row[column] for column in self.columns):
                 raise ValueError(
                     f"it does not fit {self._field} ({error!r}), where a part of a column is written as "
                     "{name[key]} or {name[0]}"
@@ -64,6 +56,8 @@ def prompt_in_column(value: Any) -> Prompt:
     if not isinstance(value, list) or not value:
         raise ValueError(f'its "prompt" is {value!r:.80}, which is neither text nor a list of messages')
     messages = tuple(map(_message, value))
+    if not messages[-1][1].strip():
+        raise ValueError('the last message of its "prompt" is empty')
     if messages[-1][0] != "user":
         raise ValueError(f'its "prompt" ends with a message of the {messages[-1][0]}, and not with the user\'s')
     return messages

@@ -87,6 +87,17 @@ def test_rewards_add_up_and_each_is_logged(tmp_path):
     assert reply(environment, "007", row=1).won
 
 
+def test_typed_rows_are_tidied_and_gaps_are_named(tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("pcsd_jax.envs.dataset.table.log.warning", lambda text, *parts: warnings.append(text % parts))
+    rows = [{"Question": " Where?", "ANSWER": "New\xa0York ", "code": "  a\n  b"}, {"Question": "Total"}]
+    environment = dataset(tmp_path, rows)
+    first = environment.tasks("train")[0]
+    assert (first.text, first.data["code"]) == ("Q: Where?", "  a\n  b") and reply(environment, "New York").won
+    (warning,) = warnings
+    assert "'answer'" in warning and "line 2" in warning
+
+
 def test_an_actor_plays_without_the_file(tmp_path):
     task = dataset(tmp_path).tasks("train")[1]
     in_actor = dataset(tmp_path)
@@ -118,13 +129,13 @@ def with_prompt(value):
 
 
 MISTAKES = {
-    "env.prompt names the column 'Question', .* only question, answer, notes": {"prompt": "{Question}"},
-    "env.privileged names the column 'solution'": {"privileged": "{solution}"},
+    "env.prompt needs the column 'query', .* only question, answer, notes": {"prompt": "{query}"},
+    "env.privileged needs the column 'solution'": {"privileged": "{solution}"},
     "braces without a column": {"prompt": "{question} \\boxed{}"},
     "not Jinja": {"prompt": "{{ question }}"},
     "no valid template": {"prompt": "{question"},
-    "no column named prompt": {"prompt": ""},
-    "correct needs 'answer'": {"rows": [{"question": "Who?"}]},
+    "Without a template .* needs the column 'prompt'": {"prompt": ""},
+    "correct needs the column 'answer'": {"rows": [{"question": "Who?"}]},
     "Name one reward function": {"reward": ""},
     "ROWS is not a function": {"reward": "ROWS"},
     "line 2: it has no value for .notes": {"prompt": "{question} {notes}"},
