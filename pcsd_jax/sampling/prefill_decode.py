@@ -16,6 +16,7 @@ from pcsd_jax.sampling.draw import draw
 from pcsd_jax.sampling.kernels import Kernel
 from pcsd_jax.sampling.pod import HOSTS
 from pcsd_jax.sampling.states import decode_states, prefill_states
+from pcsd_jax.sampling.truncation import Truncation
 from pcsd_jax.sampling.work import Decode, Prefill, Sampled
 
 
@@ -30,6 +31,7 @@ def decode(
     model: LanguageModel,
     kernel: Kernel,
     end_ids: tuple[int, ...],
+    truncation: Truncation,
     steps: int,
     weights: Variables,
     cache: Cache,
@@ -54,7 +56,7 @@ def decode(
         hidden = lax.all_gather(hidden[:, 0], AXIS, tiled=True)
         known_here = model.known_ids - lax.axis_index(AXIS) * len(head)
         part = dataclasses.replace(model, known_ids=known_here)  # type: ignore[arg-type]
-        logits = part.logits(hidden, head, jnp.where(temperature > 0, temperature, 1))
+        logits = truncation.apply(part.logits(hidden, head, jnp.where(temperature > 0, temperature, 1)))
         draw_row = functools.partial(draw, greedy=temperature == 0, vocab=model.spec.vocab)
         token, logp, entropy = jax.vmap(draw_row)(logits, work.key, work.position)
 

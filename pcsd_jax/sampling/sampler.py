@@ -27,6 +27,7 @@ from pcsd_jax.sampling.pod import ALL_DEVICES, BY_DEVICE, BY_HOST, in_step, outl
 from pcsd_jax.sampling.requests import Request, Response, Statistics
 from pcsd_jax.sampling.scheduler import Scheduler
 from pcsd_jax.sampling.shape import SamplerShape
+from pcsd_jax.sampling.truncation import NO_TRUNCATION, Truncation
 from pcsd_jax.sampling.weights import publish, split_specs
 from pcsd_jax.sampling.work import Copy, Decode, Prefill, Sampled, Work
 
@@ -37,7 +38,13 @@ class Sampler:
     """The compiled programs. `layout` is how the variables are stored, and `local` is this host's part of it."""
 
     def __init__(
-        self, model: LanguageModel, end_ids: tuple[int, ...], shape: SamplerShape, layout: Layout, local: Layout
+        self,
+        model: LanguageModel,
+        end_ids: tuple[int, ...],
+        shape: SamplerShape,
+        layout: Layout,
+        local: Layout,
+        truncation: Truncation = NO_TRUNCATION,
     ) -> None:
         devices = len(local.devices)
         compute = dataclasses.replace(model.compute, sharded=False, unrolled=True, split=devices > 1)
@@ -65,7 +72,9 @@ class Sampler:
             return mapped(weights, cache, work), work.length + 1
 
         def decode(weights: Variables, cache: Cache, work: Decode, temperature: Array) -> tuple[Cache, Sampled]:
-            steps = functools.partial(prefill_decode.decode, model, decode_kernel, end_ids, shape.sync_tokens)
+            steps = functools.partial(
+                prefill_decode.decode, model, decode_kernel, end_ids, truncation, shape.sync_tokens
+            )
             mapped = on_each_device(
                 steps, (split_specs(weights, ALL_DEVICES), BY_DEVICE, BY_HOST, SAME), (BY_DEVICE, BY_HOST)
             )
