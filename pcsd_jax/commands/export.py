@@ -2,6 +2,8 @@
 
 import argparse
 
+from pcsd_jax.commands.stopping import cleaning_up_on_signals
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workdir", required=True, metavar="RUN", help="the run, which may still be training")
@@ -11,6 +13,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--base", default="", metavar="MODEL", help="the run's model.path, if that has moved")
 
 
+@cleaning_up_on_signals()
 def run(flags: argparse.Namespace) -> None:
     import jax
 

@@ -1,8 +1,11 @@
 """A run's checkpoint as a Hugging Face folder."""
 
-import tempfile
+import contextlib
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,16 +47,31 @@ def export(workdir: Workdir, out: str, update: int | None = None, dtype: str = "
         params = jax.tree.map(lambda x: np.asarray(x, jnp.dtype(dtype)), trained["params"])
 
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
-            folder = Path(scratch) / "model"
+        with _unfinished(target) as folder:
             save_model(folder, read_config(source), params, tensors.spare)
             copy_tokenizer(source, folder)
             write_settings(folder, workdir)
-            folder.replace(target)
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"Cannot write {target}: {error}. Make room there, or give another --out.") from error
     return update
+
+
+@contextlib.contextmanager
+def _unfinished(target: Path) -> Iterator[Path]:
+    """A folder that becomes `target` at the end. What kill -9 leaves is visible, and the next export clears it."""
+    scratch = target.with_name(f"{target.name}.unfinished-export")
+    scratch.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(scratch / "lock").acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise UserError(f"Another export is writing {target}. Wait for it, or give another --out.") from error
+    with lock:
+        try:
+            shutil.rmtree(scratch / "model", ignore_errors=True)
+            yield scratch / "model"
+            (scratch / "model").replace(target)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def merged(tensors: TensorFiles, shapes: dict, adapters: dict, scale: float, dtype: str) -> dict:

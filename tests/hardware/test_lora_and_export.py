@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 
 import jax
 import numpy as np
@@ -100,3 +101,15 @@ def test_export_overwrites_nothing_and_refuses_another_base(run, tmp_path):
         with pytest.raises(UserError, match=words):
             export(run, **options)
     assert list(tmp_path.iterdir()) == [other]
+
+
+def test_a_stopped_export_leaves_nothing_and_the_next_clears_what_a_killed_one_left(run, tmp_path, monkeypatch):
+    flags = [f"--workdir={run.path}", f"--out={tmp_path / 'model'}"]
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr("pcsd_jax.inference.export.write_settings", lambda *_: signal.raise_signal(signal.SIGTERM))
+        launch("export", flags)
+    assert list(tmp_path.iterdir()) == []
+    (tmp_path / "model.unfinished-export/model").mkdir(parents=True)
+    (tmp_path / "model.unfinished-export/model/half.safetensors").touch()
+    launch("export", flags)
+    assert list(tmp_path.iterdir()) == [tmp_path / "model"] and not (tmp_path / "model/half.safetensors").exists()
