@@ -32,6 +32,11 @@ def import_object(path: str) -> Any:
     return getattr(module, name)
 
 
+def split_paths(text: str) -> list[str]:
+    """Import paths between commas, as a flag gives them, with or without a tuple's brackets and quotes."""
+    return [path for part in text.split(",") if (path := part.strip(" ()[]'\""))]
+
+
 def source_file(path: str) -> Path | None:
     """The Python file that an import path leads to, or None if there is none on this machine."""
     source = path.rpartition(":")[0]

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pcsd_jax.errors import UserError
-from pcsd_jax.import_paths import import_object
+from pcsd_jax.import_paths import import_object, split_paths
 
 # What every function is offered besides the columns.
 ARGUMENTS = ("prompts", "completions", "completion_ids", "log_metric", "log_extra")
@@ -58,7 +58,7 @@ class Reward:
 def load_rewards(paths: str | Sequence[str]) -> dict[str, Reward]:
     """By the name under which each is logged. A string holds import paths between commas."""
     if isinstance(paths, str):
-        paths = [path for part in paths.split(",") if (path := part.strip(" ()[]'\""))]
+        paths = split_paths(paths)
     if not isinstance(paths, list | tuple) or not paths or not all(isinstance(path, str) for path in paths):
         raise UserError(f"env.reward is {paths!r:.100}. Name one reward function or more, as file.py:name.")
     rewards = [Reward(path) for path in paths]

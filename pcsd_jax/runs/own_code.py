@@ -4,7 +4,9 @@ The copies show whether the code was edited before a resume, and stand in for it
 For `method`, code/method.py is the file, code/method/ has its modules, and code/method.json says where it was.
 """
 
+import ast
 import atexit
+import contextlib
 import copy
 import dataclasses
 import hashlib
@@ -19,7 +21,7 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
-from pcsd_jax.import_paths import source_file
+from pcsd_jax.import_paths import source_file, split_paths
 from pcsd_jax.paths import user_path
 from pcsd_jax.settings.checks import flatten
 from pcsd_jax.settings.loading import override
@@ -27,7 +29,8 @@ from pcsd_jax.sibling_modules import sibling_modules
 
 log = logging.getLogger(__name__)
 
-CODE_FIELDS = ("method", "advantage", "env.dialogue", "dialogue.parser")
+CODE_FIELDS = ("method", "advantage", "env.dialogue", "dialogue.parser", "rollout.task_source")
+REWARDS = "env.reward"  # It may hold several paths. Each counts as a field: env.reward.1, env.reward.2 and so on.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +44,10 @@ class Code:
     def copy_name(self) -> str:
         """Where its copy is in a run's folder."""
         return _copy_name(self.field, self.module)
+
+    def equals(self, source: bytes) -> bool:
+        """Code may share a file with the config. An edit to `get_config` shows in the fields, so it does not count."""
+        return source == self.source or _without_config(source) == _without_config(self.source)
 
 
 def own_code(config: ConfigDict) -> list[Code]:
@@ -81,8 +88,9 @@ def with_stored_code(config: ConfigDict, trained: ConfigDict, run: epath.Path) -
     `trained` is the run's own config. A field in which `config` differs from it is the user's choice, and stays.
     """
     config, code = copy.deepcopy(config), own_code(config)
+    trained_paths, rewards = _import_paths(trained), _reward_paths(config)
     for field, path in _import_paths(config).items():
-        if path != trained[field] or not (run / _copy_name(field)).exists():
+        if path != trained_paths.get(field) or not (run / _copy_name(field)).exists():
             continue
         source, _, name = path.rpartition(":")
         origin: dict[str, Any] = {"file": source if source.endswith(".py") else f"{field}.py", "modules": []}
@@ -95,7 +103,13 @@ def with_stored_code(config: ConfigDict, trained: ConfigDict, run: epath.Path) -
             file = user_path(origin["file"])
             if not file.parent.is_dir():  # The project may have moved as a whole.
                 file = source_file(path) or file
-            override(config, {field: f"{_stand_in(file.resolve(), stored)}:{name}"})
+            replacement = f"{_stand_in(file.resolve(), stored)}:{name}"
+            if field in rewards:
+                rewards[field] = replacement
+                with config.ignore_type():
+                    config.env.reward = tuple(rewards.values()) if len(rewards) > 1 else replacement
+            else:
+                override(config, {field: replacement})
     return config
 
 
@@ -124,7 +138,23 @@ def _origin_name(field: str) -> str:
 
 def _import_paths(config: ConfigDict) -> dict[str, str]:
     fields = flatten(config)
-    return {name: fields[name] for name in CODE_FIELDS if _is_users(fields[name])}
+    paths = {name: fields.get(name, "") for name in CODE_FIELDS} | _reward_paths(config)
+    return {name: path for name, path in paths.items() if _is_users(path)}
+
+
+def _reward_paths(config: ConfigDict) -> dict[str, str]:
+    paths = flatten(config).get(REWARDS)
+    paths = split_paths(paths) if isinstance(paths, str) else paths
+    return {f"{REWARDS}.{n}": str(path) for n, path in enumerate(paths if isinstance(paths, list | tuple) else (), 1)}
+
+
+def _without_config(source: bytes) -> list[bytes]:
+    lines = source.splitlines()
+    with contextlib.suppress(SyntaxError, ValueError):
+        for node in reversed(ast.parse(source).body):
+            if isinstance(node, ast.FunctionDef) and node.name == "get_config":
+                del lines[node.lineno - 1 : node.end_lineno]
+    return lines
 
 
 def _is_users(path: str) -> bool:

@@ -205,7 +205,7 @@ class Workdir:
     def _check_code_unchanged(self, config: ConfigDict) -> None:
         for code in own_code.own_code(config):
             stored = self.path / code.copy_name
-            if stored.exists() and stored.read_bytes() != code.source:
+            if stored.exists() and not code.equals(stored.read_bytes()):
                 raise UserError(
                     f"{code.file}, {'a module of ' if code.module else ''}the run's {code.field}, was edited after "
                     f"{self.path} started. Undo that, or give another --workdir. "

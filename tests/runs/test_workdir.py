@@ -145,6 +145,22 @@ def test_a_run_outlives_its_projects_folder_and_names_a_file_that_it_lacks(home)
         import_object(config.advantage)
 
 
+@pytest.mark.parametrize("rewards", ["mine.py:one,other.py:two", ("mine.py:one", "other.py:two")])
+def test_rewards_are_kept_and_may_share_a_file_with_the_config(home, rewards):
+    source = "one = 1\n\ndef get_config():\n    return 'updates: 5'\n"
+    Path("mine.py").write_text(source)
+    Path("other.py").write_text("two = 2")
+    config, run = load_config("dataset", {"env.reward": rewards}), Workdir("run")
+    run.record(config, {}, "a CPU")
+    Path("mine.py").write_text(source.replace("5", "50"))
+    run.check_unchanged(config, {})
+    Path("mine.py").write_text(source.replace("1", "10"))
+    Path("other.py").unlink()
+    with pytest.raises(UserError, match=r"mine\.py.*was edited"):
+        run.check_unchanged(config, {})
+    assert [import_object(path) for path in run.with_stored_code(run.config()).env.reward] == [1, 2]
+
+
 def test_a_run_without_copies_uses_the_file_itself(home):
     Path("mine.py").write_text("value = 1")
     config, run = started("run", method="mine.py:value")
