@@ -16,10 +16,11 @@ def fields() -> list[Field]:
     return [
         Field("seed", 0, "Decides the order of tasks, the sampled tokens and the mini-batches.", SEED),
         Field("method", "pcsd", "A built-in method's name, or your own as `file.py:name`."),
-        Field("advantage", "episode", "`episode`, `turn`, `gigpo`, or your own as `file.py:name`."),
+        Field("advantage", "episode", "`episode`, `dr_grpo`, `turn`, `gigpo`, or your own as `file.py:name`."),
         Field("teacher", "frozen", "`frozen` is the initial model, `live` the policy at an update's start, `ema` its moving average.", one_of("frozen", "live", "ema")),
         Field("teacher_path", "", "Another model with the same tokenizer, as the frozen teacher."),
         Field("teacher_decay", 0.99, "The share of its weights that the `ema` teacher keeps in each update.", FRACTION),
+        Field("teacher_place", "before_template", "Where the teacher's text goes: `before_template`, `in_message`, `before_reply`, or as its own reply in an `earlier_turn`.", one_of("before_template", "in_message", "before_reply", "earlier_turn")),
         Field("start_from", "", "Another run's trained weights to start with: `RUN`, or `RUN/checkpoints/N`."),
         Field("parallel", "fsdp", "`fsdp` shards the weights and the optimiser's state; `pmap` copies them to each device.", one_of("pmap", "fsdp"), free_on_resume=True),
         # The model.
@@ -62,9 +63,14 @@ def fields() -> list[Field]:
         Field("reward.gigpo_discount", 0.95, "The discount of GiGPO's returns.", FRACTION),
         Field("reward.gigpo_divides_by_std", True, "Whether GiGPO divides advantages by their standard deviation."),
         # The policy's loss.
+        Field("loss.policy", "ppo", "`ppo` clips each token's ratio, `gspo` one ratio for the response, and `cispo` caps it.", one_of("ppo", "gspo", "cispo")),
+        Field("loss.mean", "auto", "Over `tokens`, over `responses`, or Dr. GRPO's `constant`. `auto` is `responses` for `gspo` and `sdft`, else `tokens`.", one_of("auto", "tokens", "responses", "constant")),
         Field("loss.clip", 0.2, "The probability ratio is clipped to 1 ± this.", POSITIVE),
         Field("loss.clip_high", placeholder(float), "If set, the ratio's upper limit is 1 + this.", POSITIVE),
-        Field("loss.dual_clip", 3.0, "The largest ratio that counts under a negative advantage.", ABOVE_ONE),
+        Field("loss.dual_clip", 3.0, "The largest ratio that counts under a negative advantage, in `ppo`.", ABOVE_ONE),
+        Field("loss.cispo_cap", 5.0, "The largest ratio in `cispo`.", POSITIVE),
+        Field("loss.sampler_cap", 0.0, "The sampler correction's cap, usually 2. 0 is no correction.", NOT_NEGATIVE),
+        Field("loss.entry_clip", 0.05, "The most that one entry of the vocabulary adds to `opsd_full`'s divergence.", POSITIVE),
         Field("loss.kl_coef", 0.01, "The weight of the KL penalty against the initial model.", NOT_NEGATIVE),
         Field("loss.entropy_coef", 0.001, "The weight of the entropy bonus."),
         # PCSD's weighting. pcsd_jax/weighting.py explains and checks these.
@@ -79,6 +85,7 @@ def fields() -> list[Field]:
         Field("pcsd.beta", 5.0, "β, the sharpness of the gate, also in `sdar`."),
         # Optimisation.
         Field("train.updates", 150, "The length of the run.", POSITIVE, free_on_resume=True),
+        Field("train.epochs", 1, "Passes over an update's episodes.", POSITIVE),
         Field("train.minibatch_rows", 256, "The most turns in one optimiser step.", POSITIVE),
         Field("train.optimizer", "adamw", "`adamw`, or `muon` for small models from random weights. Muon on several devices needs `pmap`.", one_of("adamw", "muon")),
         Field("train.learning_rate", 1e-6, "The peak learning rate.", NOT_NEGATIVE),

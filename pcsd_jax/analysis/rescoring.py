@@ -19,6 +19,7 @@ from pcsd_jax.analysis.teacher_quality import (
 from pcsd_jax.episodes import TEACHER, Context, Episode, Turn
 from pcsd_jax.errors import UserError
 from pcsd_jax.learning.teacher import Teacher
+from pcsd_jax.objective.interface import placed_context
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.setup.experiment import set_up
 
@@ -47,7 +48,7 @@ class Rescorer:
         frozen = experiment.load_frozen()
         scorer = experiment.programs(frozen).teacher
         self.weigh, self.weights = weigh, experiment.load_teacher(frozen)
-        self.teacher = Teacher(scorer, experiment.chat, kept_prefixes=0)
+        self.teacher = Teacher(scorer, experiment.chat, experiment.skill_texts, kept_prefixes=0)
 
     def changes(self, saved: Sequence[TurnInGroup]) -> Changes:
         gap, mask = padded([item.turn.gap for item in saved])
@@ -67,7 +68,8 @@ class Rescorer:
         assert context  # The turns have gaps, so there was a teacher.
 
         def with_skills(skills: Callable[[Episode], str]) -> Contexts:
-            return {turn: Context(context(episode, group, skills(episode))) for group, episode, turn in saved}
+            texts = {turn: context(episode, group, skills(episode)) for group, episode, turn in saved}
+            return {turn: placed_context(text, experiment.config) for turn, text in texts.items()}
 
         def own_skills(episode: Episode) -> str:
             return experiment.skills_for(episode.task)

@@ -14,7 +14,7 @@ from pcsd_jax.setup.initial_state import snapshot_shapes
 from pcsd_jax.setup.memory import KEPT_SKILL_TEXTS
 from pcsd_jax.setup.method import load_method
 from pcsd_jax.setup.plan import Plan, make_plan
-from pcsd_jax.setup.programs import Programs, build_programs, needs_frozen_model
+from pcsd_jax.setup.programs import Programs, build_programs
 
 UNITS = {"G": 2**30, "T": 2**40, ")": 1}  # The compiler writes "17.20G" or "(size=18468359372)".
 SCORING = ("reference", "old log-probs", "teacher")
@@ -62,10 +62,9 @@ class AbstractRun:
 def abstract_run(config: ConfigDict, devices: Sequence[Any], skills_tokens: int) -> AbstractRun:
     """Reads no weights, tokenizer or data, and compiles nothing yet."""
     method = load_method(config)
-    keeps_frozen = needs_frozen_model(method, config)
-    plan = make_plan(config, devices, keeps_frozen=keeps_frozen)
+    plan = make_plan(config, devices, method=method)
     max_prompt = config.rollout.max_prompt_tokens + (skills_tokens if method.student_sees_skills else 0)
-    frozen = plan.frozen_shapes() if keeps_frozen else {}
+    frozen = plan.frozen_shapes() if method.needs_frozen_model(config) else {}
     programs = build_programs(
         plan,
         method,

@@ -44,7 +44,7 @@ def count_costs(run: AbstractRun, workload: Workload) -> dict[str, list[Cost]]:
     if "teacher" in programs:
         spec, prefix = plan.teacher_spec or plan.spec, len(workload.skills[0])
         costs["teacher"] = [x for own in by_skills.values() for x in _forward_passes(run, "teacher", spec, own, prefix)]
-    steps = minibatches(rows, plan.config.train.minibatch_rows, (0,))
+    steps = minibatches(rows, plan.config.train.minibatch_rows, (0,)) * plan.config.train.epochs
     return costs | {"step": [x for members in steps for x in _step(run, [rows[index] for index in members])]}
 
 
@@ -114,5 +114,8 @@ def _step(run: AbstractRun, rows: Sequence[Row]) -> Iterator[Cost]:
     scattered = gradient * (devices - 1) if plan.layout.is_sharded else 0
     for x in _forward_passes(run, "accumulate", plan.spec, rows):
         yield Cost(passes * x.flops, passes * x.bytes + 2 * gradient, 2 * x.sent + scattered, 3 * x.collectives)
+    if run.programs.learner.targets:  # A divergence takes both heads forward twice, and the student's backward.
+        widths = 4 * plan.spec.width + 2 * (plan.teacher_spec or plan.spec).width
+        yield Cost(2 * widths * plan.spec.vocab * sum(len(row.response_ids) for row in rows) / devices, 0)
     summed = 0 if plan.layout.is_sharded else 2 * gradient * (devices - 1) / devices
     yield Cost(0, 2 * bytes_on_device(state) + 2 * gradient, summed)

@@ -1,4 +1,4 @@
-"""One pass over an update's samples, with one optimiser step for each mini-batch."""
+"""Goes over an update's samples, with one optimiser step for each mini-batch."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,6 +16,7 @@ from pcsd_jax.learning.samples import Sample, minibatches, padded_columns
 from pcsd_jax.learning.schedule import learning_rate
 from pcsd_jax.learning.step import State, Sums, TrainStep
 from pcsd_jax.learning.step_metrics import StepMetrics, StepResult, TokenValues, summarise_steps
+from pcsd_jax.learning.teacher_targets import TeacherTargets
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.model.pages import Pages, Responses
 from pcsd_jax.rollout.tasks import ROW_ORDER
@@ -31,8 +32,17 @@ class Diverged(Exception):
 class Learner:
     """The step on all devices. `base` is LoRA's frozen weights, or empty. `state` and `columns` give only shapes."""
 
-    def __init__(self, step: TrainStep, feeder: Feeder, state: State, base: Variables, columns: Mapping) -> None:
-        self.step, self.feeder, self.columns, self._state_shapes, self._base = step, feeder, columns, state, base
+    def __init__(
+        self,
+        step: TrainStep,
+        feeder: Feeder,
+        state: State,
+        base: Variables,
+        columns: Mapping[str, jax.ShapeDtypeStruct],
+        targets: TeacherTargets | None = None,
+    ) -> None:
+        self.step, self.feeder, self.columns, self.targets = step, feeder, columns, targets
+        self._state_shapes, self._base = state, base
         layout = feeder.layout
         specs = jax.tree.map(lambda x: x.sharding.spec, state)
 
@@ -41,32 +51,41 @@ class Learner:
                 return jnp.zeros((len(layout.devices), *x.sharding.shard_shape(x.shape)))
 
             grads, learned_grads = jax.tree.map(zeros, (state.trained, state.learned))
-            return Sums(grads, learned_grads, jnp.zeros(len(layout.devices), jnp.int32))
+            return Sums(grads, learned_grads, jnp.zeros(len(layout.devices)))
 
         def apply(state: State, sums: Sums, rate: jax.Array) -> tuple[State, jax.Array]:
             return step.apply(state, sums, rate, specs.trained)
 
-        inputs = specs.trained, layout.specs(base), SAME, EACH, EACH
+        inputs = specs.trained, layout.specs(base), SAME, EACH, EACH, SAME
         self._zero_sums = Program(jax.jit(zero_sums, out_shardings=layout.each))
         self._accumulate = layout.map(step.accumulate, inputs, (EACH, SAME), donate=(3,))
         self._apply = layout.map(apply, (specs, EACH, EACH), (specs, SAME), donate=(0,))
         self._sum_shapes = placed(jax.eval_shape(zero_sums), layout.each)
 
-    def optimise(self, state: State, samples: Sequence[Sample], update: int) -> tuple[State, StepMetrics]:
-        """The new state reuses the memory of the given one, which can no longer be used."""
-        config = self.step.config
-        batches = minibatches(samples, config.train.minibatch_rows, (ROW_ORDER, config.seed, update))
-        return self.take_steps(state, samples, batches, update)
+    def optimise(
+        self, state: State, samples: Sequence[Sample], update: int, teacher: Any = None
+    ) -> tuple[State, StepMetrics]:
+        """The new state reuses the memory of the given one. Only a `divergence` reads the teacher's weights."""
+        config, batches = self.step.config, []
+        for epoch in range(config.train.epochs):
+            seed = (ROW_ORDER, config.seed, update, epoch) if epoch else (ROW_ORDER, config.seed, update)
+            batches += minibatches(samples, config.train.minibatch_rows, seed)
+        return self.take_steps(state, samples, batches, update, self.targets.head(teacher) if self.targets else None)
 
     def take_steps(
-        self, state: State, samples: Sequence[Sample], batches: Sequence[np.ndarray], update: int
+        self,
+        state: State,
+        samples: Sequence[Sample],
+        batches: Sequence[np.ndarray],
+        update: int,
+        teacher_head: Any = None,
     ) -> tuple[State, StepMetrics]:
         """Like `optimise`, for mini-batches that the caller has chosen. Each lists numbers of samples."""
         config, devices = self.step.config, len(self.feeder.layout.devices)
         rate = learning_rate(config.train, update)
         steps, tokens_before = [], self.feeder.tokens.copy()
         for rows in tqdm(batches, "learning", unit="step", leave=False, disable=None):
-            sums, values = self.accumulate(state, [samples[row] for row in rows], update)
+            sums, values = self.accumulate(state, [samples[row] for row in rows], update, teacher_head)
             state, norm = self._apply(state, sums, self.feeder.distribute([np.float32(rate)] * devices))
             del sums  # It is as large as the weights, and the next mini-batch makes its own.
             steps.append(StepResult(values, float(norm)))
@@ -75,14 +94,17 @@ class Learner:
         tokens = self.feeder.tokens - tokens_before
         return state, summarise_steps(steps, self.step.method, rate, tokens)
 
-    def accumulate(self, state: State, samples: Sequence[Sample], update: int) -> tuple[Sums, TokenValues]:
+    def accumulate(
+        self, state: State, samples: Sequence[Sample], update: int, teacher_head: Any = None
+    ) -> tuple[Sums, TokenValues]:
         """A mini-batch's summed gradients, and each sample's per-token values."""
         sums = self._zero_sums()
 
         def add(batch: MicroBatch, pages: Pages, responses: Responses) -> Mapping[str, jax.Array]:
             nonlocal sums
             columns = self.feeder.distribute([self._padded(rows, batch.shape, update) for rows in batch.bins])
-            sums, values = self._accumulate(state.trained, self._base, state.learned, sums, (pages, responses, columns))
+            inputs = pages, responses, columns, self.targets.hidden(batch.bins, batch.shape) if self.targets else None
+            sums, values = self._accumulate(state.trained, self._base, state.learned, sums, inputs, teacher_head)
             return values
 
         values = self.feeder.run(samples, add)
@@ -93,8 +115,10 @@ class Learner:
         state, sums, feeder = self._state_shapes, self._sum_shapes, self.feeder
         calls = []
         for shape in feeder.packer.shapes:
-            batch = *feeder.abstract_batch(shape), feeder.abstract(self._padded([], shape, 0))
-            calls.append(Call("accumulate", self._accumulate, (state.trained, self._base, state.learned, sums, batch)))
+            hidden, head = self.targets.shapes(shape) if self.targets else (None, None)
+            batch = *feeder.abstract_batch(shape), feeder.abstract(self._padded([], shape, 0)), hidden
+            arguments = state.trained, self._base, state.learned, sums, batch, head
+            calls.append(Call("accumulate", self._accumulate, arguments))
         apply = Call("apply", self._apply, (state, sums, feeder.abstract(np.float32(0))), has_layers=False)
         return [*calls, apply, Call("zero sums", self._zero_sums, (), has_layers=False)]
 

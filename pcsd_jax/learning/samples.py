@@ -20,6 +20,7 @@ class Sample(Row):
     """What the step trains on. Each column is [response] or [1], and reaches the loss in `Tokens` under its name."""
 
     columns: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    teacher_hidden: np.ndarray | None = None  # [response, width] for a method with a `divergence`
 
 
 # To give losses a new value for each token, add it here and as a field of `losses.Tokens`.
@@ -48,7 +49,9 @@ def sample_of(turn: ScoredTurn, credit: Credit) -> Sample:
     columns |= {f"values/{name}": by_turn[turn] for name, by_turn in credit.values.items()}
     columns["advantage"] = np.atleast_1d(np.float32(credit.advantages.get(turn, turn.advantage)))  # type: ignore[arg-type]
     columns["has_teacher"] = np.array([TEACHER in turn.views])
-    return Sample(turn.prompt_ids, turn.response_ids, columns)
+    return Sample(
+        turn.prompt_ids, turn.response_ids, columns, turn.views[TEACHER].hidden if TEACHER in turn.views else None
+    )
 
 
 def padded_columns(samples: Sequence[Sample], shapes: Mapping[str, ShapeDtypeStruct], rows: int) -> dict:

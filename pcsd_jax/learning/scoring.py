@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from pcsd_jax.hardware.layout import AXIS, EACH, SAME, placed, weight_path
 from pcsd_jax.hardware.weight_roles import STACK, role_of
 from pcsd_jax.learning.feeding import Feeder
 from pcsd_jax.learning.packing import Row
+from pcsd_jax.learning.teacher_targets import HiddenStates
 from pcsd_jax.model.attention import TILE
 from pcsd_jax.model.logprobs import LanguageModel, Prefix, Variables
 from pcsd_jax.model.memory import memory_shapes
@@ -24,6 +25,7 @@ from pcsd_jax.model.pages import Pages, Responses
 class Scores(NamedTuple):
     logp: np.ndarray  # [response]
     entropy: np.ndarray  # [response]
+    hidden: Any = None  # [response, width] the last layer's, if they were asked for
 
 
 class Scorer:
@@ -34,7 +36,13 @@ class Scorer:
     """
 
     def __init__(
-        self, model: LanguageModel, feeder: Feeder, variables: Variables, whole: bool, usual_prefix: int
+        self,
+        model: LanguageModel,
+        feeder: Feeder,
+        variables: Variables,
+        whole: bool,
+        usual_prefix: int,
+        keeps_hidden: bool = False,
     ) -> None:
         layout, dtype = feeder.layout, model.compute.dtype
         self.model, self.feeder, self._usual_prefix = model, feeder, usual_prefix
@@ -44,7 +52,9 @@ class Scorer:
             self.weight_shapes = placed(self.weight_shapes, layout.same)
 
         def score(weights: Variables, pages: Pages, responses: Responses, prefix: Prefix | None) -> tuple[Scores]:
-            return (lax.all_gather(Scores(*model.score(weights, pages, responses, prefix)), AXIS),)  # type: ignore[arg-type]
+            output = model.forward(weights, pages, prefix)
+            hidden = (output.hidden[responses.previous], responses.place) if keeps_hidden else None
+            return (lax.all_gather(Scores(*model.score_output(output, pages, responses), hidden), AXIS),)  # type: ignore[arg-type]
 
         def read_prefix(weights: Variables, ids: Array, length: Array) -> tuple[Prefix]:
             return (model.read_prefix(weights, ids, length),)
@@ -80,7 +90,10 @@ class Scorer:
         return self._read_prefix(weights, *inputs)[0]
 
     def score(self, weights: Variables, rows: Sequence[Row], prefix: Prefix | None = None) -> dict[Row, Scores]:
-        return self.feeder.run(rows, lambda _, pages, responses: self._score(weights, pages, responses, prefix)[0])
+        def by_row(scores: Scores) -> Scores:
+            return scores._replace(hidden=HiddenStates(*scores.hidden)) if scores.hidden else scores
+
+        return self.feeder.run(rows, lambda _, *batch: self._score(weights, *batch, prefix)[0], by_row)
 
     def prefix_shapes(self) -> Prefix:
         memory = memory_shapes(self.model.spec, self._padded_length(self._usual_prefix), self.model.compute.dtype)

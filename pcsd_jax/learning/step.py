@@ -1,11 +1,12 @@
 """The optimiser step, written once as one device's pure work over a named axis.
 
 It has two halves, because a mini-batch does not fit in memory at once. `accumulate` adds a micro-batch's gradient to
-sums over tokens, and `apply` divides by the number of tokens. The loss is therefore a true mean over tokens, however
-the mini-batch is split over micro-batches and devices.
+sums over tokens, and `apply` divides by their count. The loss is therefore a true mean over the mini-batch, however
+that is split over micro-batches and devices.
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -16,11 +17,12 @@ from ml_collections import ConfigDict
 
 from pcsd_jax.hardware.layout import AXIS, SAME, weight_path
 from pcsd_jax.hardware.weight_roles import role_of
+from pcsd_jax.model.divergence import LastLayer, divergences
 from pcsd_jax.model.logprobs import LanguageModel, Variables
-from pcsd_jax.model.pages import Pages, Responses
 from pcsd_jax.objective import in_step
 from pcsd_jax.objective.interface import Method
 from pcsd_jax.objective.losses import Tokens
+from pcsd_jax.objective.means import mean_of
 
 
 class State(NamedTuple):
@@ -38,7 +40,7 @@ class Sums(NamedTuple):
 
     grads: Variables
     learned_grads: Any
-    tokens: Array  # []
+    count: Array  # [] the divisor of the mean, which is usually the number of tokens
 
 
 def _muon_axes(keys: jax.tree_util.KeyPath, _: Array) -> optax.contrib.MuonDimensionNumbers | None:
@@ -68,41 +70,48 @@ class TrainStep:
     config: ConfigDict
 
     def accumulate(
-        self, trained: Variables, base: Variables, learned: Any, sums: Sums, batch: tuple[Pages, Responses, dict]
+        self, trained: Variables, base: Variables, learned: Any, sums: Sums, batch: tuple, teacher_head: Array | None
     ) -> tuple[Sums, dict[str, Array]]:
         """Adds one micro-batch. `base` holds the weights that are not trained, if any.
 
         Also returns every device's per-token values, each [devices, rows, T].
         """
-        pages, responses, columns = batch
+        pages, responses, columns, teacher_hidden = batch
 
         def summed_loss(trained: Variables) -> tuple[Array, tuple[Tokens, dict]]:
-            logp, entropy = self.model.score(base | trained, pages, responses)
-            unweighted = in_step.tokens_of(responses.mask, logp, entropy, columns, learned)
-            tokens = in_step.with_weights(self.method, unweighted, self.config)
+            output = self.model.forward(base | trained, pages)
+            logp, entropy = self.model.score_output(output, pages, responses)
+            tokens = in_step.tokens_of(responses.mask, logp, entropy, columns, learned)
+            if self.method.divergence:
+                divergence = functools.partial(in_step.checked_divergence, self.method, self.config)
+                layers = LastLayer(output.hidden, output.head), LastLayer(teacher_hidden, teacher_head)  # type: ignore[arg-type]
+                mask = tokens.mask & tokens.has_teacher
+                tokens = tokens._replace(divergence=divergences(self.model, divergence, responses, mask, *layers))
+            tokens = in_step.with_weights(self.method, tokens, self.config)
             values = in_step.token_values(self.method, tokens, self.config)
-            return values["loss/total"].sum(), (tokens, values)
+            values |= mean_of(self.method, tokens, self.config)._asdict()
+            return (values["factor"] * values["loss/total"]).sum(), (tokens, values)
 
         # Given references, the backward pass adds each layer's gradient in place, so no second copy of it exists.
         vjp: Any = jax.vjp  # JAX's annotations do not know `with_refs`.
         _, backward, (tokens, values) = vjp(summed_loss, trained, has_aux=True)
         references = jax.tree.map(jax.new_ref, sums.grads)
         backward.with_refs(references)(jnp.ones(()))
-        sums = Sums(jax.tree.map(jax.freeze, references), sums.learned_grads, sums.tokens + responses.mask.sum())
+        sums = Sums(jax.tree.map(jax.freeze, references), sums.learned_grads, sums.count + values["count"].sum())
 
         if self.method.learned:
             loss, backward = jax.vjp(lambda x: in_step.learned_loss(self.method, tokens, x, self.config), learned)
-            sums = sums._replace(learned_grads=optax.tree.add(sums.learned_grads, *backward(jnp.ones_like(loss))))
+            sums = sums._replace(learned_grads=optax.tree.add(sums.learned_grads, *backward(values["factor"])))
             values["method/learned_loss"] = loss
         return sums, lax.all_gather(values, AXIS)
 
     def mean_gradient(self, sums: Sums, specs: Variables) -> tuple[Variables, Array]:
         """The gradient of the mean over all devices' tokens, and its global norm. `specs` says what is sharded."""
-        tokens = lax.psum(sums.tokens, AXIS)
+        count = _total_count(sums)
 
         def mean(grad: Array, spec: Any) -> Array:
             # A shard's gradient is already summed over the devices, by the backward pass of its gather.
-            return (lax.psum(grad, AXIS) if spec == SAME else grad) / tokens
+            return (lax.psum(grad, AXIS) if spec == SAME else grad) / count
 
         def own_share_of_squares(grad: Array, spec: Any) -> Array:
             return jnp.sum(grad * grad) / (lax.axis_size(AXIS) if spec == SAME else 1)
@@ -119,7 +128,7 @@ class TrainStep:
         stepped = State(optax.apply_updates(state.trained, changes), optimizer, jnp.zeros((), jnp.int32))
 
         if self.method.learned:
-            grads = optax.tree.scale(1 / lax.psum(sums.tokens, AXIS), lax.psum(sums.learned_grads, AXIS))
+            grads = optax.tree.scale(1 / _total_count(sums), lax.psum(sums.learned_grads, AXIS))
             own_optimizer = self.method.learned.optimizer(self.config)
             changes, optimizer = own_optimizer.update(grads, state.learned_optimizer, state.learned)
             stepped = stepped._replace(learned=optax.apply_updates(state.learned, changes), learned_optimizer=optimizer)
@@ -127,3 +136,8 @@ class TrainStep:
 
         skipped = state._replace(skipped_in_a_row=state.skipped_in_a_row + 1)
         return jax.tree.map(lambda new, old: jnp.where(jnp.isfinite(norm), new, old), stepped, skipped), norm
+
+
+def _total_count(sums: Sums) -> Array:
+    """Where a method counts no token of a mini-batch, the gradient is 0 and not 0 / 0."""
+    return jnp.maximum(lax.psum(sums.count, AXIS), 1)

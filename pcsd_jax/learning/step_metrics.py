@@ -44,15 +44,23 @@ def summarise_steps(
     metrics["hardware/computed_per_token"] = tokens["computed"] / tokens["real"]
     if taken:
         metrics["grad_norm"] = float(np.mean([step.grad_norm for step in taken]))
-        for name in next(iter(values.values())):
-            if "/" in name:  # Only such names are metrics. The others are logp, gap and weight.
-                metrics[name] = _mean([by_name[name] for by_name in values.values()])
+        metrics |= _token_means([by_name for step in taken for by_name in step.values.values()])
     if gaps := [x.gap for x in reports.values() if x.gap is not None]:
         metrics |= {f"distill/gap_{name}": value for name, value in gap_statistics(gaps).items()}
     if weights := [x.weight for x in reports.values() if x.weight is not None]:
         metrics["distill/weight_mean"] = _mean(weights)
         metrics["distill/gate_ratio"] = _mean([weight > 0.5 for weight in weights])
     return StepMetrics(metrics, reports)
+
+
+def _token_means(responses: Sequence[Mapping[str, np.ndarray]]) -> dict[str, float]:
+    """Only names with a slash are metrics. The losses are averaged as the step averages them; see `means.py`."""
+    joined = {name: np.concatenate([x[name] for x in responses], dtype=float) for name in responses[0]}
+    means = {name: values.mean() for name, values in joined.items() if "/" in name}
+    for name in means:
+        if name.startswith("loss/"):
+            means[name] = (joined["factor"] * joined[name]).sum() / (joined["count"].sum() or 1)
+    return {name: float(mean) for name, mean in means.items()}
 
 
 def gap_statistics(gaps: Sequence[np.ndarray]) -> dict[str, float]:

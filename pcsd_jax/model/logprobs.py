@@ -62,7 +62,11 @@ class LanguageModel:
         self, variables: Variables, pages: Pages, responses: Responses, prefix: Prefix | None = None
     ) -> tuple[Array, Array]:
         """The responses' log-probs and entropies, both [rows, T] and 0 in the padding."""
-        hidden, head, _ = self.forward(variables, pages, prefix)
+        return self.score_output(self.forward(variables, pages, prefix), pages, responses)
+
+    def score_output(self, output: Output, pages: Pages, responses: Responses) -> tuple[Array, Array]:
+        """Like `score`, from the result of `forward`."""
+        hidden, head, _ = output
         padding = 0, -len(pages.ids) % self.compute.logit_chunk
         inputs, next_ids = hidden[jnp.pad(responses.previous, padding)], pages.ids[jnp.pad(responses.tokens, padding)]
         scores = _score_chunks(self, inputs, head, next_ids, responses.count)
@@ -70,11 +74,11 @@ class LanguageModel:
         return logp, entropy
 
 
-def _chunk_of(model: LanguageModel, x: Array, chunk: Array) -> Array:
+def chunk_of(model: LanguageModel, x: Array, chunk: Array) -> Array:
     return lax.dynamic_slice_in_dim(x, chunk * model.compute.logit_chunk, model.compute.logit_chunk)
 
 
-def _for_each_chunk(model: LanguageModel, count: Array, body: Callable[[Array, T], T], start: T) -> T:
+def for_each_chunk(model: LanguageModel, count: Array, body: Callable[[Array, T], T], start: T) -> T:
     size = model.compute.logit_chunk
     with jax.named_scope("logit_chunks"):
         return lax.fori_loop(0, (count + size - 1) // size, body, start)
@@ -96,15 +100,15 @@ def _forward(model: LanguageModel, hidden: Array, head: Array, next_ids: Array, 
     size = model.compute.logit_chunk
 
     def one_chunk(chunk: Array, scores: Array) -> Array:
-        logits = model.logits(_chunk_of(model, hidden, chunk), head, model.temperature)
+        logits = model.logits(chunk_of(model, hidden, chunk), head, model.temperature)
         peak = logits.max(axis=1)
         shifted = logits - peak[:, None]
         total = jnp.exp(shifted).sum(axis=1)
-        logp = shifted[jnp.arange(size), _chunk_of(model, next_ids, chunk)] - jnp.log(total)
+        logp = shifted[jnp.arange(size), chunk_of(model, next_ids, chunk)] - jnp.log(total)
         entropy = jnp.log(total) - jnp.sum(jnp.exp(shifted) * shifted, axis=1) / total
         return lax.dynamic_update_slice(scores, jnp.stack([logp, entropy, peak + jnp.log(total)]), (0, chunk * size))
 
-    logp, entropy, normaliser = _for_each_chunk(model, count, one_chunk, jnp.zeros((3, len(next_ids))))
+    logp, entropy, normaliser = for_each_chunk(model, count, one_chunk, jnp.zeros((3, len(next_ids))))
     return (logp, entropy), (hidden, head, count, next_ids, entropy, normaliser)
 
 
@@ -115,9 +119,9 @@ def _backward(model: LanguageModel, saved: tuple[Array, ...], grads: tuple[Array
 
     def one_chunk(chunk: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         next_id, entropy, normaliser, d_logp, d_entropy = (
-            _chunk_of(model, x, chunk)[:, None] for x in (*by_token, *grads)
+            chunk_of(model, x, chunk)[:, None] for x in (*by_token, *grads)
         )
-        inputs = _chunk_of(model, hidden, chunk)
+        inputs = chunk_of(model, hidden, chunk)
         logp = model.logits(inputs, head, model.temperature) - normaliser
         d_logits = d_logp * (jnp.arange(len(head)) == next_id) - jnp.exp(logp) * (d_logp + d_entropy * (logp + entropy))
         d_logits = (d_logits / model.temperature).astype(head.dtype)
@@ -127,7 +131,7 @@ def _backward(model: LanguageModel, saved: tuple[Array, ...], grads: tuple[Array
         )
 
     zeros = jnp.zeros_like(hidden), jnp.zeros(head.shape, jnp.float32)
-    d_hidden, d_head = _for_each_chunk(model, count, one_chunk, zeros)
+    d_hidden, d_head = for_each_chunk(model, count, one_chunk, zeros)
     return d_hidden, d_head.astype(head.dtype), None, None
 
 

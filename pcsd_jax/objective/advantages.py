@@ -17,6 +17,12 @@ def episode_advantage(group: Sequence[Episode], config: ConfigDict) -> list[np.n
     return [np.full(len(episode.turns), value) for episode, value in zip(group, values, strict=True)]
 
 
+def centred_advantage(group: Sequence[Episode], config: ConfigDict) -> list[np.ndarray]:
+    """R − mean R, as in Dr. GRPO."""
+    mean = np.mean([episode.reward for episode in group])
+    return [np.full(len(episode.turns), episode.reward - mean) for episode in group]
+
+
 def turn_advantage(group: Sequence[Episode], config: ConfigDict) -> list[np.ndarray]:
     """R, less a penalty for an invalid format, standardised over all of the group's turns."""
     return _by_episode(_standardise(_returns(group, config, discount=1), ddof=1), group)
@@ -59,6 +65,7 @@ def _by_episode(values: np.ndarray, group: Sequence[Episode]) -> list[np.ndarray
 
 ADVANTAGES: dict[str, Advantage] = {
     "episode": episode_advantage,
+    "dr_grpo": centred_advantage,
     "turn": turn_advantage,
     "gigpo": gigpo_advantage,
 }

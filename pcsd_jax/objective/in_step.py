@@ -48,14 +48,14 @@ def token_values(method: Method, tokens: Tokens, config: ConfigDict) -> dict[str
     values = {"logp": tokens.logp, "gap": teacher_gap(tokens), "policy/entropy": tokens.entropy}
     if tokens.ref_logp is not None:
         values["policy/kl"] = losses.kl(tokens)
-    if tokens.old_logp is not None:
+    if tokens.old_logp is not None and _reads("advantage", method.loss, tokens, config):
         values["policy/clip_share"] = losses.is_clipped(tokens, config)
     if isinstance(method.loss, losses.Sum):
         for term, loss in method.loss.terms.items():
             values[f"loss/{term}"] = _check_shape(loss(tokens, config), tokens, f"The loss term {term!r} of {name}")
     values["loss/total"] = _check_shape(method.loss(tokens, config), tokens, f"The loss of {name}")
     # A weighting that takes `tokens` may report a factor which the loss applies by itself, so it is always logged.
-    if method.weighting_reads_tokens or _reads_weight(method.loss, tokens, config):
+    if method.weighting_reads_tokens or _reads("weight", method.loss, tokens, config):
         values["weight"] = tokens.weight
     if method.metrics:
         metrics = method.metrics(tokens, config)
@@ -68,6 +68,17 @@ def token_values(method: Method, tokens: Tokens, config: ConfigDict) -> dict[str
     return {key: jnp.where(tokens.mask, value, 0.0) for key, value in values.items()}
 
 
+def checked_divergence(method: Method, config: ConfigDict, student: Array, teacher: Array) -> Array:
+    assert method.divergence
+    divergence = method.divergence(student, teacher, config)
+    if (shape := getattr(divergence, "shape", None)) != student.shape[:1]:
+        raise UserError(
+            f"The divergence of {config.method} must have the shape [tokens], which is {student.shape[:1]} here, but "
+            f"it has {shape}. Sum over the vocabulary, which is the last axis."
+        )
+    return divergence
+
+
 def learned_loss(method: Method, tokens: Tokens, params: Any, config: ConfigDict) -> Array:
     """The objective [rows, T] of the method's own parameters, which alone get its gradient."""
     assert method.learned
@@ -75,9 +86,9 @@ def learned_loss(method: Method, tokens: Tokens, params: Any, config: ConfigDict
     return jnp.where(tokens.mask, _check_shape(loss, tokens, f"The learned loss of {config.method}"), 0.0)
 
 
-def _reads_weight(loss: losses.Loss, tokens: Tokens, config: ConfigDict) -> bool:
-    """Whether any operation of the loss takes `tokens.weight`. This only traces the loss, and computes nothing."""
-    traced = jax.make_jaxpr(lambda weight: loss(tokens._replace(weight=weight), config))(tokens.weight).jaxpr
+def _reads(field: str, loss: losses.Loss, tokens: Tokens, config: ConfigDict) -> bool:
+    """Whether any operation of the loss takes this field of `tokens`. It only traces the loss, and computes nothing."""
+    traced = jax.make_jaxpr(lambda x: loss(tokens._replace(**{field: x}), config))(getattr(tokens, field)).jaxpr
     used = [*traced.outvars, *(operand for operation in traced.eqns for operand in operation.invars)]
     return any(operand is traced.invars[0] for operand in used)
 

@@ -61,6 +61,12 @@ class Learned:
 Views = Mapping[ScoredTurn, Mapping[str, Context]]
 
 
+def placed_context(text: str, config: ConfigDict) -> Context:
+    """A teacher's text, in the place that `teacher_place` names."""
+    part = "earlier_reply" if config.teacher_place == "earlier_turn" else config.teacher_place
+    return Context(**{part: text})  # type: ignore[arg-type]
+
+
 def skills_context(episode: Episode, group: Group, skills: str) -> str:
     return skills
 
@@ -72,7 +78,7 @@ class Method:
     loss: Loss = distilled_loss
     # (gap, mask, config) → `tokens.weight`. If it has a parameter named `tokens`, it is given the Tokens too.
     weighting: Callable[..., Array] = persistent_gate
-    # (episode, its group, its task's skills) → the text that the teacher reads first. None means no teacher.
+    # (episode, its group, its task's skills) → the teacher's text. None means no teacher.
     context: Callable[[Episode, Group, str], str] | None = skills_context
     student_sees_skills: bool = False
 
@@ -87,12 +93,20 @@ class Method:
     metrics: Callable[[Tokens, ConfigDict], Mapping[str, Array]] | None = None
     # False promises that only the KL penalty reads `ref_logp`. With loss.kl_coef at 0, it is then not computed.
     reads_reference: bool = True
+    # (the student's log-probs, the teacher's, config), both [tokens, vocabulary] → [tokens], for `tokens.divergence`.
+    divergence: Callable[[Array, Array, ConfigDict], Array] | None = None
+    counted: Callable[[Tokens], Array] | None = None  # Which tokens the loss's mean is over, if not all.
+    mean: str = "tokens"  # What loss.mean=auto stands for: tokens, responses or constant.
 
     def __post_init__(self) -> None:
         if isinstance(self.value_names, str):
             raise UserError(f"A Method's value_names is a tuple of names. Write ({self.value_names!r},).")
         if self.value_names and self.credit is None:
             raise UserError("This Method has value_names, but no credit that returns those values. Give it one.")
+        if self.divergence and not self.has_teacher:
+            raise UserError("This Method has a divergence, but no teacher to diverge from. Give it a context or views.")
+        if self.mean not in ("tokens", "responses", "constant"):
+            raise UserError(f"A Method's mean is {self.mean!r}. Make it tokens, responses or constant.")
         if not isinstance(self.learned, Learned | None):
             raise UserError("A Method's learned must be a Learned(init, loss, optimizer). Give it one.")
 
@@ -102,6 +116,11 @@ class Method:
 
     def needs_reference(self, config: ConfigDict) -> bool:
         return self.reads_reference or config.loss.kl_coef > 0
+
+    def needs_frozen_model(self, config: ConfigDict) -> bool:
+        """Whether the initial model serves as the KL reference, the teacher or LoRA's base."""
+        teaches = self.has_teacher and config.teacher == "frozen" and not config.teacher_path
+        return self.needs_reference(config) or teaches or config.model.lora_rank > 0
 
     @property
     def weighting_reads_tokens(self) -> bool:

@@ -1,15 +1,15 @@
-"""Per-token losses. The step averages them over all response tokens of a mini-batch."""
+"""Per-token losses. The step averages them over a mini-batch; see `means.py`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from ml_collections import ConfigDict
 
 
 class Tokens(NamedTuple):
-    """What a loss sees: one response in each row, padded to T tokens. Only `logp` and `entropy` carry a gradient."""
+    """What a loss sees: a response in each row, padded to T. `logp`, `entropy` and `divergence` have a gradient."""
 
     mask: Array  # [rows, T] true for a response's tokens
     logp: Array  # [rows, T] under the current policy
@@ -25,6 +25,7 @@ class Tokens(NamedTuple):
     values: Mapping[str, Array] = {}  # each [rows, T], from the method's `credit`
     params: Any = None  # the method's `learned` parameters
     sampler_logp: Any = None  # [rows, T] as the sampler gave them; `old_logp` differs only if it is recomputed
+    divergence: Any = None  # [rows, T] from the method's `divergence`; 0 where no teacher scored the turn
 
     @property
     def gap(self) -> Array:
@@ -50,23 +51,56 @@ def probability_ratio(tokens: Tokens) -> Array:
     return _safe_exp(tokens.logp - tokens.old_logp)
 
 
+def response_ratio(tokens: Tokens) -> Array:
+    """exp(mean of log ρ over the response), for each of its tokens."""
+    log_ratios = jnp.where(tokens.mask, tokens.logp - tokens.old_logp, 0)
+    mean = log_ratios.sum(-1, keepdims=True) / jnp.maximum(tokens.mask.sum(-1, keepdims=True), 1)
+    return jnp.broadcast_to(_safe_exp(mean), tokens.logp.shape)
+
+
 def clip_range(config: ConfigDict) -> tuple[float, float]:
     """1 − ε_low and 1 + ε_high"""
     high = config.loss.clip if config.loss.clip_high is None else config.loss.clip_high
     return 1 - config.loss.clip, 1 + high
 
 
+def ppo(tokens: Tokens, config: ConfigDict) -> tuple[Array, Array]:
+    """The clipped loss on ρ, and at most −cA where A < 0."""
+    loss, clipped = _clipped_loss(probability_ratio(tokens), tokens.advantage, config)
+    return jnp.where(tokens.advantage < 0, jnp.minimum(loss, -config.loss.dual_clip * tokens.advantage), loss), clipped
+
+
+def gspo(tokens: Tokens, config: ConfigDict) -> tuple[Array, Array]:
+    """The clipped loss on one ratio for the whole response."""
+    return _clipped_loss(response_ratio(tokens), tokens.advantage, config)
+
+
+def cispo(tokens: Tokens, config: ConfigDict) -> tuple[Array, Array]:
+    """−min(ρ, cap) A log π_θ, with no gradient through ρ. A capped token therefore keeps a gradient."""
+    ratio, cap = lax.stop_gradient(probability_ratio(tokens)), config.loss.cispo_cap
+    return -jnp.minimum(ratio, cap) * tokens.advantage * tokens.logp, (ratio > cap) & (tokens.advantage != 0)
+
+
+POLICY_LOSSES = {"ppo": ppo, "gspo": gspo, "cispo": cispo}  # Each gives the loss, and where it is clipped.
+
+
 def policy_loss(tokens: Tokens, config: ConfigDict) -> Array:
-    """p = max(−Aρ, −A clip(ρ, 1 − ε_low, 1 + ε_high)), and at most −cA where A < 0."""
-    advantage, ratio = tokens.advantage, probability_ratio(tokens)
-    loss = jnp.maximum(-advantage * ratio, -advantage * jnp.clip(ratio, *clip_range(config)))
-    return jnp.where(advantage < 0, jnp.minimum(loss, -config.loss.dual_clip * advantage), loss)
+    """The loss that `loss.policy` names. With `loss.sampler_cap`, it is multiplied by min(π_old / π_sampler, cap)."""
+    loss, _ = POLICY_LOSSES[config.loss.policy](tokens, config)
+    if not config.loss.sampler_cap:
+        return loss
+    return loss * jnp.minimum(_safe_exp(tokens.old_logp - tokens.sampler_logp), config.loss.sampler_cap)
 
 
 def is_clipped(tokens: Tokens, config: ConfigDict) -> Array:
-    """Where ρ has left the clip range in the advantage's direction, so that p has no gradient."""
-    (low, high), ratio = clip_range(config), probability_ratio(tokens)
-    return ((tokens.advantage > 0) & (ratio > high)) | ((tokens.advantage < 0) & (ratio < low))
+    return POLICY_LOSSES[config.loss.policy](tokens, config)[1]
+
+
+def _clipped_loss(ratio: Array, advantage: Array, config: ConfigDict) -> tuple[Array, Array]:
+    """max(−Aρ, −A clip(ρ, 1 − ε_low, 1 + ε_high)), and where the clip has taken the gradient away."""
+    low, high = clip_range(config)
+    loss = jnp.maximum(-advantage * ratio, -advantage * jnp.clip(ratio, low, high))
+    return loss, ((advantage > 0) & (ratio > high)) | ((advantage < 0) & (ratio < low))
 
 
 def kl(tokens: Tokens) -> Array:

@@ -1,7 +1,7 @@
 """The methods that `config.method` can name, and the types for writing another."""
 
 from pcsd_jax.episodes import Context
-from pcsd_jax.objective import agent_opsd, baselines, grsd, ocsd
+from pcsd_jax.objective import agent_opsd, baselines, grsd, ocsd, on_policy
 from pcsd_jax.objective.gates import constant_gate, pcsd_config, persistent_gate, response_gate, token_gate
 from pcsd_jax.objective.interface import Credit, Learned, Method, Update, skills_context
 from pcsd_jax.objective.losses import Sum, base_loss, distillation, distilled_loss, regularisers
@@ -37,4 +37,10 @@ METHODS = {
     "agent_opsd": agent_opsd.method,
     "grsd": grsd.method,
     "ocsd": ocsd.method,
+    "opd": on_policy.opd,
+    "gkd": on_policy.gkd,
+    "opsd_full": on_policy.opsd_full,
+    "sdpo": on_policy.sdpo,
+    "sdft": on_policy.sdft,
+    "pcsd_full": on_policy.pcsd_full,
 }

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from pcsd_jax.episodes import TEACHER, Context, Episode, ScoredTurn, Turn, groups_of, turns_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.objective.advantages import Advantage
-from pcsd_jax.objective.interface import Credit, Method, Update, Views
+from pcsd_jax.objective.interface import Credit, Method, Update, Views, placed_context
 
 
 def with_advantages(episodes: Sequence[Episode], advantage: Advantage, config: ConfigDict) -> list[Episode]:
@@ -55,7 +55,7 @@ def teacher_views(method: Method, episodes: Sequence[Episode], update: Update) -
             text = method.context(episode, group, update.skills_for(episode.task))
             if not isinstance(text, str):
                 raise UserError(f"The context of {name} returned {text!r:.80}. Return a string.")
-            by_turn |= {turn: {TEACHER: Context(before_template=text)} for turn in episode.turns}
+            by_turn |= {turn: {TEACHER: placed_context(text, update.config)} for turn in episode.turns}
     return by_turn
 
 

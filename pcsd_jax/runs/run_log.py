@@ -9,11 +9,12 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from pcsd_jax.episodes import Episode, TokenReport, Turn, groups_of
+from pcsd_jax.episodes import Episode, TokenReport, Turn, groups_of, turns_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware import hosts
 from pcsd_jax.learning.learner import Diverged
 from pcsd_jax.model.chat import Chat
+from pcsd_jax.paths import command_line
 from pcsd_jax.runs import collapse, progress
 from pcsd_jax.runs.checkpointer import is_due
 from pcsd_jax.runs.episode_log import encode_episodes, episodes_file
@@ -64,7 +65,8 @@ class RunLog:
             kept = [episode for group in groups_of(episodes)[: settings.groups] for episode in group]
             self._write(episodes_file(update), encode_episodes(kept, reports, self._chat))
 
-        warnings = [text for text in progress.warnings_for(metrics, self._config) if text not in self._warned]
+        warnings = progress.warnings_for(metrics, self._config) + _teacher_warnings(episodes, self._config)
+        warnings = [text for text in warnings if text not in self._warned]
         # These warnings blame the tasks or the template, which would mislead once the policy has collapsed.
         if warnings and not collapse.has_collapsed([*self.rows, metrics], self._first_kl):
             self._warned.update(warnings)
@@ -109,6 +111,16 @@ class RunLog:
     def _write(self, name: str, content: bytes) -> None:
         if hosts.is_leader():
             self._workdir.write(name, content)
+
+
+def _teacher_warnings(episodes: Sequence[Episode], config: ConfigDict) -> list[str]:
+    contexts = [view.context for turn in turns_of(episodes) for view in turn.views.values()]
+    if config.teacher_path or not contexts or not all(context.is_empty for context in contexts):
+        return []
+    return [
+        "The teacher read nothing that the student did not, so it has nothing to teach. Give it skills or privileged "
+        f"text, or name another model in teacher_path. `{command_line('probe')}` shows what a teacher knows."
+    ]
 
 
 def _as_npz(error: Diverged, width: int) -> bytes:

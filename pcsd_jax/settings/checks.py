@@ -66,6 +66,11 @@ def _check_combinations(config: ConfigDict) -> None:
         )
     if train.decay == "constant" and train.decay_updates:
         raise UserError("config.train.decay_updates is set, but nothing decays. Make train.decay linear or cosine.")
+    if config.loss.sampler_cap and train.old_logp != "recompute":
+        raise UserError(
+            "config.loss.sampler_cap corrects for the difference between the sampler's log-probs and recomputed ones, "
+            "and this run recomputes none. Set train.old_logp to recompute."
+        )
     if config.teacher_path and config.teacher != "frozen":
         raise UserError(
             f"config.teacher_path names a frozen teacher, but config.teacher is {config.teacher!r}. Drop one of them."

@@ -34,7 +34,7 @@ TRAINER_ENV_FIELDS = frozenset(base.get_config().env)
 def set_up(config: ConfigDict, devices: Sequence[Any] | None = None, trains: bool = True) -> "Experiment":
     """Loads every part, the cheap ones first, so that a mistake shows before any large download."""
     experiment = Experiment(config)
-    experiment.plan = make_plan(config, devices, trains)
+    experiment.plan = make_plan(config, devices, trains, experiment.method)
     if trains:
         experiment.check_tasks_and_skills()
     experiment.load_tokenizer()

@@ -22,6 +22,7 @@ from pcsd_jax.model.memory import byte_count, delta_net_memory, memory_shapes
 from pcsd_jax.model.pages import PAGE, ROW_COPIES
 from pcsd_jax.model.spec import DELTA_NET, ModelSpec
 from pcsd_jax.model.weights import param_shapes
+from pcsd_jax.objective.interface import Method
 
 GIB = 2**30
 USABLE = 0.92  # The rest of a device's memory is left for programs' code and for fragmentation.
@@ -72,12 +73,13 @@ class Footprint:
     dtype: Any  # of the computation
     copies_rows: bool  # whether attention does, as cuDNN's
     trains: bool
-    keeps_frozen: bool  # the initial model's weights
+    method: Method
 
     @property
     def resident(self) -> float:
         """The frozen model, the trained weights with Adam's two moments, and any weights of the teacher's own."""
-        frozen = [spec for spec in (self.keeps_frozen and self.spec, self.teacher_spec) if spec]
+        keeps_frozen = not self.trains or self.method.needs_frozen_model(self.config)
+        frozen = [spec for spec in (keeps_frozen and self.spec, self.teacher_spec) if spec]
         float32_copies = 4 if self.config.teacher == "ema" else 3
         return sum(self._weights(spec, self.dtype) for spec in frozen) + float32_copies * self.gradient
 
@@ -129,6 +131,10 @@ class Footprint:
         # The embedding and the head are whole, and have float32 gradients. The head's waits while the layers run.
         table = spec.vocab * spec.width
         at_the_tables = table * (itemsize + 4) * (1 if spec.tied else 2) + logit_bytes(spec, choices.logit_chunk)
+        if self.method.divergence:  # It needs the teacher's head, a second gradient of the student's, and more logits.
+            teacher = self.teacher_spec or spec
+            throughout += (teacher.vocab + tokens) * teacher.width * itemsize
+            at_the_tables += table * 4 + logit_bytes(spec, choices.logit_chunk)
         in_a_layer = table * 4 + 4 * tokens * projections * itemsize
         if spec.is_recurrent:  # Every page has a state and its gradient, and the rule's inputs are in float32.
             state = byte_count(delta_net_memory(spec.delta_net, self.dtype))

@@ -20,6 +20,7 @@ from pcsd_jax.model.logprobs import LanguageModel, Variables
 from pcsd_jax.model.pages import PAGE
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.model.weights import param_shapes
+from pcsd_jax.objective.methods import METHODS, Method
 from pcsd_jax.sampling.memory import sampler_bytes
 from pcsd_jax.sampling.sampler import Sampler, SamplerShape
 from pcsd_jax.setup.memory import USABLE, Footprint, check_fit, device_memory, logit_bytes, parameter_count
@@ -87,7 +88,7 @@ class Plan:
 
 
 def make_plan(
-    config: ConfigDict, devices: Sequence[Any] | None = None, trains: bool = True, keeps_frozen: bool = True
+    config: ConfigDict, devices: Sequence[Any] | None = None, trains: bool = True, method: Method = METHODS["pcsd"]
 ) -> Plan:
     """Raises DoesNotFit if even a low estimate of the run's memory is too much."""
     layout = Layout(devices or jax.devices(), config.parallel)
@@ -104,7 +105,7 @@ def make_plan(
 
     if advice := layout.unsplit_advice(param_shapes(spec)):
         log.warning(advice)
-    held = Footprint(config, spec, teacher_spec, layout, dtype, kernel == "cudnn", trains, keeps_frozen)
+    held = Footprint(config, spec, teacher_spec, layout, dtype, kernel == "cudnn", trains, method)
     longest = rollout.max_prompt_tokens, rollout.max_response_tokens
     sampler = sampler_bytes(spec, dtype, len(local.devices), *longest, config.model.lora_rank)
     least = {"sampling": sampler.total(min(rollout.slots or 1, _episodes(config, layout))), "a step": held.gradient}

@@ -5,14 +5,13 @@ import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 
-from ml_collections import ConfigDict
-
 from pcsd_jax.hardware.compiling import COMPILE_CLOCK, Call, compile_all
 from pcsd_jax.learning.feeding import Feeder
 from pcsd_jax.learning.learner import Learner
 from pcsd_jax.learning.samples import column_shapes
 from pcsd_jax.learning.scoring import Scorer
 from pcsd_jax.learning.step import TrainStep
+from pcsd_jax.learning.teacher_targets import TeacherTargets
 from pcsd_jax.model.logprobs import LanguageModel, Variables
 from pcsd_jax.objective.interface import Method
 from pcsd_jax.sampling.sampler import Sampler
@@ -30,12 +29,6 @@ class Programs:
     teacher: Scorer
     learner: Learner
     calls: list[Call]  # Every program with each of its shapes, in the order of an update. Some may occur twice.
-
-
-def needs_frozen_model(method: Method, config: ConfigDict) -> bool:
-    """Whether the initial model serves as the KL reference, the teacher or LoRA's base."""
-    teaches = method.has_teacher and config.teacher == "frozen" and not config.teacher_path
-    return method.needs_reference(config) or teaches or config.model.lora_rank > 0
 
 
 def build_programs(
@@ -59,23 +52,22 @@ def build_programs(
     packer = plan.packer(max_prompt + max_response)
     feeder = Feeder(plan.layout, packer, max_response, check_stop)
 
-    def scorer(model: LanguageModel, variables: Variables) -> Scorer:
+    def scorer(model: LanguageModel, variables: Variables, keeps_hidden: bool = False) -> Scorer:
         whole = plan.scores_with_whole_weights(model.spec, max(shape.tokens for shape in packer.shapes))
-        return Scorer(model, feeder, variables, whole, longest_skills)
+        return Scorer(model, feeder, variables, whole, longest_skills, keeps_hidden)
 
     sampler = plan.sampler(model, end_ids, max_prompt, max_response)
     reference = scorer(model, frozen)
     # Without adapters the policy has the frozen model's structure, and so shares its programs.
     policy_scorer = scorer(model, policy) if base else reference
     old_policy = policy_scorer if config.train.old_logp == "recompute" else None
+    teacher, teacher_weights = (reference, frozen) if config.teacher == "frozen" else (policy_scorer, policy)
     if plan.teacher_spec:
         teacher_weights = plan.frozen_shapes(plan.teacher_spec)
-        teacher = scorer(plan.model(known_ids, plan.teacher_spec), teacher_weights)
-    elif config.teacher == "frozen":
-        teacher, teacher_weights = reference, frozen
-    else:
-        teacher, teacher_weights = policy_scorer, policy
-    learner = Learner(TrainStep(model, method, config), feeder, state, base, column_shapes(method, config))
+    if plan.teacher_spec or method.divergence:
+        teacher = scorer(plan.model(known_ids, plan.teacher_spec), teacher_weights, bool(method.divergence))
+    targets = TeacherTargets(teacher.model, plan.layout, max_response) if method.divergence else None
+    learner = Learner(TrainStep(model, method, config), feeder, state, base, column_shapes(method, config), targets)
 
     calls = sampler.calls(policy)
     if method.needs_reference(config):
@@ -83,7 +75,8 @@ def build_programs(
     if old_policy:
         calls += old_policy.calls("old log-probs", policy, with_prefix=False)
     if method.has_teacher:
-        calls += teacher.calls("teacher", teacher_weights, with_prefix=True)
+        reads_skills_first = longest_skills > 0 and config.teacher_place == "before_template"
+        calls += teacher.calls("teacher", teacher_weights, with_prefix=reads_skills_first)
     return Programs(sampler, reference, old_policy, teacher, learner, calls + learner.calls())
 
 

@@ -38,7 +38,7 @@ def model_flops(plan: Plan, turns: Sequence[ScoredTurn]) -> float:
 
     sampling, reference = 1, int(turns[0].ref_logp is not None)
     old_logp = int(plan.config.train.old_logp == "recompute")
-    step = 2 if plan.config.model.lora_rank else 3  # Frozen weights need no gradient.
+    step = plan.config.train.epochs * (2 if plan.config.model.lora_rank else 3)  # Frozen weights need no gradient.
     teacher = forward_pass(plan.teacher_spec or plan.spec, [turn for turn in turns for _ in turn.views])
     return (sampling + reference + old_logp + step) * forward_pass(plan.spec, turns) + teacher
 

@@ -23,7 +23,7 @@ from pcsd_jax.runs.snapshot import Snapshot, moved_average
 from pcsd_jax.setup.experiment import Experiment
 from pcsd_jax.setup.memory import KEPT_SKILL_TEXTS
 from pcsd_jax.setup.playing import open_player
-from pcsd_jax.setup.programs import Programs, needs_frozen_model
+from pcsd_jax.setup.programs import Programs
 from pcsd_jax.training.generation import Writer
 
 Metrics = dict[str, float]
@@ -90,12 +90,13 @@ class Trainer:
         # Encoding can fail, so it comes first, while `snapshot` can still be saved.
         method_state = on_host.encode_state(credit.state, self.config) if snapshot.method_state else None
         turns = {sample_of(turn, credit): turn for turn in turns_of(episodes)}
-        state, steps = self.programs.learner.optimise(snapshot.state, list(turns), snapshot.update + 1)
+        update, teacher = snapshot.update + 1, self.teacher_weights(snapshot)
+        state, steps = self.programs.learner.optimise(snapshot.state, list(turns), update, teacher)
         average = (
             moved_average(snapshot.average, state.trained, self.config.teacher_decay) if snapshot.average else None
         )
         metrics = {f"method/{name}": value for name, value in credit.metrics.items()} | steps.metrics
-        after = Snapshot(snapshot.update + 1, state, average, method_state, metrics)
+        after = Snapshot(update, state, average, method_state, metrics)
         return after, {turns[sample]: report for sample, report in steps.tokens.items()}
 
     def validate(self, snapshot: Snapshot) -> tuple[list[Episode], Metrics]:
@@ -142,11 +143,11 @@ def open_trainer(
 ) -> Iterator[Trainer]:
     """Loads the frozen weights and starts the actors. Nothing here touches a run's folder."""
     config, stop = experiment.config, stop or StopRequest()
-    frozen = experiment.load_frozen() if needs_frozen_model(experiment.method, config) else {}
+    frozen = experiment.load_frozen() if experiment.method.needs_frozen_model(config) else {}
     programs = experiment.programs(frozen, check_stop)
     # Only a frozen teacher can keep what it has read for the next update, and no more than the memory plan allows for.
     kept_prefixes = min(len(experiment.skill_texts), KEPT_SKILL_TEXTS) if config.teacher == "frozen" else 0
-    teacher = Teacher(programs.teacher, experiment.chat, kept_prefixes)
+    teacher = Teacher(programs.teacher, experiment.chat, experiment.skill_texts, kept_prefixes)
     writer = Writer(experiment.plan, experiment.chat, stop)
     with open_player(experiment, programs.sampler, stop) as player:
         yield Trainer(experiment, programs, player, teacher, writer, frozen, experiment.load_teacher(frozen))

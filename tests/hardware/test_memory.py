@@ -12,6 +12,7 @@ from pcsd_jax.hardware.choices import CHOICES
 from pcsd_jax.hardware.start import GPU_SHARE
 from pcsd_jax.settings.loading import load_config
 from pcsd_jax.setup import memory
+from pcsd_jax.setup.method import load_method
 from pcsd_jax.setup.plan import make_plan
 
 
@@ -26,11 +27,12 @@ def test_the_3b_config_on_a_laptop_stops_before_any_download(tmp_path, monkeypat
     assert not list(tmp_path.iterdir())
 
 
-def plan_on_gpus(monkeypatch, gib, count=1, keeps_frozen=True, **overrides):
+def plan_on_gpus(monkeypatch, gib, count=1, **overrides):
     for module in ("memory", "plan"):
         monkeypatch.setattr(f"pcsd_jax.setup.{module}.device_memory", lambda device: gib * memory.GIB)
     monkeypatch.setitem(CHOICES, "cpu", CHOICES["gpu"])
-    return make_plan(load_config("alfworld", overrides), jax.devices()[:count], keeps_frozen=keeps_frozen)
+    config = load_config("alfworld", overrides)
+    return make_plan(config, jax.devices()[:count], method=load_method(config))
 
 
 def h100(share):
@@ -55,7 +57,7 @@ def test_weights_that_fsdp_cannot_split_are_counted_whole(monkeypatch):
 
 
 def test_a_frozen_model_that_is_not_kept_is_not_counted(monkeypatch):
-    kept, dropped = (plan_on_gpus(monkeypatch, 80, keeps_frozen=keeps) for keeps in (True, False))
+    kept, dropped = (plan_on_gpus(monkeypatch, 80, **{"method": "grpo", "loss.kl_coef": x}) for x in (0.01, 0.0))
     assert kept.resident_bytes - dropped.resident_bytes == 2 * memory.parameter_count(kept.spec)
 
 
