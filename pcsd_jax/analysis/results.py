@@ -17,7 +17,9 @@ from pcsd_jax.paths import command_line
 from pcsd_jax.runs.history import Choice
 from pcsd_jax.runs.scores import OVERALL, by_type
 
-PANEL = "validation panel"  # The validations made in training. They stand in for a split if no run has an evaluation.
+# The validations made in training, which stand in for a split if no run has an evaluation. Scripts that read
+# report.csv know them by this label.
+IN_TRAINING = "validation panel"
 
 
 class Column(NamedTuple):
@@ -26,9 +28,9 @@ class Column(NamedTuple):
     measure: str  # "success", "score" or "area"
 
 
-AREA = Column(PANEL, OVERALL, "area")  # The area under the learning curve. Only settings that trained can have it.
+AREA = Column(IN_TRAINING, OVERALL, "area")  # Under the learning curve. Only settings that trained have it.
 
-Outcomes = dict[Column, np.ndarray]  # Each is [tasks, repeats]. Of the panel only the mean is known, as [1, 1].
+Outcomes = dict[Column, np.ndarray]  # Each is [tasks, repeats]. Of a validation only the mean is known: [1, 1].
 RunOutcomes = dict[StoredRun, dict[bool, Outcomes]]  # By run, and then by whether the agent was shown its skills.
 
 
@@ -100,9 +102,9 @@ def _compare_runs(paths: Sequence[str], update: Choice) -> Comparison:
     if evaluated:
         outcomes, played = _evaluation_outcomes(runs, notes)
     else:
-        _require_same(runs, lambda run: run.fields["eval.episodes"], "have validation panels of different sizes")
+        _require_same(runs, lambda run: run.fields["eval.episodes"], "have validation sets of different sizes")
         notes.append(f"No run is evaluated in full, so these are the validations made in training. {advice}")
-        outcomes = {run: {False: _panel_outcomes(run)} for run in runs}
+        outcomes = {run: {False: _validation_outcomes(run)} for run in runs}
     varied = differing_keys([run.fields for run in runs])
     shared = {name: value for name, value in runs[0].fields.items() if name not in varied}
     return Comparison(_settings(outcomes, update), shared, notes + _notes_on_differences(runs, update), played)
@@ -131,7 +133,7 @@ def _notes_on_differences(runs: Sequence[StoredRun], choice: Choice) -> list[str
         notes.append("The runs' tasks have the same ids but other contents, as in two releases of a benchmark.")
     with_area = [run for run in runs if curve_area(run, choice) is not None]
     if len({(run.fields["eval.episodes"], *run.learning_curve) for run in with_area}) > 1:
-        notes.append("The runs validated at different updates or on different panels, which affects their curve areas.")
+        notes.append("The runs validated at different updates or on different tasks, which affects their curve areas.")
     return notes
 
 
@@ -193,9 +195,10 @@ def _result_outcomes(result: Mapping[str, Any]) -> Outcomes:
     return outcomes
 
 
-def _panel_outcomes(run: StoredRun) -> Outcomes:
+def _validation_outcomes(run: StoredRun) -> Outcomes:
     assert run.validation
-    return {Column(PANEL, OVERALL, name): np.array([[run.validation[f"val/{name}"]]]) for name in ("success", "score")}
+    means = {name: run.validation[f"val/{name}"] for name in ("success", "score")}
+    return {Column(IN_TRAINING, OVERALL, name): np.array([[mean]]) for name, mean in means.items()}
 
 
 def _require_distinct_seeds(runs: Sequence[StoredRun]) -> None:

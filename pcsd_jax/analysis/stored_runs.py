@@ -36,7 +36,7 @@ class StoredRun:
 
     @property
     def learning_curve(self) -> dict[float, float]:
-        """Success on the validation panel, by update."""
+        """Validation success, by update."""
         return {row["update"]: row["val/success"] for row in self.metrics if "val/success" in row}
 
 

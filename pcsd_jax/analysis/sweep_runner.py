@@ -1,8 +1,6 @@
 """Works through a sweep's runs in one process. Several processes may share the same runs."""
 
-import collections
 import contextlib
-import dataclasses
 import gc
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,9 +14,7 @@ from pcsd_jax.analysis.sweeps import PlannedRun
 from pcsd_jax.analysis.write_report import write_report
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware import hosts
-from pcsd_jax.hardware.compiling import Shelf
 from pcsd_jax.inference.evaluation import evaluate, save_result
-from pcsd_jax.objective.methods import METHODS
 from pcsd_jax.runs.history import last_update
 from pcsd_jax.runs.own_code import own_code
 from pcsd_jax.runs.workdir import Busy, Workdir
@@ -27,14 +23,6 @@ from pcsd_jax.setup.method import load_advantage, load_method
 from pcsd_jax.training.loop import train
 
 log = logging.getLogger(__name__)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Shelves:
-    """The compiled programs of one setting."""
-
-    training: Shelf = dataclasses.field(default_factory=Shelf)
-    evaluation: Shelf = dataclasses.field(default_factory=Shelf)
 
 
 def run_all(by_config: Sequence[Sequence[PlannedRun]], seeds: Sequence[int] = ()) -> list[str]:
@@ -99,7 +87,6 @@ def work_through(runs: Sequence[PlannedRun], code: Mapping[Path, bytes] | None =
     `runs` are those of one config. `code` holds the user's Python files as they were when the sweep began.
     """
     failures: dict[str, str] = {}
-    shelves: dict[str, _Shelves] = collections.defaultdict(_Shelves)  # by setting
     for _ in range(2):  # The second pass takes over the runs of a process that has died meanwhile.
         for number, run in enumerate(runs, 1):
             path = str(run.workdir.path)
@@ -111,7 +98,7 @@ def work_through(runs: Sequence[PlannedRun], code: Mapping[Path, bytes] | None =
                 log.info("\n=== Run %d of %d: %s, seed %d ===", number, len(runs), run.name, run.config.seed)
                 try:
                     _check_not_edited(run, code or {})
-                    _finish(run, shelves[run.name] if _seeds_share_programs(run) else None)
+                    _finish(run)
                 except UserError as error:
                     if jax.process_count() > 1:  # The other hosts may be in the middle of this run.
                         raise
@@ -177,25 +164,15 @@ def _check_inputs(run: PlannedRun, seeds: Sequence[Workdir]) -> None:
             workdir.check_unchanged(workdir.config(), fingerprints)
 
 
-def _seeds_share_programs(run: PlannedRun) -> bool:
-    """On a CPU a run is short, and much of it goes into tracing. On an accelerator, kept programs would cost memory.
-
-    A method of the user's own may compile the seed into its programs, so its seeds never share them.
-    """
-    return jax.default_backend() == "cpu" and run.config.method in METHODS
-
-
-def _finish(run: PlannedRun, shelves: _Shelves | None) -> None:
+def _finish(run: PlannedRun) -> None:
     """Trains the run, or the rest of it, and evaluates it."""
     _note(run, None)
     if run.trains:
-        with shelves.training.in_use() if shelves else contextlib.nullcontext():
-            train(run.config, str(run.workdir.path))
+        train(run.config, str(run.workdir.path))
         _free_memory()
     elif hosts.is_leader():
         run.workdir.record(run.config, set_up(run.config, trains=False).fingerprints(), "")
-    with shelves.evaluation.in_use() if shelves else contextlib.nullcontext():
-        results = evaluate(run.config, run.workdir, run.splits, run.repeats, run.skills, run.update)
+    results = evaluate(run.config, run.workdir, run.splits, run.repeats, run.skills, run.update)
     for result in results:
         save_result(run.workdir, result)
         overall = result["summary"]["Overall"]

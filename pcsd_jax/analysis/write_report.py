@@ -7,7 +7,7 @@ import numpy as np
 
 from pcsd_jax.analysis import figures
 from pcsd_jax.analysis.intervals import SPREADS, Estimate, mean_interval, success_estimate
-from pcsd_jax.analysis.results import AREA, PANEL, Column, Comparison, Setting, compare
+from pcsd_jax.analysis.results import AREA, IN_TRAINING, Column, Comparison, Setting, compare
 from pcsd_jax.analysis.tables import Table, cell, csv_text, latex_text, markdown_text
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.history import Choice
@@ -64,7 +64,7 @@ def seed_means(by_seed: BySeed) -> dict[int, float]:
 def estimate(setting: Setting, column: Column, minus: Setting | None = None, spread: str = "interval") -> Estimate:
     """The mean and its spread over the seeds. One seed gets an interval over its tasks instead."""
     by_seed = values(setting, column, minus)
-    if len(by_seed) > 1 or column.split == PANEL:
+    if len(by_seed) > 1 or column.split == IN_TRAINING:
         return SPREADS[spread](list(seed_means(by_seed).values()))
     (outcomes,) = by_seed.values()
     if column.measure == "success" and minus is None:
@@ -93,7 +93,7 @@ class Report:
 
         runs = [outcomes for setting in self.settings for outcomes in setting.outcomes.values()]
         self.episodes = {  # of one run, for each column
-            column: comparison.fields.get("eval.episodes") if column.split == PANEL else outcomes.size
+            column: comparison.fields.get("eval.episodes") if column.split == IN_TRAINING else outcomes.size
             for run in runs
             for column, outcomes in run.items()
         }
@@ -147,7 +147,7 @@ class Report:
         rows = [row for setting in self.settings for row in self._rows(setting.name, self.overall_columns, setting)]
         caption = (
             f"In percent, at {self.checkpoint}. The curve area is the area under the curve of success on the "
-            "validation panel, from update 0 to that checkpoint, divided by the number of updates."
+            "validation set, from update 0 to that checkpoint, divided by the number of updates."
         )
         caption += self._explain_spread({len(setting.outcomes) for setting in self.settings}, "the tasks")
         return Table("Overall results and curve area", caption, self._overall_header(), rows)
@@ -181,9 +181,9 @@ class Report:
 
     def pictures(self) -> dict[str, figures.Picture | None]:
         logs = {setting.name: list(setting.metrics.values()) for setting in self.settings}
-        outcomes = {"train/success": "Training success", "val/success": "Success on the validation panel"}
+        outcomes = {"train/success": "Training success", "val/success": "Validation success"}
         if self.has_score:
-            outcomes |= {"train/score": "Training score", "val/score": "Score on the validation panel"}
+            outcomes |= {"train/score": "Training score", "val/score": "Validation score"}
         gates = {"distill/gap_mean": "Mean gap, teacher minus student", "distill/gate_ratio": "Share of weights > 0.5"}
         by_split = {}
         for split in self.splits:
@@ -289,7 +289,7 @@ class Report:
             text += " ± is the 95% t interval of the mean over seeds."
             if 2 in seed_counts:
                 text += " With two seeds it is 9 standard deviations: see --spread=sd and --each-seed."
-        if 1 in seed_counts and self.splits == [PANEL]:
+        if 1 in seed_counts and self.splits == [IN_TRAINING]:
             text += " One seed has no interval here."
         elif 1 in seed_counts:
             text += f" With one seed, the 95% interval is over {units}: it leaves out how training varies by seed."

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import contextvars
 import dataclasses
 import math
 import os
@@ -25,8 +24,7 @@ class Program:
 
     def __init__(self, function: Any, options: dict[str, Any] | None = None) -> None:
         self._function, self._options = function, options or {}
-        shelf = _SHELF_IN_USE.get()
-        self._compiled: dict[Any, Any] = shelf.next_place(function) if shelf else {}
+        self._compiled: dict[Any, Any] = {}
 
     def compile(self, *args: Any) -> Any:
         """`args` may be arrays, or `jax.ShapeDtypeStruct`s with shardings."""
@@ -38,41 +36,6 @@ class Program:
 
     def __call__(self, *args: Any) -> Any:
         return self.compile(*args)(*args)
-
-
-class Shelf:
-    """Keeps compiled programs for work that is done again, such as the next seed of a run, which then traces nothing.
-
-    A program is known only by its place in the order of creation. So every `in_use` block of one shelf must create the
-    same programs in the same order.
-    """
-
-    def __init__(self) -> None:
-        # For each program, its function's name, and its compiled forms by the shapes of the arguments.
-        self._places: list[tuple[str, dict[Any, Any]]] = []
-        self._taken = 0
-
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        self._taken = 0
-        token = _SHELF_IN_USE.set(self)
-        try:
-            yield
-        finally:
-            _SHELF_IN_USE.reset(token)
-
-    def next_place(self, function: Any) -> dict[Any, Any]:
-        name = getattr(function, "__name__", "")
-        if self._taken == len(self._places):
-            self._places.append((name, {}))
-        expected, compiled = self._places[self._taken]
-        if name != expected:
-            raise RuntimeError(f"The program {name} was created where this shelf holds {expected}.")
-        self._taken += 1
-        return compiled
-
-
-_SHELF_IN_USE = contextvars.ContextVar[Shelf | None]("shelf", default=None)
 
 
 def _signature(arguments: tuple) -> tuple:

@@ -9,7 +9,7 @@ import numpy as np
 from pcsd_jax.envs.protocol import Task
 
 # Every seed tuple starts with one of these, so that different uses never draw the same numbers.
-TASK_ORDER, TRAINING, PANEL, VALIDATION, ROW_ORDER, GENERATION = range(1, 7)
+TASK_ORDER, TRAINING, VALIDATION_ORDER, VALIDATION, ROW_ORDER, GENERATION = range(1, 7)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +36,7 @@ def training_jobs(tasks: Sequence[Task], seed: int, update: int, count: int, gro
 
 def validation_jobs(tasks: Sequence[Task], seed: int, episodes: int) -> list[Job]:
     """Every run validates on the same tasks in the same order. Beyond the split's size, tasks repeat evenly."""
-    order, jobs = shuffled(len(tasks), (PANEL,)), []
+    order, jobs = shuffled(len(tasks), (VALIDATION_ORDER,)), []
     for index in range(episodes):
         repeat, place = divmod(index, len(tasks))
         jobs.append(validation_job(tasks[order[place]], place, seed, repeat))

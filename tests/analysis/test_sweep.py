@@ -1,6 +1,5 @@
 import dataclasses
 
-import jax
 import pytest
 from tiny import ROOT
 
@@ -9,7 +8,6 @@ from pcsd_jax.analysis.sweeps import Sweep, load_sweep, plan
 from pcsd_jax.commands import launch
 from pcsd_jax.envs.skills import SkillLibrary
 from pcsd_jax.errors import UserError
-from pcsd_jax.hardware.compiling import Program
 from pcsd_jax.quickstart.environment import Quickstart
 from pcsd_jax.settings.checks import flatten
 
@@ -33,21 +31,6 @@ def test_finished_runs_are_evaluated_again_when_the_sweep_asks_for_other_episode
     for fields in ({}, {}, {"repeats": 3}, {"repeats": 3}, {"repeats": 3, "splits": ["unseen"]}):
         sweep_runner.work_through(plan(Sweep([CORRIDOR], {"a": {}}, seeds=1, **fields), str(tmp_path), {})[0])
     assert asked == [((), 1), ((), 3), (("unseen",), 3)]
-
-
-def test_only_the_seeds_of_one_built_in_setting_share_their_programs(tmp_path, trained, monkeypatch):
-    """The programs here return the run that traced them."""
-    traced_by = []
-
-    def train(config, workdir):
-        number = len(traced_by)
-        traced_by.append([int(Program(jax.jit(lambda x=x: x))()) for x in (number, -number)])
-
-    monkeypatch.setattr(sweep_runner, "train", train)
-    settings = TWO | {"own": {"method": f"{ROOT}/docs/examples/own_loss.py:method"}}
-    sweep_runner.work_through(plan(Sweep([CORRIDOR], settings, seeds=2), str(tmp_path), {})[0])
-    train(None, None)  # After the sweep, nothing is shared.
-    assert traced_by == [[number, -number] for number in (0, 1, 2, 0, 1, 5, 6)]
 
 
 def test_claimed_runs_are_passed_over_and_hold_back_the_report(tmp_path, trained):

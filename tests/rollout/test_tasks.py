@@ -14,7 +14,7 @@ def test_an_epoch_has_every_task_once_and_every_episode_its_own_seed():
     assert [job.task for job in training_jobs(TASKS, 1, 1, 4, 3)] != [job.task for job in jobs[:12]]
 
 
-def test_the_panel_is_fixed_and_repeats_evenly():
+def test_the_validation_set_is_fixed_and_repeats_evenly():
     jobs = validation_jobs(TASKS, 0, 25)
     assert set(collections.Counter(job.task for job in jobs).values()) == {2, 3}
     assert len({job.seed for job in jobs}) == 25

@@ -1,5 +1,6 @@
 """Whole runs of the corridor game: what they write, and how they survive faults."""
 
+import collections
 import errno
 import itertools
 import json
@@ -12,7 +13,7 @@ import subprocess
 import sys
 import time
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import jax
 import numpy as np
@@ -22,7 +23,7 @@ from etils import epath
 from tiny import ROOT, launch, reproducible, tiny_config, write_model
 
 from pcsd_jax.errors import Stopped, UserError
-from pcsd_jax.hardware.compiling import Shelf
+from pcsd_jax.hardware.compiling import Program
 from pcsd_jax.inference.evaluation import evaluate, load_policy
 from pcsd_jax.learning.learner import Learner
 from pcsd_jax.runs.episode_log import as_episode, read_records, saved_updates
@@ -35,7 +36,7 @@ from pcsd_jax.training.trainer import Trainer
 from pcsd_jax.weighting import pcsd_weights
 
 UPDATES = 8
-PROGRAMS = Shelf()  # No run in this file changes a setting that is compiled into its programs.
+COMPILED = collections.defaultdict(dict)  # A function's name → its compiled forms.
 
 
 def flags(model, workdir):
@@ -49,7 +50,14 @@ def flags(model, workdir):
 
 
 def train(model, workdir, **overrides):
-    with PROGRAMS.in_use():
+    """No run in this file changes a setting that is compiled in, so all share their programs and trace them once."""
+    create = Program.__init__
+
+    def create_shared(program, function, options=None):
+        create(program, function, options)
+        program._compiled = COMPILED[function.__name__]
+
+    with patch.object(Program, "__init__", create_shared):
         config = tiny_config(model, **{"train__updates": UPDATES} | overrides)
         return loop.train(config, str(workdir), jax.devices()[:1])
 
