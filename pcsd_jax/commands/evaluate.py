@@ -27,6 +27,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--split", action="append", default=[], help="may be repeated (default: all but train)")
     parser.add_argument("--repeats", type=positive, default=1, metavar="K", help="episodes of each task, for pass@k")
+    parser.add_argument("--top-k", type=int, default=0, metavar="K", help="sample from the K likeliest tokens")
+    parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="and from the fewest with a share of P")
     parser.add_argument("--skills", action=argparse.BooleanOptionalAction, help="show the agent its skills")
 
 
@@ -48,7 +50,7 @@ def run(flags: argparse.Namespace) -> None:
     skills = () if flags.skills is None else (flags.skills,)
     with failing_together():
         update = best_checkpoint(workdir) if workdir and flags.update == "best" else flags.update
-        results = evaluate(config, workdir, flags.split, flags.repeats, skills, update)
+        results = evaluate(config, workdir, flags.split, flags.repeats, skills, update, flags.top_k, flags.top_p)
     folders = [_folder_for(result, config, workdir) for result in results]
     try:
         for folder, result in zip(folders, results, strict=True):
@@ -70,5 +72,5 @@ def _folder_for(result: Mapping[str, Any], config: "ConfigDict", workdir: "Workd
 
     if workdir and not result["changes"]:
         return workdir
-    name = digest([config.to_dict(), result["fingerprints"]])[:6]
+    name = digest([config.to_dict(), result["fingerprints"], *result["truncation"].items()])[:6]
     return Workdir(workdir.path / "other-evaluations" / name if workdir else f"runs/evaluations/{name}")

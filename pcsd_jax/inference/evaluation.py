@@ -16,6 +16,7 @@ from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.episode_log import encode_episodes
 from pcsd_jax.runs.scores import OVERALL, summarise_records
 from pcsd_jax.runs.workdir import Workdir
+from pcsd_jax.sampling.truncation import Truncation
 from pcsd_jax.settings.loading import with_all_fields
 from pcsd_jax.setup.branching import find_start, start_weights
 from pcsd_jax.setup.experiment import Experiment, set_up
@@ -47,13 +48,15 @@ def evaluate(
     repeats: int = 1,
     skills: Sequence[bool] = (),
     update: int | None = None,
+    top_k: int = 0,
+    top_p: float = 1.0,
 ) -> list[dict[str, Any]]:
     """One result for each split and each value of `skills`.
 
     By default that is every validation split without skills, and with them too if the student trained so. A result's
     `changes` lists how it departs from the run in `workdir`, and its `episode_log` is the content of that file.
     """
-    config = with_all_fields(config)
+    config, truncation = with_all_fields(config), Truncation(top_k, top_p)
     experiment = set_up(workdir.with_stored_code(config) if workdir else config, trains=False)
     if workdir and workdir.had_other_template(experiment.template_fingerprint):
         template = config.env.template or getattr(experiment.environment, "template", "The wording in use")
@@ -65,14 +68,16 @@ def evaluate(
     changes = {shown: changes_from_run(config, experiment, workdir, shown) if workdir else [] for shown in skills}
 
     results: list[dict[str, Any]] = []
-    with open_player(experiment, playing_sampler(experiment, texts)) as player:
+    with open_player(experiment, playing_sampler(experiment, texts, truncation)) as player:
         for split, shown in itertools.product(tasks, skills):
             jobs = validation_jobs(tasks[split], config.seed, repeats * len(tasks[split]))
             log.info("%s %d episodes of %s.", "Playing" if results else "Compiling, then playing", len(jobs), split)
             episodes = player.play(policy, jobs, config.eval.temperature, experiment.skills_for if shown else None)
             result: dict[str, Any] = {"update": update, "split": split, "skills": shown, "repeats": repeats}
             result |= {"fingerprints": split_fingerprints(experiment, split, shown), "changes": list(changes[shown])}
-            result |= _outcome(experiment, episodes)
+            result |= _outcome(experiment, episodes) | {"truncation": truncation.changes()}
+            if workdir:  # A run's own results are sampled as its validations are.
+                result["changes"] += truncation.changes()
             if (
                 workdir
                 and not result["changes"]
@@ -127,7 +132,8 @@ def format_result(result: Mapping[str, Any]) -> str:
     passes = [name for name in result["summary"][OVERALL] if name.startswith("pass@")]
     lines = [
         f"{result['split']}, {'with' if result['skills'] else 'without'} skills: {result['model']} after update "
-        f"{result['update']}, each task {result['repeats']}× at temperature {result['temperature']}",
+        f"{result['update']}, each task {result['repeats']}× at temperature {result['temperature']}"
+        + "".join(f", {name} {value}" for name, value in result["truncation"].items()),
         f"{'':14}{'episodes':>9}{'success':>9}{'95% interval':>15}{'score':>8}"
         + "".join(f"{name:>10}" for name in passes),
     ]

@@ -23,6 +23,7 @@ from pcsd_jax.model.weights import param_shapes
 from pcsd_jax.objective.methods import METHODS, Method
 from pcsd_jax.sampling.memory import sampler_bytes
 from pcsd_jax.sampling.sampler import Sampler, SamplerShape
+from pcsd_jax.sampling.truncation import NO_TRUNCATION, Truncation
 from pcsd_jax.setup.memory import USABLE, Footprint, check_fit, device_memory, logit_bytes, parameter_count
 
 SAMPLER_SCRATCH = 0.05  # The share of the usable memory that the sampler's programs may need while they run.
@@ -63,10 +64,17 @@ class Plan:
         shapes = bin_shapes(self.micro_tokens, longest_row, multiple, pads_rows=pads_rows, several=several)
         return Packer(len(self.layout.devices), shapes)
 
-    def sampler(self, model: LanguageModel, end_ids: tuple[int, ...], max_prompt: int, max_response: int) -> Sampler:
+    def sampler(
+        self,
+        model: LanguageModel,
+        end_ids: tuple[int, ...],
+        max_prompt: int,
+        max_response: int,
+        truncation: Truncation = NO_TRUNCATION,
+    ) -> Sampler:
         slots = self.slots(max_prompt, max_response)
         shape = SamplerShape(slots, max_prompt, max_response, self.config.rollout.sync_tokens)
-        return Sampler(model, end_ids, shape, self.layout, self.local)
+        return Sampler(model, end_ids, shape, self.layout, self.local, truncation)
 
     def slots(self, max_prompt: int, max_response: int) -> int:
         """How many responses a device decodes at a time."""

@@ -8,16 +8,21 @@ from pcsd_jax.hardware.hosts import StopRequest
 from pcsd_jax.rollout.actors import Actors
 from pcsd_jax.rollout.player import Player
 from pcsd_jax.sampling.sampler import Sampler
+from pcsd_jax.sampling.truncation import NO_TRUNCATION, Truncation
 from pcsd_jax.setup.experiment import Experiment
 
 MOST_ACTORS = 32
 
 
-def playing_sampler(experiment: Experiment, shown_skills: Sequence[str] = ()) -> Sampler:
+def playing_sampler(
+    experiment: Experiment, shown_skills: Sequence[str] = (), truncation: Truncation = NO_TRUNCATION
+) -> Sampler:
     """For playing without training, with a student that may be shown any of these skills."""
     experiment.check_kernels()
     plan, chat, max_response = experiment.plan, experiment.chat, experiment.config.rollout.max_response_tokens
-    return plan.sampler(plan.model(chat.size), chat.end_ids, experiment.max_prompt(shown_skills), max_response)
+    return plan.sampler(
+        plan.model(chat.size), chat.end_ids, experiment.max_prompt(shown_skills), max_response, truncation
+    )
 
 
 @contextlib.contextmanager

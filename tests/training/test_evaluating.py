@@ -102,3 +102,11 @@ def test_pass_at_k_is_the_mean_over_every_choice_of_k_tries():
     choices = {k: itertools.combinations(range(6), k) for k in (2, 4, 6)}
     expected = {f"pass@{k}": np.mean([wins[:, list(x)].any(axis=1) for x in choices[k]]) for k in choices}
     assert passes == pytest.approx(expected)
+
+
+def test_top_k_of_one_plays_greedily_and_is_kept_apart_from_the_runs_results(run, capsys):
+    main(["evaluate", f"--workdir={run.path}", "--update=0", "--split=unseen", "--repeats=2", "--top-k=1"])
+    assert ", top_k 1" in capsys.readouterr().out and not (run.path / "evaluations").exists()
+    (file,) = run.path.glob("other-evaluations/*/episodes/*.gz")
+    turns = [turn for record in read_episode_file(file) for turn in record["turns"]]
+    assert {value for turn in turns for value in turn["sampler_logp"]} == {0}
