@@ -24,6 +24,8 @@ class Field:
     rule: Rule | None = None
     # Such a field changes only what is logged, how long the run goes on, or how its results are rounded.
     free_on_resume: bool = False
+    # For a size that costs time or memory. It is far above real use, and catches a slip before the machine is full.
+    limit: int | None = None
 
 
 def one_of(*choices: str) -> Rule:

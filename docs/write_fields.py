@@ -13,7 +13,8 @@ def with_current_table(page: str) -> str:
     config, table = base.get_config(), HEADER + "|---|---|---|\n"
     for field in base.fields():
         default = "" if config[field.name] in (None, "", ()) else config[field.name]
-        table += f"| `{field.name}`{'↻' * field.free_on_resume} | {default} | {field.description} |\n"
+        limit = f" (≤{field.limit:,})" if field.limit else ""
+        table += f"| `{field.name}`{'↻' * field.free_on_resume} | {default}{limit} | {field.description} |\n"
     # The table runs to the next blank line, so a merge's conflict markers inside it are replaced too.
     return re.sub(re.escape(HEADER) + r"(.+\n)*", lambda _: table, page)
 

@@ -35,6 +35,10 @@ def test_a_flag_sets_a_tuple(default, text, expected):
         ({"log.loggers": "(wandb"}, "a list such as"),
         ({"log.loggers": "[1]"}, "a tuple of names"),
         ({"loss.clip_high": "-1"}, "above 0"),
+        ({"rollout.slots": 10**8}, "limit of 100,000"),
+        ({"rollout.group_size": 10**8}, "limit of 100,000"),
+        ({"rollout.tasks": 10**4, "rollout.group_size": 10**4}, "limit of 1,000,000"),
+        ({"sft.data": "chats.jsonl", "train.minibatch_rows": 10**9}, "minibatch_rows .*limit of 1,000,000"),
         ({"loss.clip": None}, "is None"),
         ({"train.decay": "cosine"}, "at which update the decay ends"),
         ({"train.decay": "linear", "train.decay_updates": 5, "train.warmup_updates": 5}, "more than"),
@@ -45,6 +49,13 @@ def test_a_flag_sets_a_tuple(default, text, expected):
 def test_an_impossible_value_is_named(fields, message):
     with pytest.raises(UserError, match=message):
         check_config(load_config("quickstart", fields))
+
+
+def test_a_huge_value_may_still_mean_never_or_all():
+    names = ("train.updates", "train.minibatch_rows", "env.max_turns", "env.history", "eval.every", "checkpoint.keep")
+    config = load_config("quickstart", dict.fromkeys(names, 10**9))
+    check_config(config)
+    assert config.train.minibatch_rows == 10**9
 
 
 def test_a_config_comes_back_from_json_and_shares_nothing_with_others():

@@ -19,6 +19,8 @@ from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.checks import check_config, flatten, suggestion
 from pcsd_jax.settings.loading import BUNDLED, find_file, is_bundled_file, load_config, override
 
+MAX_SEEDS = 10_000
+
 
 @dataclasses.dataclass(frozen=True)
 class PlannedRun:
@@ -144,8 +146,12 @@ def _check_types(sweep: Sweep) -> None:
         raise UserError('`splits` is a list of names. Write splits=["valid_unseen"].')
     if not isinstance(sweep.repeats, int) or sweep.repeats < 1:
         raise UserError(f"The sweep has repeats={sweep.repeats!r}. Make it a whole number above 0.")
+    if sweep.seeds > MAX_SEEDS:
+        raise UserError(f"The sweep has {sweep.seeds:,} seeds, over the limit of {MAX_SEEDS:,}. Give fewer.")
     if not _rows(sweep) or not isinstance(sweep.seeds, int) or sweep.seeds < 1:
         raise UserError("The sweep has no runs. Give it a setting, and a number of seeds above 0.")
+    if sweep.seeds > MAX_SEEDS:
+        raise UserError(f"The sweep has {sweep.seeds:,} seeds, over the limit of {MAX_SEEDS:,}. Give fewer.")
 
 
 def _check_names(sweep: Sweep, only: Sequence[str]) -> None:

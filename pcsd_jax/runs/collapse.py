@@ -21,7 +21,7 @@ CUT_RISE = 0.5
 NEARLY_ALL = 0.95
 
 
-def new_signs(earlier: Sequence[Metrics], row: Metrics, first_kl: float = 0.0) -> list[str]:
+def new_signs(earlier: Sequence[Metrics], row: Metrics, first_kl: float | None = 0.0) -> list[str]:
     """A phrase for each sign of collapse that `row` shows and the updates just before it did not.
 
     `earlier` are the run's rows so far. `first_kl` is the KL before the first update, which is 0 unless the run is a
@@ -33,7 +33,7 @@ def new_signs(earlier: Sequence[Metrics], row: Metrics, first_kl: float = 0.0) -
     return [phrase for kind, phrase in _signs(trained, row, first_kl).items() if kind not in named]
 
 
-def _signs(earlier: Sequence[Metrics], row: Metrics, first_kl: float) -> dict[str, str]:
+def _signs(earlier: Sequence[Metrics], row: Metrics, first_kl: float | None) -> dict[str, str]:
     def usual_and_now(name: str, before_first: float | None = None) -> tuple[float, float]:
         """A metric that has no history, or that this update lacks, counts as unchanged."""
         values = [x[name] for x in earlier[-WINDOW:] if name in x]
@@ -67,7 +67,7 @@ def _signs(earlier: Sequence[Metrics], row: Metrics, first_kl: float) -> dict[st
     return signs
 
 
-def has_collapsed(rows: Sequence[Metrics], first_kl: float = 0.0) -> bool:
+def has_collapsed(rows: Sequence[Metrics], first_kl: float | None = 0.0) -> bool:
     """Whether any update so far showed a sign. Cut-off replies alone do not count: they can be so from the start."""
     trained = [row for row in rows if row["update"] > 0]
     return any(_signs(trained[:index], row, first_kl).keys() - {"cut"} for index, row in enumerate(trained))

@@ -17,7 +17,7 @@ class Start:
 
     run: str
     update: int
-    kl: float  # How far that checkpoint already was from the original model.
+    kl: float | None  # How far that checkpoint already was from the original model, if its run measured that.
 
 
 def read_start(workdir: Workdir) -> Start | None:

@@ -15,6 +15,7 @@ FREE_ENVIRONMENT_OPTIONS = ("env.data_dir", "env.engine", "env.retriever_url", "
 FREE_ON_RESUME = frozenset(field.name for field in base.fields() if field.free_on_resume).union(
     FREE_ENVIRONMENT_OPTIONS
 )
+MAX_UPDATE_SIZE = 1_000_000  # Episodes in RL, and turns in supervised training.
 
 
 def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[str, Any]:
@@ -54,7 +55,21 @@ def check_config(config: ConfigDict) -> None:
                 raise UserError(f"config.{field.name} is None. Give it a value, such as {defaults[field.name]!r}.")
         elif field.rule and not field.rule.holds(value):
             raise UserError(f"config.{field.name} is {value!r}. Make it {field.rule.wanted}.")
+        elif field.limit and value > field.limit:
+            raise UserError(f"config.{field.name} is {value:,}, over its limit of {field.limit:,}. Lower it.")
+    _check_update_size(config)
     _check_combinations(config)
+
+
+def _check_update_size(config: ConfigDict) -> None:
+    # In RL a huge train.minibatch_rows costs nothing: it means one step for the whole update.
+    first, second = (
+        ("sft.steps", "train.minibatch_rows") if config.sft.data else ("rollout.tasks", "rollout.group_size")
+    )
+    if (size := config[first] * config[second]) > MAX_UPDATE_SIZE:
+        raise UserError(
+            f"config.{first} × config.{second} is {size:,}, over an update's limit of {MAX_UPDATE_SIZE:,}. Lower one."
+        )
 
 
 def _check_combinations(config: ConfigDict) -> None:

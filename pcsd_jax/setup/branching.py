@@ -30,7 +30,7 @@ def find_start(experiment: Experiment, workdir: Workdir | None) -> Start | None:
         return start
     source, update = _named_checkpoint(experiment.config.start_from)
     _check_same_model(experiment, source)
-    kl = next((row.get("policy/kl", 0.0) for row in read_metrics(source) if row["update"] == update), 0.0)
+    kl = next((row.get("policy/kl") for row in read_metrics(source) if row["update"] == update), None)
     return Start(str(source.path if source.is_remote else source.path.resolve()), update, kl)
 
 

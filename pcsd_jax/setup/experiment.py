@@ -106,6 +106,12 @@ class Experiment:
         """Fetches the data if need be, and raises if a split is empty or a task has no skills."""
         self.tasks(self.validation_split)
         self._library_texts(self.tasks("train"))
+        self.check_splits(("train", self.validation_split))
+
+    def check_splits(self, splits: Sequence[str]) -> None:
+        """Lets the environment say now what would otherwise show only when a task is drawn."""
+        if callable(check := getattr(self.environment, "check_splits", None)):
+            check(splits)
 
     def check_kernels(self) -> None:
         """Raises if an accelerator's kernel disagrees with XLA, for the policy or for a teacher of another size."""

@@ -12,6 +12,7 @@ from pcsd_jax.envs.gym import GymEnvironment
 from pcsd_jax.envs.protocol import load_environment
 from pcsd_jax.errors import UserError
 from pcsd_jax.settings.loading import load_config
+from pcsd_jax.setup.experiment import Experiment
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -241,3 +242,11 @@ def test_the_example_config_has_games_that_can_be_won(gem):
     empty = np.argwhere(np.array(solved.board) == 0)
     seen = [game.step(f"\\boxed{{{row + 1} {column + 1} {solved.full_grid[row][column]}}}") for row, column in empty]
     assert 0 < seen[0].score < 1 and (seen[-1].won, seen[-1].score) == (True, 1.0)
+
+
+def test_a_run_checks_its_splits_before_the_first_update(monkeypatch):
+    checked = []
+    monkeypatch.setattr(GymEnvironment, "check_splits", lambda self, splits: checked.extend(splits))
+    config = load_config(str(DOCS / "examples/gem_games.py"), {"env.make": f"{__file__}:Dice"})
+    Experiment(config).check_tasks_and_skills()
+    assert checked == ["train", "valid"]
