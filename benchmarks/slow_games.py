@@ -73,12 +73,12 @@ def main() -> None:
     weights, tasks = experiment.load_frozen(), experiment.tasks("valid")
     with open_player(experiment, playing_sampler(experiment)) as player:
         player.play(weights, validation_jobs([Task("warm-up", "guess")], 0, 2 * player.sampler.slots), 1.0)
-        start = time.perf_counter()
+        start, cpu_start = time.perf_counter(), time.process_time()
         episodes = player.play(weights, validation_jobs(tasks, 0, EPISODES), 1.0)
-        seconds = time.perf_counter() - start
+        seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
     slowest = max(sum(waits(task, flags.mean_wait)) for task in tasks)
     result = {"turns": sum(len(episode.turns) for episode in episodes), "seconds": seconds, "slowest_episode": slowest}
-    print(json.dumps(result | {"ratio": seconds / slowest}))
+    print(json.dumps(result | {"trainer_cpu_seconds": cpu_seconds, "ratio": seconds / slowest}))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import io
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from pcsd_jax.analysis.intervals import SPREADS, Estimate
 from pcsd_jax.analysis.tables import one_line
@@ -30,6 +31,8 @@ STYLE: Any = {
     "grid.alpha": 0.3,
 }
 CAPTIONS = {"interval": "95% t intervals over three or more seeds", "sd": "standard deviations over seeds"}
+# What curves can be drawn against → its key in a row of metrics, and its label.
+X_AXES = {"updates": ("update", "update"), "tokens": ("tokens", "tokens sampled"), "hours": ("hours", "hours")}
 MOST_SEED_LINES = 5  # With more seeds than this, their thin lines would hide the means.
 
 
@@ -55,20 +58,28 @@ def save(pictures: Mapping[str, Picture], out: Workdir) -> str:
     return "".join(f"\n![{name}]({name}.png)\n" for name in pictures)
 
 
-def curves(logs: Mapping[str, Sequence[Log]], titles: Mapping[str, str], spread: str = "interval") -> Picture | None:
-    """A panel for each metric in `titles`, which has an even number. `logs` holds each setting's seeds."""
-    lines = {(metric, name): _by_update(seeds, metric) for metric in titles for name, seeds in logs.items()}
+def curves(
+    logs: Mapping[str, Sequence[Log]], titles: Mapping[str, str], spread: str = "interval", x_axis: str = "updates"
+) -> Picture | None:
+    """A panel for each metric in `titles`. `logs` holds each setting's seeds."""
+    x_key, x_label = X_AXES[x_axis]
+    lines = {(metric, name): _points(seeds, x_key, metric) for metric in titles for name, seeds in logs.items()}
     if not any(lines.values()):
         return None
     colours = _colours(list(logs))
-    with _figure(len(titles) // 2, 2, (5, 3.6)) as (figure, panels):
-        for panel, (metric, title) in zip(panels, titles.items(), strict=True):
+    with _figure(math.ceil(len(titles) / 2), min(len(titles), 2), (5, 3.6)) as (figure, panels):
+        for spare in panels[len(titles) :]:
+            spare.remove()
+        for panel, (metric, title) in zip(panels, titles.items(), strict=False):
             for name, colour in colours.items():
                 if lines[metric, name]:
-                    _curve(panel, lines[metric, name], colour, spread)
-            panel.set(title=title, xlabel="update")
-            panel.xaxis.set_major_locator(MaxNLocator(integer=True))
-            if metric.endswith(("success", "ratio")):
+                    _curve(panel, np.array(lines[metric, name]), colour, spread)
+            panel.set(title=one_line(title), xlabel=x_label)
+            if x_axis == "updates":
+                panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+            elif x_axis == "tokens":
+                panel.xaxis.set_major_formatter(EngFormatter())
+            if metric in ("train/success", "val/success", "distill/gate_ratio"):
                 bottom, top = panel.get_ylim()
                 panel.set_ylim(max(0, bottom), min(1.01, top))
                 panel.yaxis.set_major_formatter(PercentFormatter(1))
@@ -134,24 +145,25 @@ def teacher_quality(changes: Mapping[str, Mapping[str, tuple[np.ndarray, np.ndar
         return _finish(figure, colours, "A point for each turn, and least-squares lines through all runs' turns")
 
 
-def _by_update(seeds: Sequence[Log], metric: str) -> dict[float, list[float]]:
-    """Each seed's value, only at the updates that every seed logged, so that a mean is always of the same seeds."""
-    values = collections.defaultdict(list)
+def _points(seeds: Sequence[Log], x_key: str, metric: str) -> list[list[tuple[float, float]]]:
+    """Each seed's (x, value), only at the updates that every seed logged, so that a mean is of the same seeds."""
+    points = collections.defaultdict(list)
     for rows in seeds:
         for row in rows:
             if metric in row:
-                values[row["update"]].append(row[metric])
-    return {update: by_seed for update, by_seed in sorted(values.items()) if len(by_seed) == len(seeds)}
+                points[row["update"]].append((row[x_key], row[metric]))
+    return [by_seed for _, by_seed in sorted(points.items()) if len(by_seed) == len(seeds)]
 
 
-def _curve(panel: Any, by_update: Mapping[float, Sequence[float]], colour: Any, spread: str) -> None:
-    updates, values = list(by_update), np.array(list(by_update.values()))  # [updates, seeds]
+def _curve(panel: Any, points: np.ndarray, colour: Any, spread: str) -> None:
+    """`points` is [updates, seeds, 2]. Seeds are averaged update by update, along both axes."""
+    places, values = points[..., 0], points[..., 1]
     mean, low, high = np.array([SPREADS[spread](by_seed) for by_seed in values], float).T
-    panel.plot(updates, mean, color=colour, marker=".", markersize=4, zorder=3)
+    panel.plot(places.mean(axis=1), mean, color=colour, marker=".", markersize=4, zorder=3)
     if 1 < values.shape[1] <= MOST_SEED_LINES:
-        panel.plot(updates, values, color=colour, linewidth=0.5, alpha=0.35)
+        panel.plot(places, values, color=colour, linewidth=0.5, alpha=0.35)
     if _shows_spread(spread, values.shape[1]):
-        panel.fill_between(updates, low, high, color=colour, alpha=0.06, linewidth=0)
+        panel.fill_between(places.mean(axis=1), low, high, color=colour, alpha=0.06, linewidth=0)
 
 
 def _grouped_bars(

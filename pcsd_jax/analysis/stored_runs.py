@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from pcsd_jax.analysis.spending import with_spending
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.episode_log import saved_updates
 from pcsd_jax.runs.history import Choice, best_checkpoint, last_update, read_start
@@ -26,7 +27,7 @@ class StoredRun:
     trains: bool  # False for a sweep's untrained rows.
     start_update: int | None  # For a branch, the update of the checkpoint that it started from.
     update: int
-    metrics: list[dict[str, float]]  # The rows up to `update`. Some may be missing.
+    metrics: list[dict[str, float]]  # The rows up to `update`, with what had been spent. Some may be missing.
     evaluations: list[dict[str, Any]]  # Those of `update`.
 
     @property
@@ -57,6 +58,7 @@ def read_run(workdir: Workdir, choice: Choice = None) -> StoredRun:
     else:
         update = last_update(workdir) if choice is None else int(choice)
     files = sorted((workdir.path / "evaluations").glob(f"*-update{update}-x*.json"))
+    rows = [row for row in read_metrics(workdir) if row["update"] <= update]
     return StoredRun(
         workdir=workdir,
         stored=workdir.read_json("config.json"),
@@ -66,7 +68,7 @@ def read_run(workdir: Workdir, choice: Choice = None) -> StoredRun:
         trains=trains,
         start_update=start.update if start else None,
         update=update,
-        metrics=[row for row in read_metrics(workdir) if row["update"] <= update],
+        metrics=with_spending(rows, fields["rollout.tasks"] * fields["rollout.group_size"]),
         evaluations=[workdir.read_json(f"evaluations/{file.name}") for file in files],
     )
 

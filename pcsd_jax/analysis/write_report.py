@@ -27,16 +27,18 @@ def write_report(
     against: Sequence[str] = (),
     spread: str = "interval",
     each_seed: bool = False,
+    metrics: Sequence[str] = (),
+    x_axis: str = "updates",
 ) -> str:
     """Writes report.md, .tex and .csv and the figures. Returns the Markdown."""
     report = Report(compare(paths, update), update, against, spread, each_seed)
-    tables = report.tables()
+    tables, pictures = report.tables(), report.pictures(metrics, x_axis)
     markdown = [table.markdown() for table in tables] + [f"Note: {markdown_text(note)}\n" for note in report.notes]
     latex = [table.latex() for table in tables] + [f"Note: {latex_text(note)}\n" for note in report.notes]
     text = "\n".join(markdown)
     out.write("report.tex", "\n".join(latex).encode())
     out.write("report.csv", csv_text(report.csv_rows()).encode())
-    links = figures.save({name: picture for name, picture in report.pictures().items() if picture}, out)
+    links = figures.save({name: picture for name, picture in pictures.items() if picture}, out)
     out.write("report.md", (text + links).encode())
     return text
 
@@ -179,8 +181,13 @@ class Report:
                 if values(setting, column, minus):
                     yield self._csv_row(setting, column, minus)
 
-    def pictures(self) -> dict[str, figures.Picture | None]:
+    def pictures(self, metrics: Sequence[str] = (), x_axis: str = "updates") -> dict[str, figures.Picture | None]:
+        """`metrics` are the names of any further ones to draw."""
         logs = {setting.name: list(setting.metrics.values()) for setting in self.settings}
+        logged = sorted({name for seeds in logs.values() for rows in seeds for row in rows for name in row})
+        for name in metrics:
+            if name not in logged:
+                raise UserError(f"No run logged {name!r}.{suggestion(name, logged)} See metrics.jsonl for the names.")
         outcomes = {"train/success": "Training success", "val/success": "Validation success"}
         if self.has_score:
             outcomes |= {"train/score": "Training score", "val/score": "Validation score"}
@@ -190,8 +197,9 @@ class Report:
             title = f"{split}: {self.episodes[Column(split, OVERALL, 'success')]} episodes a run, {self.checkpoint}"
             by_split[title] = {setting.name: self._bars(setting, split) for setting in self._settings_with(split)}
         return {
-            "curves": figures.curves(logs, outcomes, self.spread),
-            "distillation": figures.curves(logs, gates, self.spread),
+            "curves": figures.curves(logs, outcomes, self.spread, x_axis),
+            "distillation": figures.curves(logs, gates, self.spread, x_axis),
+            "metrics": figures.curves(logs, {name: name for name in metrics}, self.spread, x_axis),
             "bars": figures.bars(by_split, self.spread),
             "radar": figures.radar(by_split),
         }

@@ -17,6 +17,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="what ± is over seeds: the 95%% t interval (default), or the standard deviation",
     )
     parser.add_argument("--each-seed", action="store_true", help="add a row for each seed to the tables")
+    parser.add_argument("--metric", action="append", default=[], metavar="NAME", help="one to draw too; repeatable")
+    parser.add_argument(
+        "--x-axis", choices=("updates", "tokens", "hours"), default="updates", help="what curves are drawn against"
+    )
 
 
 def run(flags: argparse.Namespace) -> None:
@@ -24,5 +28,6 @@ def run(flags: argparse.Namespace) -> None:
     from pcsd_jax.analysis.write_report import write_report
 
     out = output_folder(flags.runs, flags.out)
-    print(write_report(flags.runs, out, flags.update, flags.against, flags.spread, flags.each_seed))
+    options = flags.update, flags.against, flags.spread, flags.each_seed, flags.metric, flags.x_axis
+    print(write_report(flags.runs, out, *options))
     print(f"The tables and figures are in {out.path}")

@@ -113,6 +113,10 @@ class _Actor:
     def _oldest(self) -> _Request:
         return next(iter(self._unanswered.values()))
 
+    @property
+    def _remedy(self) -> str:
+        return "replaying" if self._replayable else "restarting"
+
     def _send(self, request: _Request, verb: str, *arguments: Any) -> None:
         serial = next(self._counter)
         if not self._unanswered:
@@ -123,7 +127,9 @@ class _Actor:
     def _take(self, game: _Game, turn: int, reply: Observation | str) -> None:
         if isinstance(reply, str):
             game.failures += 1
-            self._give_up_or_warn(game.failures, f"playing the task {game.task.id}", f"raised {reply}", "that game")
+            work = f"playing the task {game.task.id}"
+            _check_failures(game.failures, work, f"raised {reply}")
+            logger.warning("An actor is %s one game. While %s, it raised %s", self._remedy, work, reply)
             self.close(game)
             self._reopen(game)
         elif turn == len(game.observations):
@@ -158,18 +164,18 @@ class _Actor:
         else:
             self._load_failures += 1
             failures, work = self._load_failures, f"loading {self._name}" if self._unanswered else "idle"
-        self._give_up_or_warn(failures, work, failure, "the games of a replaced actor")
+        _check_failures(failures, work, failure)
+        logger.warning("Replacing an actor and %s its games. While %s, it %s", self._remedy, work, failure)
         self._launch()
 
-    def _give_up_or_warn(self, failures: int, work: str, failure: str, games: str) -> None:
-        if failures >= MAX_FAILURES:
-            summary = failure.splitlines()[0]  # The warnings have shown any traceback.
-            raise UserError(
-                f"An actor failed {failures} times while {work}. Mend the environment or its data, "
-                f"or raise the actors' timeout if it is only slow. The last time, it {summary}."
-            )
-        remedy = "Replaying" if self._replayable else "Restarting"
-        logger.warning("%s %s. While %s, an actor %s", remedy, games, work, failure)
+
+def _check_failures(failures: int, work: str, failure: str) -> None:
+    if failures >= MAX_FAILURES:
+        summary = failure.splitlines()[0]  # The warnings have shown any traceback.
+        raise UserError(
+            f"An actor failed {failures} times while {work}. Mend the environment or its data, "
+            f"or raise the actors' timeout if it is only slow. The last time, it {summary}."
+        )
 
 
 def check_threads(environment: Environment, name: str, threads: int) -> None:

@@ -11,7 +11,8 @@ from pcsd_jax.analysis import figures
 from pcsd_jax.analysis.intervals import Estimate, mean_interval
 from pcsd_jax.analysis.results import compare
 from pcsd_jax.analysis.tables import Table, cell, csv_text, latex_text
-from pcsd_jax.analysis.write_report import Report
+from pcsd_jax.analysis.write_report import Report, write_report
+from pcsd_jax.commands import main
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.scores import success_interval
 from pcsd_jax.runs.workdir import Workdir
@@ -309,3 +310,29 @@ def test_latex_is_ascii_whatever_a_name_holds():
     assert latex_text("λ=0.1, Δ≥2×") == r"$\lambda$=0.1, $\Delta$$\geq$2$\times$"
     assert latex_text("Zoe\u0308 β₁ 中") == r"Zo\"{e} $\beta$1 (U+4E2D)"
     assert latex_text("".join(map(chr, range(0x3000)))).isascii()
+
+
+@pytest.mark.parametrize(
+    ("x_axis", "expected"), [("updates", [1, 3]), ("tokens", [1920 + 50, 3 * 1970]), ("hours", [2, 5])]
+)
+def test_any_metric_is_drawn_against_what_was_spent(tmp_path, monkeypatch, x_axis, expected):
+    """An update has 128 episodes. The second seed takes twice the turns and time, and the row of update 2 is lost."""
+    for seed in (0, 1):
+        write_run(tmp_path / str(seed), 5, {"seed": seed}, update=3)
+        costs = {"train/turns": 2 * (seed + 1), "train/response_tokens": 5, "refill/extra_tokens": 50}
+        rows = [{"update": 0, "time/total": 1800}]
+        rows += [{"update": x, "time/total": 3600 * (seed + 1), "train/env/odd": x + seed, **costs} for x in (1, 3)]
+        Workdir(tmp_path / str(seed)).write("metrics.jsonl", "".join(json.dumps(x) + "\n" for x in rows).encode())
+    drawn = []
+    monkeypatch.setattr(figures, "_finish", lambda figure, *_: drawn.extend(figure.axes))
+    main(["report", str(tmp_path), "--metric=train/env/odd", f"--x-axis={x_axis}"])
+    (panel,) = (x for x in drawn if x.get_title() == "train/env/odd")
+    assert panel.lines[0].get_xdata() == pytest.approx(expected)
+    assert panel.lines[0].get_ydata() == pytest.approx([1.5, 3.5])
+
+
+def test_a_metric_that_no_run_logged_is_refused_before_anything_is_written(tmp_path):
+    write_run(tmp_path / "run", 5)
+    with pytest.raises(UserError, match="Did you mean val/score"):
+        write_report([str(tmp_path)], Workdir(tmp_path / "out"), metrics=["val/scor"])
+    assert not (tmp_path / "out").exists()

@@ -119,7 +119,7 @@ def test_an_actor_that_stops_reading_cannot_block_the_trainer(tmp_path, caplog, 
         os.kill(pid, signal_number)
         assert step(actors, "a", "x" * 500_000) == "a|1|" + "x" * 500_000
         assert not psutil.pid_exists(pid)
-    assert "a replaced actor" in caplog.text
+    assert "Replacing an actor" in caplog.text
 
 
 def test_time_spent_elsewhere_is_not_a_hang(tmp_path, caplog):
@@ -264,7 +264,7 @@ def test_an_exception_restarts_only_its_own_game(tmp_path, caplog, threads, faul
         assert actors.result("culprit").text == "culprit"
         assert step(actors, "innocent", "pid") == f"innocent|{pid}|{pid}"
         wait_until((tmp_path / "closed culprit").exists)
-    assert len(caplog.records) == 1 and "Restarting that game" in caplog.text
+    assert len(caplog.records) == 1 and "restarting one game" in caplog.text
 
 
 def test_a_waiting_game_holds_up_no_other_and_each_keeps_to_one_thread(tmp_path):
@@ -296,7 +296,7 @@ def test_a_hung_thread_is_noticed_while_other_games_answer(tmp_path, caplog):
         actors.act("hung", Move("sleep once"))
         wait_until(lambda: step(actors, "busy", "1") and actors.arrived(["hung"], 0.05))
         assert actors.result("hung").text == "hung|sleep once"
-    assert "the task hung, an actor made no progress" in caplog.text
+    assert "the task hung, it made no progress" in caplog.text
 
 
 def test_a_game_that_fails_to_close_costs_only_a_warning(tmp_path, caplog):

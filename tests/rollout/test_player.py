@@ -113,7 +113,7 @@ def test_a_signal_stops_play_while_an_actor_hangs(model, tmp_path, caplog):
     with Actors(ECHO, {"folder": str(tmp_path)}, 1, 20) as actors, pytest.raises(Stopped):
         player = player_of(model, script, actors, as_it_is)
         player.play({}, [Job(Task("a", "echo"), 0, (0,))], 1.0)
-    assert "a replaced actor" not in caplog.text
+    assert "Replacing an actor" not in caplog.text
 
 
 def test_with_threads_an_episode_goes_on_while_others_wait(model, tmp_path):
