@@ -8,6 +8,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from pcsd_jax.episodes import Episode, summarise
+from pcsd_jax.errors import UserError
 from pcsd_jax.hardware import hosts
 from pcsd_jax.inference.provenance import changes_from_run, replaces_other_result, split_fingerprints
 from pcsd_jax.model.logprobs import Variables
@@ -25,6 +26,7 @@ from pcsd_jax.setup.playing import open_player, playing_sampler
 
 log = logging.getLogger(__name__)
 
+MAX_EPISODES = 10_000_000
 SAVED_EPISODES = 512  # The most of one result that are saved in full. A split can have 50,000 tasks.
 TURN_MEANS = ("valid_format", "admissible", "response_cut", "prompt_cut", "response_tokens")
 
@@ -62,6 +64,9 @@ def evaluate(
         template = config.env.template or getattr(experiment.environment, "template", "The wording in use")
         log.warning("%s is not the template that %s was trained with.", template, workdir.path)
     tasks = {split: experiment.tasks(split) for split in splits or experiment.environment.validation_splits}
+    if (count := repeats * max(map(len, tasks.values()))) > MAX_EPISODES:
+        raise UserError(f"That is {count:,} episodes of a split, over the limit of {MAX_EPISODES:,}. Lower --repeats.")
+    experiment.check_splits(list(tasks))
     skills = skills or sorted({False, experiment.method.student_sees_skills})
     texts = experiment.longest_shown([task for split in tasks.values() for task in split]) if any(skills) else []
     update, policy = load_policy(experiment, workdir, update)

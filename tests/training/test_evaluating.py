@@ -95,6 +95,12 @@ def test_a_result_without_fingerprints_is_replaced_only_from_the_runs_own_folder
     assert not replaces_other_result(config, run, "new.json", result)
 
 
+def test_too_many_repeats_are_refused(run, capsys):
+    with pytest.raises(SystemExit):
+        main(["evaluate", f"--workdir={run.path}", f"--repeats={10**9}"])
+    assert "over the limit" in capsys.readouterr().err
+
+
 def test_pass_at_k_is_the_mean_over_every_choice_of_k_tries():
     wins = np.random.default_rng(0).random((9, 6)) < np.linspace(0, 1, 9)[:, None]
     records = [{"task": x, "type": "a", "won": wins[x, n], "score": 0} for n in range(6) for x in range(9)]
