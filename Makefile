@@ -6,9 +6,9 @@ BIN := $(VENV)/bin
 CPU := TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu
 
 # Each test file stays in one process, because the tests of a file share costly fixtures.
-PYTEST := $(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile
+PYTEST = $(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile
 
-.PHONY: quickstart test test-slow test-tpu test-versions test-colab test-newest lint docs install install-dev check-tools
+.PHONY: quickstart test test-slow test-accelerators test-tpu test-versions test-colab test-newest lint docs install install-dev check-tools
 
 quickstart: install
 	$(BIN)/python launch/train.py --config=configs/quickstart.py
@@ -18,7 +18,14 @@ test: install
 
 # Parity with PyTorch, the real benchmarks, pods and the wheel.
 test-slow: install-dev
-	$(CPU) $(PYTEST) -m 'slow and not tpu'
+	$(CPU) $(PYTEST) -m 'slow and not accelerator and not tpu'
+
+# Runs an accelerator's code on the CPU, compiles it for GPUs and lowers it for a TPU. JAX's CUDA plugin gets a virtual
+# environment of its own, because without a GPU it prints errors, and its libraries clash with PyTorch's.
+test-accelerators: BIN := $(VENV)-cuda/bin
+test-accelerators:
+	$(MAKE) install VENV=$(VENV)-cuda PINS="'jax[cuda12]==0.10.2'"
+	$(CPU) $(PYTEST) -m accelerator
 
 # Compiles programs for TPUs that are not here.
 test-tpu: $(VENV)/.installed-libtpu

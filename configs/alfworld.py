@@ -2,7 +2,7 @@
 
     python launch/train.py --config=configs/alfworld.py
 
-Fits a TPU v5e-8 or v6e-4, by the compiler's count; see docs/fit.md.
+Fits one H100, by the compiler's count, and is meant for a TPU v5e-8 too. launch/fit.py checks whether it fits yours.
 """
 
 from ml_collections import ConfigDict

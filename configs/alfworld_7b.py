@@ -2,7 +2,7 @@
 
     python launch/train.py --config=configs/alfworld_7b.py
 
-Fits a TPU v5e-32, by the compiler's count; see docs/fit.md.
+Meant for a TPU v5e-32, or for several 80 GB GPUs. launch/fit.py checks whether it fits yours.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
     python launch/train.py --config=configs/search_qa.py --config.env.retriever_url=http://127.0.0.1:8000/retrieve
 
-Without a URL, it searches corpus.jsonl in env.data_dir. Fits a TPU v5e-8; see docs/fit.md.
+Without a URL, it searches corpus.jsonl in env.data_dir. Meant for a TPU v5e-8 or larger.
 """
 
 from ml_collections import ConfigDict

@@ -21,7 +21,11 @@ def running_on_a_cpu(kernel):
         is_within = jnp.arange(q.shape[1]) < lengths.get("query_seq_lengths", jnp.array([q.shape[1]]))[:, None]
         return jnp.where(is_within[..., None, None], output, jnp.nan)  # cuDNN may leave anything beyond a length.
 
-    with pytest.MonkeyPatch.context() as patch, pltpu.force_tpu_interpret_mode(True):
-        if kernel == "cudnn":
-            patch.setattr(jax.nn, "dot_product_attention", stand_in)
-        yield
+    pltpu.set_tpu_interpret_mode(True)  # for all threads, since a run compiles in several
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            if kernel == "cudnn":
+                patch.setattr(jax.nn, "dot_product_attention", stand_in)
+            yield
+    finally:
+        pltpu.set_tpu_interpret_mode(None)

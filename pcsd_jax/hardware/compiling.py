@@ -23,7 +23,7 @@ class Program:
     """
 
     def __init__(self, function: Any, options: dict[str, Any] | None = None) -> None:
-        self._function, self._options = function, options or {}
+        self.function, self._options = function, options or {}
         self._compiled: dict[Any, Any] = {}
 
     def compile(self, *args: Any) -> Any:
@@ -31,7 +31,7 @@ class Program:
         key = _signature(args)
         if key not in self._compiled:
             with COMPILE_CLOCK.running():
-                self._compiled[key] = self._function.lower(*args).compile(self._options)
+                self._compiled[key] = self.function.lower(*args).compile(self._options)
         return self._compiled[key]
 
     def __call__(self, *args: Any) -> Any:

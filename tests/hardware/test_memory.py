@@ -9,6 +9,7 @@ from pcsd_jax.commands import launch
 from pcsd_jax.errors import DoesNotFit, UserError
 from pcsd_jax.fit.topologies import described_devices
 from pcsd_jax.hardware.choices import CHOICES
+from pcsd_jax.hardware.peaks import PEAKS
 from pcsd_jax.hardware.start import GPU_SHARE
 from pcsd_jax.settings.loading import load_config
 from pcsd_jax.setup import memory
@@ -85,6 +86,16 @@ def test_a_teacher_with_weights_of_its_own_is_counted(monkeypatch, teacher):
 def test_a_bad_topology_is_answered_with_examples(topology):
     with pytest.raises(UserError, match="v5e:2x4"):
         described_devices(topology)
+
+
+def test_a_jax_that_cannot_compile_for_an_absent_gpu_is_told_which_can(monkeypatch):
+    monkeypatch.setattr(jax, "__version__", "0.12.1")
+    with pytest.raises(UserError, match=r'pip install "jax\[cuda12\]==0\.10\.2"'):
+        described_devices("h100:1")
+
+
+def test_tpu7x_has_its_peaks_for_each_jax_device():
+    assert PEAKS["TPU7x"][:2] == (2307e12 / 2, 7380e9 / 2)  # Google gives them for a chip of two devices.
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,96 @@
+"""Compiles the paper's run for GPUs, and lowers it for a TPU. `make test-accelerators` installs the CUDA plugin."""
+
+import dataclasses
+import json
+import os
+import re
+
+import jax
+import pytest
+from jax.experimental.pallas import tpu as pltpu
+from tiny import launch
+
+from pcsd_jax.fit.compile_ahead import abstract_run
+from pcsd_jax.fit.topologies import described_devices
+from pcsd_jax.hardware.choices import CHOICES
+from pcsd_jax.model.saving import hf_config
+from pcsd_jax.model.spec import STANDARD_SPECS
+from pcsd_jax.settings.loading import load_config
+from pcsd_jax.setup.memory import GIB, USABLE, device_memory
+
+pytestmark = [pytest.mark.slow, pytest.mark.accelerator]
+
+
+@pytest.fixture
+def two_layers(tmp_path):
+    """The paper's model, cut short. One layer would not do, since prefill needs no attention in the last."""
+    spec = dataclasses.replace(STANDARD_SPECS["Qwen/Qwen2.5-3B-Instruct"], layers=2)
+    (tmp_path / "config.json").write_text(json.dumps(hf_config(spec)))
+    return str(tmp_path)
+
+
+def fit(*flags):
+    env = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    return launch("fit", "--json", *flags, env=env, timeout=1200)
+
+
+def figures_of(result):
+    assert result.returncode == 0 and "cudnn attention" in result.stdout, result.stderr
+    figures = json.loads(result.stdout.splitlines()[-1])
+    assert list(figures) == ["programs", "peak_gib", "seconds", "hours"]
+    assert list(figures["seconds"]) == ["prefill", "decode", "reference", "teacher", "step", "total"]
+    return figures
+
+
+def test_the_papers_run_fits_one_h100_within_what_the_plan_allows_for():
+    figures = figures_of(fit("--config=alfworld", "--topology=h100:1"))
+    # Weights, gradients and Adam's moments alone are 18 bytes for each of 3.09 billion parameters.
+    assert 18 * 3.08e9 < figures["peak_gib"] * GIB < USABLE * device_memory(*described_devices("h100:1"))
+    # An update is about 100 PFLOP, which takes 100 s at the peak rate.
+    assert 100 < figures["seconds"]["total"] < 400
+
+
+def test_the_papers_run_compiles_for_eight_h100s(two_layers):
+    result = fit("--config=alfworld", "--topology=h100:8", f"--config.model.path={two_layers}")
+    assert figures_of(result)["peak_gib"] > 0 and "on 8 × NVIDIA H100" in result.stdout and "links" in result.stdout
+
+
+def test_7b_on_one_h100_is_refused_with_advice():
+    result = fit("--config=alfworld_7b", "--topology=h100:1")
+    assert result.returncode == 3 and "74.36 GiB" in result.stderr and "lora_rank" in result.stderr
+
+
+@pytest.mark.parametrize(("topology", "gib"), [("a100:1", 79.3), ("a100-40gb:2", 39.4), ("l4:1", 22.0)])
+def test_the_other_gpus_can_be_compiled_for(two_layers, topology, gib):
+    devices = described_devices(topology)
+    run = abstract_run(load_config("alfworld", {"model.path": two_layers}), devices, 1280)
+    reference = next(stage for stage in run.stages if stage.call.name == "reference")
+    assert "__cudnn$fmha" in reference.call.compile().as_text()
+    assert device_memory(devices[0]) / GIB == pytest.approx(0.94 * gib, abs=0.1)
+
+
+@pytest.mark.parametrize(("remat", "forward_passes"), [("light", 1), ("full", 2)])
+def test_light_remat_runs_cudnn_once_in_every_shape(two_layers, remat, forward_passes):
+    config = load_config("alfworld", {"model.path": two_layers, "train.remat": remat})
+    calls = abstract_run(config, described_devices("h100:1"), 1280).programs.calls
+    steps = [call for call in calls if call.name == "accumulate"]
+    for call in (steps[0], steps[-1]):  # padded rows, and one row under a mask
+        text = call.program.function.lower(*call.arguments).as_text()
+        kernels = re.findall(r"__cudnn\$fmha\w*?(Backward)?\b", text)
+        assert (kernels.count(""), kernels.count("Backward")) == (forward_passes, 1)
+
+
+def test_every_program_lowers_for_a_tpu_without_libtpu(two_layers, monkeypatch):
+    """The CPU's devices pose as a v5e-4. This applies Pallas's rules, but checks neither layouts nor memory."""
+    from jax._src.pallas.mosaic import tpu_info  # Later versions of JAX keep it elsewhere.
+
+    monkeypatch.setitem(CHOICES, "cpu", CHOICES["tpu"])
+    monkeypatch.setitem(tpu_info.registry, "cpu", lambda: pltpu.get_tpu_info_for_chip(pltpu.ChipVersion.TPU_V5E, 1))
+    for module in ("memory", "plan"):
+        monkeypatch.setattr(f"pcsd_jax.setup.{module}.device_memory", lambda device: 15.75 * GIB)
+    with_kernels = set()
+    for call in abstract_run(load_config("alfworld", {"model.path": two_layers}), jax.devices(), 1280).programs.calls:
+        text = call.program.function.trace(*call.arguments).lower(lowering_platforms=("tpu",)).as_text()
+        if "tpu_custom_call" in text:
+            with_kernels.add(call.name)
+    assert with_kernels == {"decode", "reference", "teacher", "read prefix", "accumulate"}
