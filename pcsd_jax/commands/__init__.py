@@ -16,6 +16,7 @@ COMMANDS = (
     "evaluate",
     "prepare",
     "play",
+    "probe",
     "export",
     "fit",
     "sweep",

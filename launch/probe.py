@@ -1,0 +1,4 @@
+from pcsd_jax.commands import launch
+
+if __name__ == "__main__":
+    launch("probe")

@@ -1,0 +1,73 @@
+"""Lets the teacher play, with the weights and the prompts with which it scores in training."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pcsd_jax.episodes import Context, Episode
+from pcsd_jax.model.logprobs import Variables
+from pcsd_jax.rollout.tasks import Job
+from pcsd_jax.runs.snapshot import Snapshot
+from pcsd_jax.sampling.sampler import Request, Sampler, Stream
+from pcsd_jax.training.trainer import Trainer
+
+_SPARE_TOKENS = 8  # Tokens may split differently where two texts meet.
+
+
+def teacher_sampler(trainer: Trainer, contexts: Sequence[Context]) -> Sampler:
+    """For the teacher's model, with room for the student's longest prompt in any of these contexts."""
+    plan, chat, student = trainer.experiment.plan, trainer.experiment.chat, trainer.programs.sampler.shape
+
+    def longest_prompt(context: Context) -> int:
+        copies = 2 if context.earlier_reply else 1  # The student's last message is then sent twice.
+        return sum(map(len, chat.in_context(chat.prompt("?"), context))) + copies * student.max_prompt + _SPARE_TOKENS
+
+    plan = dataclasses.replace(plan, spec=plan.teacher_spec or plan.spec)
+    return plan.sampler(plan.model(chat.size), chat.end_ids, max(map(longest_prompt, contexts)), student.max_response)
+
+
+def play_as_teacher(
+    trainer: Trainer, snapshot: Snapshot, sampler: Sampler, jobs: Sequence[Job], contexts: Sequence[Context]
+) -> list[Episode]:
+    """`contexts` has one for each group. The turns hold the student's prompts, on which a chat's next prompt builds."""
+    experiment = trainer.experiment
+
+    def in_context(request: Request) -> Request:
+        context = contexts[jobs[request.tag].group]
+        return dataclasses.replace(request, prompt=np.concatenate(experiment.chat.in_context(request.prompt, context)))
+
+    player = dataclasses.replace(trainer.player, sampler=_RewritingSampler(sampler, in_context))  # type: ignore[arg-type]
+    skills = experiment.skills_for if experiment.method.student_sees_skills else None
+    return player.play(trainer.teacher_weights(snapshot), jobs, trainer.config.rollout.temperature, skills)
+
+
+@dataclasses.dataclass(frozen=True)
+class _RewritingSampler:
+    """Changes each request on its way in. Every prompt passes here, whether a dialogue wrote it or a task."""
+
+    sampler: Sampler
+    rewrite: Callable[[Request], Request]
+
+    @property
+    def slots(self) -> int:
+        return self.sampler.slots
+
+    @contextlib.contextmanager
+    def open(self, variables: Variables, temperature: float) -> Iterator["_RewritingStream"]:
+        with self.sampler.open(variables, temperature) as stream:
+            yield _RewritingStream(stream, self.rewrite)
+
+
+@dataclasses.dataclass(frozen=True)
+class _RewritingStream:
+    stream: Stream
+    rewrite: Callable[[Request], Request]
+
+    def submit(self, request: Request) -> None:
+        self.stream.submit(self.rewrite(request))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
