@@ -27,6 +27,7 @@ def lay_out(rows: Bin, shape: Shape, max_response: int) -> tuple[Pages, Response
     page_counts = np.array([len(path) for path in rows.values()], int)
     row, depth = np.nonzero(np.arange(table.shape[1]) < page_counts[:, None])
 
+    # Where rows share a page that one of them ends in, the longer row comes later, and so its ids are kept.
     ids[page] = np.concatenate([ids[:0], *(member.paged_ids() for member in rows)])
     positions[page] = depth[:, None] * PAGE + np.arange(PAGE)
     table[row, depth] = page

@@ -6,6 +6,7 @@ since each shape is a program to compile. Nothing here uses a device.
 
 import bisect
 import collections
+import copy
 import dataclasses
 import functools
 import itertools
@@ -40,6 +41,12 @@ class Row:
     def length(self) -> int:
         return len(self.prompt_ids) + len(self.response_ids)
 
+    def extends(self, earlier: "Row") -> bool:
+        """Whether this row's prompt begins with all of the earlier row, as a chat's next turn does."""
+        prompt = len(earlier.prompt_ids)
+        has_response = np.array_equal(self.prompt_ids[prompt : earlier.length], earlier.response_ids)
+        return has_response and np.array_equal(self.prompt_ids[:prompt], earlier.prompt_ids)
+
     def paged_ids(self) -> np.ndarray:
         """[pages, PAGE], with zeros after the response."""
         padding = np.zeros(-self.length % PAGE, np.int32)
@@ -66,8 +73,9 @@ class MicroBatch:
         """How many of those belong to no row."""
         used = 0
         for rows in self.bins:
-            gaps = {path[-1]: -row.length % PAGE for row, path in rows.items()}
-            used += PAGE * len(set().union(*rows.values())) - sum(gaps.values())
+            inner = set().union(*(path[:-1] for path in rows.values()))
+            gaps = {path[-1]: -row.length % PAGE for row, path in rows.items() if path[-1] not in inner}
+            used += PAGE * len(inner | gaps.keys()) - sum(gaps.values())
         return self.tokens - used
 
 
@@ -105,10 +113,20 @@ def bin_shapes(tokens: int, longest_row: int, multiple: int, *, pads_rows: bool,
     return tuple(dict.fromkeys(shapes))
 
 
+def chat_shapes(tokens: int, longest_row: int, multiple: int) -> tuple[Shape, ...]:
+    """The shapes for chats, largest first. A chat gains nothing from a bin that holds only its beginning, and one or
+    two may fill a bin, so there are more sizes to choose from. Each has room for many short turns.
+    """
+    longest, largest = (math.ceil(size / multiple) * multiple for size in (longest_row, max(tokens, longest_row)))
+    step = math.ceil(max(largest / 8, 512) / multiple) * multiple
+    return tuple(Shape(size, max(size // 24, 1), min(longest, size)) for size in range(largest, largest // 4, -step))
+
+
 @dataclasses.dataclass(frozen=True)
 class Packer:
     devices: int
-    shapes: tuple[Shape, ...]  # from `bin_shapes`
+    shapes: tuple[Shape, ...]  # from `bin_shapes`, or with `for_chats` from `chat_shapes`
+    for_chats: bool = False
 
     def split(self, rows: Sequence[Row]) -> Iterator[MicroBatch]:
         """Puts every row into exactly one bin. The result depends on nothing but the rows."""
@@ -128,6 +146,8 @@ class Packer:
                 length *= 2
             rows = max(self.shapes[0].tokens // length, 1)
             return Shape(rows * length, rows, length)
+        if self.for_chats:
+            return max(self.shapes, key=lambda shape: self._finished_pages(shape, waiting) / shape.tokens)
         # Short replies to one prompt add few tokens each, so a bin may run out of rows first.
         per_row = PAGE * waiting.pages / len(waiting.paths)
         filled = {shape: shape.rows * per_row / shape.tokens for shape in long_enough}
@@ -138,6 +158,13 @@ class Packer:
         if pages > 8 * max(usable):
             return usable[max(usable)]
         return usable[max(_cheapest_cover(pages, tuple(usable)))]
+
+    def _finished_pages(self, shape: Shape, waiting: "_Waiting") -> int:
+        """How many pages no waiting row would need any more after a micro-batch of this shape."""
+        trial = waiting.copy()
+        for _ in range(self.devices):
+            self._fill(shape, trial)
+        return waiting.pages - trial.pages
 
     def _fill(self, shape: Shape, waiting: "_Waiting") -> Bin:
         chosen: Bin = {}
@@ -185,10 +212,19 @@ class _Waiting:
                 page = numbers.setdefault((page, ids), len(numbers))
                 path.append(page)
             paths[row] = tuple(path)
+        # A turn of a chat needs no last page of its own: the next turn's page begins with the same tokens.
+        for later, row in itertools.pairwise(reversed(rows)):
+            if len(paths[later]) > len(paths[row]) and later.extends(row):
+                paths[row] = paths[later][: len(paths[row])]
         self.paths = collections.OrderedDict(sorted(paths.items(), key=lambda item: item[1]))
         self.lengths = collections.Counter(row.length for row in paths)
-        self.pages = len(numbers)  # how many distinct ones the rows have
         self._uses = np.bincount(np.fromiter(itertools.chain(*paths.values()), int)).tolist()  # by page
+        self.pages = len(self._uses) - self._uses.count(0)  # how many distinct ones the rows have
+
+    def copy(self) -> "_Waiting":
+        other = copy.copy(self)
+        other.paths, other.lengths, other._uses = self.paths.copy(), self.lengths.copy(), self._uses.copy()
+        return other
 
     def first(self, count: int) -> list[Row]:
         return list(itertools.islice(self.paths, count))

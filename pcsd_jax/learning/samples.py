@@ -1,7 +1,6 @@
 """Training samples: what they hold, how scored turns become them, and how they are dealt into mini-batches."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -69,12 +68,7 @@ def minibatches(rows: Sequence[Row], most: int, seed: tuple[int, ...]) -> list[n
     Rows that extend each other, as a chat's turns do, form a chain and stay together. Their common history is then
     computed once, and not again in each mini-batch.
     """
-    breaks = [index for index, pair in enumerate(itertools.pairwise(rows), 1) if not _extends(*pair)]
+    breaks = [index for index in range(1, len(rows)) if not rows[index].extends(rows[index - 1])]
     chains = np.split(np.arange(len(rows)), breaks)
     order = np.concatenate([chains[index] for index in shuffled(len(chains), seed)])
     return np.array_split(order, math.ceil(len(rows) / most))
-
-
-def _extends(earlier: Row, later: Row) -> bool:
-    prompt, response = np.split(later.prompt_ids[: earlier.length], [len(earlier.prompt_ids)])
-    return np.array_equal(response, earlier.response_ids) and np.array_equal(prompt, earlier.prompt_ids)

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.layout import Layout
-from pcsd_jax.learning.packing import Packer, bin_shapes
+from pcsd_jax.learning.packing import Packer, bin_shapes, chat_shapes
 from pcsd_jax.model.attention import TILE
 from pcsd_jax.model.folder import read_spec
 from pcsd_jax.model.layers import Compute
@@ -57,10 +57,10 @@ class Plan:
 
     def packer(self, longest_row: int) -> Packer:
         multiple = math.lcm(self.config.train.length_step or TILE, PAGE if self.compute.kernel == "xla" else TILE)
-        pads_rows, several = (
-            self.compute.kernel == "cudnn",
-            parameter_count(self.spec) >= self.layout.choices.tiny_model,
-        )
+        if self.config.env.dialogue != "rebuilt":
+            return Packer(len(self.layout.devices), chat_shapes(self.micro_tokens, longest_row, multiple), True)
+        several = parameter_count(self.spec) >= self.layout.choices.tiny_model
+        pads_rows = self.compute.kernel == "cudnn"
         shapes = bin_shapes(self.micro_tokens, longest_row, multiple, pads_rows=pads_rows, several=several)
         return Packer(len(self.layout.devices), shapes)
 

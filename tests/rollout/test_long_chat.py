@@ -8,7 +8,6 @@ from tiny import plain_scores, tiny_config
 from pcsd_jax.envs.protocol import Observation
 from pcsd_jax.episodes import turns_of
 from pcsd_jax.learning.packing import Row
-from pcsd_jax.model.pages import PAGE
 from pcsd_jax.rollout.player import Player
 from pcsd_jax.rollout.tasks import training_jobs
 from pcsd_jax.setup.experiment import set_up
@@ -55,12 +54,12 @@ def test_the_tokens_computed_grow_linearly_with_the_turns(tiny_model):
         scorer.feeder.tokens.clear()
         together = scorer.score(weights, rows)
 
-        # Each token of a chat is computed once. In scoring, each turn also has a last page of its own, and a chat
-        # that is split between two micro-batches has its beginning in both.
+        # Each token of a chat is computed once. In scoring, a chat that is split between
+        # two micro-batches has its beginning in both.
         once = sum(episode.turns[-1].length for episode in episodes)
         assert sum(turn.length for turn in turns) > 0.5 * length * once
         assert player.statistics["prefill_tokens"] <= once
-        assert scorer.feeder.tokens["computed"] - scorer.feeder.tokens["unused"] <= 1.3 * (once + PAGE * len(turns))
+        assert scorer.feeder.tokens["computed"] - scorer.feeder.tokens["unused"] <= 1.3 * once
 
     pairs = [(row.prompt_ids, row.response_ids) for row in rows[:20]]
     separate, _ = plain_scores(scorer.model, weights, pairs, width=8)
