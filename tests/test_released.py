@@ -1,4 +1,4 @@
-"""The two promises: programs written for the first release keep working, and its run folders open whole.
+"""The two promises: programs written for a release keep working, and its run folders open whole.
 
 tests/released/README.md says how the files were made.
 """
@@ -17,11 +17,13 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import safetensors.numpy
+from chat_models import write_chat_model
 from ml_collections import ConfigDict
 
 import pcsd_jax.quickstart
 from pcsd_jax.analysis.results import compare
 from pcsd_jax.commands import main
+from pcsd_jax.objective.methods import METHODS
 from pcsd_jax.quickstart.environment import Quickstart
 from pcsd_jax.runs.episode_log import read_records
 from pcsd_jax.runs.metrics import read_metrics
@@ -29,10 +31,13 @@ from pcsd_jax.runs.workdir import Workdir, default_workdir
 from pcsd_jax.settings.checks import fixed_fields, flatten
 from pcsd_jax.settings.loading import load_config
 from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.training.agent import load_agent
 from pcsd_jax.training.loop import train
 
 RELEASED = Path(__file__).with_name("released")
 PUBLIC = json.loads((RELEASED / "public.json").read_text())
+SECOND = json.loads((RELEASED / "86378a1/public.json").read_text())
+RESUMED = json.loads((RELEASED / "86378a1/resumed.json").read_text())
 RUN = "runs/config-pcsd-seed0-129fdf"
 SWEEP = ["sweep", "--sweep=table1_published", "--config=corridor/config.py", "--config.model.lora_rank=1"]
 SWEPT = Path("runs/table1_published/config")
@@ -55,7 +60,7 @@ def read_json(file):
 
 
 def test_public_names_take_the_arguments_that_they_took():
-    for path, released_signature in PUBLIC["signatures"].items():
+    for path, released_signature in [*PUBLIC["signatures"].items(), *SECOND["signatures"].items()]:
         module, name = path.split(":")
         found = operator.attrgetter(name)(importlib.import_module(module))
         if not released_signature:  # a property, a protocol, or a function without arguments
@@ -70,17 +75,25 @@ def test_public_names_take_the_arguments_that_they_took():
 
 
 def test_commands_keep_their_flags():
-    for command, flags in PUBLIC["flags"].items():
+    for command, flags in [*PUBLIC["flags"].items(), *SECOND["flags"].items()]:
         parser = argparse.ArgumentParser()
         importlib.import_module(f"pcsd_jax.commands.{command}").add_flags(parser)
         assert set(flags.split()) <= {flag for action in parser._actions for flag in action.option_strings}, command
 
 
 def test_configs_keep_their_fields_and_their_default_folders():
-    for name, folder in PUBLIC["default_folders"].items():
+    for name, folder in [*PUBLIC["default_folders"].items(), *SECOND["default_folders"].items()]:
         assert default_workdir(name, load_config(name)) == folder
     stored = read_json(RELEASED / PUBLIC["default_folders"]["quickstart"] / "config.json")["config"]
     assert flatten(stored).keys() <= flatten(load_config("quickstart")).keys()
+    for name, fields in SECOND["fields"].items():
+        assert set(fields.split()) <= flatten(load_config(name)).keys(), name
+
+
+def test_methods_and_sweeps_keep_their_names():
+    assert set(SECOND["methods"].split()) <= METHODS.keys()
+    for name in SECOND["sweeps"].split():
+        assert importlib.import_module(f"pcsd_jax.configs.sweeps.{name}").sweep.settings
 
 
 def test_the_quickstarts_files_are_byte_for_byte_the_same():
@@ -229,3 +242,42 @@ def test_the_run_is_analysed_and_the_sweeps_adapters_export(released):
 def test_the_example_environment_trains(released):
     main(["train", "--config=examples/guess/config.py", "--config.train.updates=1", "--workdir=guess"])
     assert read_metrics(Workdir("guess"))[-1]["steps/taken"] == 1
+
+
+@pytest.fixture
+def second_release(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASED / "86378a1", tmp_path / "released"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RESUMED)
+def test_a_run_of_the_second_release_resumes_as_it_would_have(second_release, name):
+    before = read_metrics(Workdir(f"runs/{name}"))
+    main([*RESUMED[name]["command"], "--config.train.updates=2"])
+    *kept, row = read_metrics(Workdir(f"runs/{name}"))
+    timed = ("time/", "speed/", "hardware/")
+    expected = {key: x for key, x in RESUMED[name]["update2"].items() if not key.startswith(timed)}
+    assert kept == before and {key: row[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_the_second_releases_chat_evaluates_exports_and_plays_as_it_did(second_release):
+    result = "runs/chat/evaluations/valid-update1-x1.json"
+    old = read_json(result)["episodes"]
+    Path(result).unlink()
+    main(["evaluate", "--workdir=runs/chat", "--split=valid"])
+    assert [{name: x[name] for name in old[0]} for x in read_json(result)["episodes"]] == old
+    main(["view", "runs/chat"])
+    main(["export", "--workdir=runs/chat", "--out=again"])
+    stored, again = (safetensors.numpy.load_file(f"{folder}/model.safetensors") for folder in ("export", "again"))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-7), stored, again)
+    with load_agent("export") as agent:
+        played = {x.task.id: (x.won, len(x.turns)) for x in agent.play_all(agent.tasks("valid"))}
+    assert played == {x["task"]: (x["won"], x["turns"]) for x in old}
+
+
+@pytest.mark.slow
+def test_the_second_releases_tool_example_trains(second_release, tmp_path):
+    small = {"rollout.max_prompt_tokens": 2048, "rollout.max_response_tokens": 8, "env.max_turns": 2}
+    small |= {"train.updates": 1, "rollout.tasks": 1, "eval.episodes": 1, "model.path": str(write_chat_model(tmp_path))}
+    assert train(load_config("examples/tools/config.py", small), "tools", jax.devices()[:1])[-1]["steps/taken"] == 1
