@@ -84,6 +84,16 @@ def test_two_hosts_train_as_one_does_and_one_resumes_their_run(train, tmp_path, 
 
 
 @pytest.mark.slow
+def test_two_hosts_distil_the_whole_distribution_of_a_live_teacher_as_one_does(train, tmp_path):
+    flags = "--config.method=sdft", "--config.teacher=live"
+    leader, other = finish(start_pod([train(tmp_path / "pod", *flags)] * 2))
+    assert (leader.returncode, other.returncode) == (0, 0), leader.stderr + other.stderr
+    run_alone(train(tmp_path / "alone", *flags))
+    assert read_metrics(Workdir(tmp_path / "pod"))[-1]["loss/distillation"] > 0
+    assert_same_metrics(tmp_path / "pod", tmp_path / "alone")
+
+
+@pytest.mark.slow
 def test_two_hosts_resume_their_own_run(train, tmp_path, monkeypatch):
     """With JAX 0.12.1 this hangs if host 0 may load the programs that it compiled the first time."""
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))

@@ -41,10 +41,13 @@ def test_the_method_runs(block):
     columns = {name: values[None] for name, values in sample.columns.items()} | {"update": 1}
     logp, params = columns["old_logp"], method.learned and method.learned.init(None, config)
     tokens = in_step.tokens_of(logp < 0, logp, -logp, columns, params)
+    if method.divergence:
+        uniform = np.full((3, 40), -np.log(40), np.float32)
+        tokens = tokens._replace(divergence=in_step.checked_divergence(method, config, uniform, uniform)[None])
 
     def step():
         values = in_step.token_values(method, in_step.with_weights(method, tokens, config), config)
         return values, method.learned and in_step.learned_loss(method, tokens, params, config)
 
     values, _ = jax.eval_shape(step)
-    assert values["loss/total"].shape == values["weight"].shape == (1, 3)
+    assert {x.shape for x in values.values()} == {(1, 3)} and ("weight" in values or method.divergence)

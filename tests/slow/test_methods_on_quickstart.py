@@ -1,12 +1,15 @@
 """The methods that followed PCSD and the two experimental examples, each chosen by `method` alone."""
 
+import os
 import shutil
+import subprocess
+import sys
 
 import jax
 import numpy as np
 import pytest
 from checkpoint_contents import assert_identical, contents
-from tiny import ROOT
+from tiny import ROOT, launch
 
 from pcsd_jax.analysis.viewer import episode_page
 from pcsd_jax.episodes import turns_of
@@ -50,3 +53,27 @@ def test_an_example_trains_and_repeats_an_update_whose_checkpoint_is_lost(exampl
     shutil.rmtree(tmp_path / "checkpoints/2")
     run(method, tmp_path, 2)
     assert_identical(contents(tmp_path), uninterrupted)
+
+
+@pytest.mark.parametrize("method", ["opd", "gkd", "opsd_full", "sdpo", "sdft", "pcsd_full"])
+def test_a_distillation_method_trains(method, tmp_path):
+    small = {"train.updates": 1, "rollout.tasks": 2, "eval.episodes": 2, "method": method}
+    teacher = {"teacher_path": "quickstart"} if method == "gkd" else {}
+    row = train(load_config("quickstart", small | teacher), str(tmp_path), jax.devices()[:1])[-1]
+    assert row["grad_norm"] > 0 and row["loss/distillation"] != 0 and row["steps/skipped"] == 0
+    assert ("policy/clip_share" in row) == (method in ("opd", "pcsd_full"))
+
+
+def test_a_divergence_and_several_epochs_resume_exactly_after_a_kill(tiny_model, tmp_path):
+    flags = [f"--config={ROOT}/tests/corridor/config.py", f"--config.model.path={tiny_model}"]
+    flags += ["--config.method=sdpo", "--config.teacher=ema", "--config.train.epochs=2", "--config.train.updates=3"]
+    assert launch("train", *flags, f"--workdir={tmp_path}/whole").returncode == 0
+
+    command = [sys.executable, ROOT / "launch/train.py", *flags, f"--workdir={tmp_path}/killed"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+    ) as run:
+        next(line for line in run.stdout if line.startswith("update 2/"))
+        run.kill()
+    assert "Resuming" in launch("train", *flags, f"--workdir={tmp_path}/killed").stdout
+    assert_identical(contents(tmp_path / "killed"), contents(tmp_path / "whole"))

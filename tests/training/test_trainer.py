@@ -3,16 +3,19 @@
 import contextlib
 import dataclasses
 import shutil
+from unittest.mock import Mock
 
 import jax
 import numpy as np
 import pytest
 from tiny import ROOT, plain_scores, tiny_config, tiny_spec, write_model
 
-from pcsd_jax.episodes import turns_of
+from pcsd_jax.episodes import ScoredTurn, View, turns_of
 from pcsd_jax.errors import UserError
+from pcsd_jax.learning.samples import sample_of
 from pcsd_jax.objective import on_host
 from pcsd_jax.objective.methods import METHODS, Context, Credit, Method
+from pcsd_jax.runs.run_log import _teacher_warnings
 from pcsd_jax.setup.experiment import set_up
 from pcsd_jax.setup.initial_state import initial_snapshot
 from pcsd_jax.setup.memory import KEPT_SKILL_TEXTS
@@ -131,6 +134,38 @@ def test_the_teacher_keeps_no_more_prefixes_than_the_plan_allows_for(tiny_model,
         contexts = zip(turns_of(episodes), experiment.skill_texts, strict=False)
         trainer.teacher.score(trainer.frozen, {turn: {"teacher": Context(text)} for turn, text in contexts})
     assert len(trainer.teacher._prefixes) == KEPT_SKILL_TEXTS < 12
+
+
+def test_texts_that_differ_for_every_turn_are_scored_together_and_rightly(pcsd, episodes, monkeypatch):
+    trainer, _ = pcsd
+    scorer, chat, turns = trainer.programs.teacher, trainer.experiment.chat, turns_of(episodes)[:9]
+    texts = {turn: "hint " * index + "left" for index, turn in enumerate(turns)}
+    monkeypatch.setattr(scorer, "score", score := Mock(wraps=scorer.score))
+    views = trainer.teacher.score(trainer.frozen, {turn: {"teacher": Context(text)} for turn, text in texts.items()})
+    assert score.call_count == 1
+    rows = [(np.r_[chat.prefix(texts[turn]), turn.prompt_ids], turn.response_ids) for turn in turns]
+    for turn, logp in zip(turns, np.array(plain_scores(scorer.model, trainer.frozen, rows)[0]), strict=True):
+        np.testing.assert_allclose(views[turn]["teacher"].logp, logp[: len(turn.response_ids)], atol=1e-5)
+
+
+@pytest.mark.parametrize(("text", "teacher_path", "warns"), [(" ", "", True), ("hint", "", False), ("", "big", False)])
+def test_a_teacher_that_reads_nothing_is_named_unless_it_is_another_model(episodes, text, teacher_path, warns):
+    def viewed(turn):
+        return ScoredTurn.of(turn, old_logp=None, ref_logp=None, views={"teacher": View(Context(text), None, None)})
+
+    config = tiny_config("none", teacher_path=teacher_path)
+    assert bool(_teacher_warnings([x.map_turns(viewed) for x in episodes], config)) == warns
+
+
+def test_each_epoch_takes_every_turn_once_in_an_order_of_its_own(pcsd, episodes, monkeypatch):
+    trainer, now = pcsd
+    learner, samples = trainer.programs.learner, [sample_of(x, Credit()) for x in turns_of(score(*pcsd, episodes))]
+    monkeypatch.setattr(learner, "take_steps", lambda state, samples, batches, *_: np.concatenate(batches))
+    once = learner.optimise(now.state, samples, 1)
+    twice = tiny_config("none", train__epochs=2)
+    monkeypatch.setattr(learner, "step", dataclasses.replace(learner.step, config=twice))
+    first, second = np.split(learner.optimise(now.state, samples, 1), 2)
+    assert (first == once).all() and (first != second).any() and sorted(second) == list(range(len(samples)))
 
 
 def test_a_teacher_of_another_size_scores_and_the_reference_stays(tiny_model, episodes, tmp_path):
