@@ -39,7 +39,10 @@ def tree_of(pages: Pages, wave: int) -> Tree:
 # The number of waves is known only at run time, and JAX cannot differentiate such a loop by itself.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def tree_scan(step: PageStep, tree: Tree, first: Array, inputs: Any) -> tuple[Array, Array]:
-    """The state after the last page, and the outputs [pages, ...]. Every row starts from the state `first`."""
+    """The state after the last page, and the outputs [pages, ...]. Every row starts from the state `first`.
+
+    Gradients flow only from the outputs to the inputs: the first and the last state are a prefix's, which gets none.
+    """
     return _forward(step, tree, first, inputs)[0]
 
 
@@ -64,7 +67,7 @@ def _forward(step: PageStep, tree: Tree, first: Array, inputs: Any) -> tuple[tup
         states = lax.optimization_barrier(_take(results[0], parents))
         return _put(results, pages, step(states, _take(inputs, pages)))
 
-    states = jnp.zeros((len(tree.parent) + 1, *first.shape), first.dtype).at[-1].set(first)
+    states = jnp.broadcast_to(first, (len(tree.parent) + 1, *first.shape))  # All but the last will be overwritten.
     _, outputs = jax.eval_shape(lambda: step(states[:-1], inputs))
     with jax.named_scope("page_waves"):
         states, outputs = lax.fori_loop(0, tree.wave_count, one_wave, (states, jnp.zeros_like(outputs)))
@@ -72,7 +75,7 @@ def _forward(step: PageStep, tree: Tree, first: Array, inputs: Any) -> tuple[tup
 
 
 def _backward(step: PageStep, saved: tuple, grads: tuple[Array, Array]) -> tuple:
-    (tree, states, inputs), (d_last, d_outputs) = saved, grads
+    (tree, states, inputs), (_, d_outputs) = saved, grads
 
     def one_wave(done: Array, sums: tuple[Array, Any]) -> tuple[Array, Any]:
         (d_states, d_inputs), (pages, parents) = sums, _wave(tree, tree.wave_count - 1 - done)
@@ -80,10 +83,10 @@ def _backward(step: PageStep, saved: tuple, grads: tuple[Array, Array]) -> tuple
         d_parents, d_own = backward(lax.optimization_barrier(_take((d_states, d_outputs), pages)))
         return d_states.at[parents].add(d_parents, mode="drop"), _put(d_inputs, pages, d_own)
 
-    start = jnp.zeros_like(states).at[-2].set(d_last), jax.tree.map(jnp.zeros_like, inputs)
+    start = jax.tree.map(jnp.zeros_like, (states, inputs))
     with jax.named_scope("page_waves"):
-        d_states, d_inputs = lax.fori_loop(0, tree.wave_count, one_wave, start)
-    return None, d_states[-1], d_inputs
+        _, d_inputs = lax.fori_loop(0, tree.wave_count, one_wave, start)
+    return None, None, d_inputs
 
 
 tree_scan.defvjp(_forward, _backward)
