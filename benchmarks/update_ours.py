@@ -60,7 +60,7 @@ def run(fields: dict, turn_counts: list[int], mean_tokens: int, compared: bool) 
         trainer = dataclasses.replace(trainer, player=Schedule(trainer.player, endless, lengths, clock).player())
 
         with clock.phase("generation"):
-            episodes, _ = trainer.play(now)
+            episodes = trainer.play(now).episodes
         # Every group has wins and losses, so that no advantage is zero.
         episodes = [dataclasses.replace(x, reward=config.reward.win * (i % 2)) for i, x in enumerate(episodes)]
         update = trainer.begin(now)

@@ -49,6 +49,8 @@ def fields() -> list[Field]:
         # Rollouts.
         Field("rollout.tasks", 16, "Tasks in an update.", POSITIVE, limit=100_000),
         Field("rollout.group_size", 8, "Episodes played on each task.", POSITIVE, limit=100_000),
+        Field("rollout.refill_rounds", 0, "How often an update may replace the groups whose rewards are all equal.", NOT_NEGATIVE, limit=1_000),
+        Field("rollout.task_source", "", "Your own class that chooses the training tasks, as `file.py:name`."),
         Field("rollout.max_prompt_tokens", 2048, "A longer prompt is shortened. Skills do not count, and are never cut.", POSITIVE, limit=10_000_000),
         Field("rollout.too_long", "refuse", "`refuse` or `skip` a task whose own prompt, as in a data set, is too long. It is never cut.", one_of("refuse", "skip")),
         Field("rollout.max_response_tokens", 512, "A response is cut off at this length.", POSITIVE, limit=1_000_000),

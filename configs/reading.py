@@ -25,6 +25,7 @@ def get_config() -> ConfigDict:
     )
     config.rollout.update(tasks=8, group_size=4, max_prompt_tokens=160, max_response_tokens=12)
     config.loss.update(kl_coef=0.0, entropy_coef=0.0)
+    config.teacher_place = "earlier_turn"
     config.pcsd.coef = 1.0
     config.train.update(updates=15, learning_rate=3e-5)
     config.eval.episodes = 64

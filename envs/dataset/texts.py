@@ -31,7 +31,7 @@ class RowTemplate:
     def fill(self, row: Mapping[str, Any], optional: bool = False) -> str:
         """Raises a ValueError if the row lacks a value. An `optional` text is then empty instead."""
         try:
-            values = [_FORMATTER.get_field(slot, (), row)[0] for slot in self._slots]
+            values = [row[slot] if slot in row else _FORMATTER.get_field(slot, (), row)[0] for slot in self._slots]
             # A table's missing number is NaN, which differs from itself.
             missing = [x for x, value in zip(self._slots, values, strict=True) if value is None or value != value]
             if not missing and (not values or any(str(value).strip() for value in values)):

@@ -21,6 +21,7 @@ class Snapshot:
     average: Variables | None  # The moving average of `state.trained`, for teacher=ema.
     method_state: str | None  # The method's host state, as JSON.
     metrics: dict[str, float]  # Of that update. A checkpoint has them, so that a resume can log them if need be.
+    task_state: str | None = None  # The task source's state, as JSON. It is "" before the first update.
 
     def trees(self) -> dict[str, Any]:
         state = self.state
@@ -35,6 +36,8 @@ class Snapshot:
         records: dict[str, Any] = {"metrics_row": self.metrics}
         if self.method_state is not None:
             records["method_state"] = {"json": self.method_state}
+        if self.task_state is not None:
+            records["task_state"] = {"json": self.task_state}
         return records
 
     @classmethod
@@ -44,8 +47,8 @@ class Snapshot:
         state = State(
             trees["weights"], optimizer["state"], optimizer["skipped"], method.get("params"), method.get("optimizer")
         )
-        method_state = records.get("method_state", {}).get("json")
-        return cls(checkpoint.update, state, trees.get("teacher"), method_state, records["metrics_row"])
+        method_state, task_state = (records.get(name, {}).get("json") for name in ("method_state", "task_state"))
+        return cls(checkpoint.update, state, trees.get("teacher"), method_state, records["metrics_row"], task_state)
 
     def is_overwritten(self) -> bool:
         """Whether the next update's steps have begun to reuse this one's memory."""

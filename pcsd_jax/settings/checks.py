@@ -86,6 +86,8 @@ def _check_combinations(config: ConfigDict) -> None:
             "config.loss.sampler_cap corrects for the difference between the sampler's log-probs and recomputed ones, "
             "and this run recomputes none. Set train.old_logp to recompute."
         )
+    if config.rollout.refill_rounds and config.rollout.group_size == 1:
+        raise UserError("config.rollout.refill_rounds would replace every group of one. Raise rollout.group_size.")
     if config.teacher_path and config.teacher != "frozen":
         raise UserError(
             f"config.teacher_path names a frozen teacher, but config.teacher is {config.teacher!r}. Drop one of them."

@@ -21,6 +21,7 @@ from pcsd_jax.model.weights import TensorFiles
 from pcsd_jax.rollout.actors import check_threads
 from pcsd_jax.rollout.dialogue import Dialogue, build_dialogue
 from pcsd_jax.rollout.task_prompts import CHECKED_AHEAD, TaskPrompts
+from pcsd_jax.rollout.task_source import CheckedSource
 from pcsd_jax.rollout.wording import load_wording
 from pcsd_jax.setup.kernel_check import check_kernels
 from pcsd_jax.setup.method import load_advantage, load_method
@@ -41,7 +42,9 @@ def set_up(config: ConfigDict, devices: Sequence[Any] | None = None, trains: boo
     if experiment.plan.teacher_spec:
         _check_same_tokenizer(config, experiment.chat)
     if trains:
-        experiment.played_tasks()  # A prompt that is too long is refused here.
+        _check_teacher_place(experiment, experiment.played_tasks())  # Listing them refuses a prompt that is too long.
+        if config.rollout.task_source:
+            experiment.task_source = CheckedSource(config, experiment.tasks("train"))
     experiment.open_weight_files()
     return experiment
 
@@ -54,6 +57,7 @@ class Experiment:
     dialogue: Dialogue
     tensors: TensorFiles
     teacher_tensors: TensorFiles | None = None  # of `teacher_path`
+    task_source: CheckedSource | None = None
 
     def __init__(self, config: ConfigDict) -> None:
         self.config, self.method, self.advantage = config, load_method(config), load_advantage(config)
@@ -175,6 +179,17 @@ class Experiment:
 
 def digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _check_teacher_place(experiment: Experiment, tasks: Iterable[Task]) -> None:
+    place = experiment.config.teacher_place
+    if experiment.method.has_teacher and place in ("in_message", "earlier_turn"):
+        for task in tasks:
+            if task.prompt and isinstance(task.prompt, str):
+                raise UserError(
+                    f"teacher_place={place} needs messages, but the prompt of the task {task.id} is plain text. Set "
+                    "teacher_place to before_template or before_reply, or make a message with env.prompt={prompt}."
+                )
 
 
 def _check_same_tokenizer(config: ConfigDict, chat: Chat) -> None:

@@ -44,7 +44,8 @@ def initial_snapshot(plan: Plan, method: Method, tensors: TensorFiles) -> Snapsh
 def _first_snapshot(plan: Plan, method: Method, state: State, average: Variables | None) -> Snapshot:
     config = plan.config
     method_state = encode_state(method.initial_state(config), config) if method.initial_state else None
-    return Snapshot(0, state, average if config.teacher == "ema" else None, method_state, {"update": 0})
+    task_state = "" if config.rollout.task_source else None
+    return Snapshot(0, state, average if config.teacher == "ema" else None, method_state, {"update": 0}, task_state)
 
 
 def _adapters(plan: Plan) -> Variables:

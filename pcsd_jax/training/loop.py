@@ -68,7 +68,7 @@ def one_update(trainer: Trainer, checkpointer: Checkpointer, run_log: RunLog, sn
     update, timed = trainer.begin(snapshot), run_log.stopwatch.phase
 
     with timed("rollout"):
-        episodes, rollout_metrics = trainer.play(snapshot)
+        episodes, rollout_metrics, task_state = trainer.play(snapshot)
     with timed("scoring"):
         scored = trainer.score(snapshot, episodes, update)
         credit = trainer.credit(scored, update)
@@ -77,7 +77,7 @@ def one_update(trainer: Trainer, checkpointer: Checkpointer, run_log: RunLog, sn
 
     metrics = run_log.stopwatch.read({"update": update.number} | rollout_metrics | after.metrics)
     metrics |= speed_metrics(trainer.experiment.plan, turns_of(scored), metrics)
-    after = dataclasses.replace(after, metrics=metrics)
+    after = dataclasses.replace(after, metrics=metrics, task_state=task_state)
     checkpointer.note(after)
     run_log.note_training(metrics, scored, token_reports)
     with timed("checkpoint"):

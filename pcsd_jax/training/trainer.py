@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
-from pcsd_jax.episodes import Episode, ScoredTurn, TokenReport, Turn, groups_of, summarise, turns_of
+from pcsd_jax.episodes import Episode, ScoredTurn, TokenReport, Turn, summarise, turns_of
 from pcsd_jax.hardware.hosts import StopRequest
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.learning.samples import sample_of
@@ -18,7 +18,8 @@ from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.objective import on_host
 from pcsd_jax.objective.interface import Credit, Update
 from pcsd_jax.rollout.player import Player
-from pcsd_jax.rollout.tasks import Job, training_jobs, validation_jobs
+from pcsd_jax.rollout.refilling import Played, play_update
+from pcsd_jax.rollout.tasks import Job, validation_jobs
 from pcsd_jax.runs.snapshot import Snapshot, moved_average
 from pcsd_jax.setup.experiment import Experiment
 from pcsd_jax.setup.memory import KEPT_SKILL_TEXTS
@@ -43,15 +44,15 @@ class Trainer:
     def config(self) -> ConfigDict:
         return self.experiment.config
 
-    def play(self, snapshot: Snapshot) -> tuple[list[Episode], Metrics]:
+    def play(self, snapshot: Snapshot) -> Played:
         """Draws the next update's tasks, and plays a group of episodes of each."""
-        config, rollout = self.config, self.config.rollout
-        jobs = training_jobs(
-            self.experiment.tasks("train"), config.seed, snapshot.update + 1, rollout.tasks, rollout.group_size
-        )
-        episodes, metrics = self._play(snapshot, jobs, rollout.temperature, "train")
-        is_mixed = [len({episode.reward for episode in group}) > 1 for group in groups_of(episodes)]
-        return episodes, metrics | {"train/mixed_groups": float(np.mean(is_mixed))} | self._rollout_metrics()
+
+        def play(jobs: Sequence[Job]) -> tuple[list[Episode], Metrics]:
+            episodes, metrics = self._play(snapshot, jobs, self.config.rollout.temperature, "train")
+            return episodes, metrics | self._rollout_metrics()
+
+        tasks, source = self.experiment.tasks("train"), self.experiment.task_source
+        return play_update(play, tasks, source, snapshot.task_state, self.config, snapshot.update + 1)
 
     def begin(self, snapshot: Snapshot) -> Update:
         """What the method is given in the next update."""

@@ -35,7 +35,7 @@ def experiment_of(model, folder, prompts, **overrides):
 
 def test_the_readmes_example_trains_with_a_teacher_that_reads_each_rows_own_text(model, tmp_path):
     assert f"```python\n{EXAMPLE.read_text()}```" in (ROOT / "README.md").read_text()
-    (tmp_path / "more.py").write_text("def odd(completions): return [len(x['content']) % 2 for (x,) in completions]")
+    (tmp_path / "more.py").write_text("def odd(completion_ids): return [sum(ids) % 2 for ids in completion_ids]")
     config = load_config(str(EXAMPLE), {"model.path": str(model), "train.updates": 1, "eval.episodes": 4})
     config.rollout.update(tasks=2, group_size=4, max_prompt_tokens=128, max_response_tokens=8, slots=4)
     config.env.update(actors=1, reward=(config.env.reward, f"{tmp_path}/more.py:odd"))
@@ -47,9 +47,9 @@ def test_the_readmes_example_trains_with_a_teacher_that_reads_each_rows_own_text
         (turn,) = episode.turns
         country = episode.goal.removeprefix("Name the capital of ").removesuffix(".")
         assert f"It is {capitals[country]}." in vars(turn.contexts["teacher"]).values()
-        assert episode.reward == len(turn.response) % 2 == episode.won
-    assert 0 < last["train/reward"] < 1
-    assert last["grad_norm"] > 0
+        assert episode.reward == turn.response_ids.sum() % 2 == episode.won
+    assert 0 < last["train/env/reward/odd"] == last["train/reward"] < 1
+    assert last["val/env/reward/correct"] == 0 and last["grad_norm"] > 0
 
 
 def test_a_prompt_has_the_ids_that_transformers_gives(model, tmp_path):
@@ -71,6 +71,11 @@ def test_a_long_prompt_is_refused_or_skipped_at_the_exact_limit(model, tmp_path)
         experiment_of(model, tmp_path, chats, **limit)
     skipping = experiment_of(model, tmp_path, chats, **limit, **{"rollout.too_long": "skip"})
     assert [task.id for task in skipping.tasks("train")] == ["train/1", "train/3"]
+
+
+def test_plain_text_has_no_message_for_the_teachers_text(model, tmp_path):
+    with pytest.raises(UserError, match="train/2 is plain text"):
+        experiment_of(model, tmp_path, [[USER], "Hello"], teacher_place="earlier_turn")
 
 
 class Bare:

@@ -1,0 +1,39 @@
+"""How long a data set of many rows takes from its config to its first update's tasks, and the memory that it takes.
+
+python benchmarks/dataset_start.py [ROWS]
+"""
+
+import json
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from pcsd_jax.rollout.tasks import training_tasks
+from pcsd_jax.settings.loading import load_config
+from pcsd_jax.setup.experiment import set_up
+
+EXAMPLE = Path(__file__).parents[1] / "docs/examples/capitals.py"
+
+
+def main(rows: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "rows.jsonl"
+        with path.open("w") as file:
+            for number in range(rows):
+                file.write(json.dumps({"country": f"land {number} " * 15, "capital": f"town {number} " * 8}) + "\n")
+        config = load_config(str(EXAMPLE), {"env.train_data": str(path), "model.path": "quickstart"})
+        start, start_cpu = time.perf_counter(), time.process_time()
+        experiment = set_up(config)
+        experiment.fingerprints()
+        training_tasks(experiment.tasks("train"), config.seed, 1, config.rollout.tasks)
+        print(
+            f"{rows:,} rows, {path.stat().st_size / 1e6:.0f} MB: {time.perf_counter() - start:.1f} s, "
+            f"{time.process_time() - start_cpu:.1f} s of CPU, "
+            f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GiB at the peak"
+        )
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 1_000_000)
