@@ -59,7 +59,7 @@ def save_model(folder: Path, config: Mapping[str, Any], params: dict, spare: Ten
     for path, value in flatten_dict(params).items():
         parts = np.asarray(value) if path[0] == STACK else [np.asarray(value)]
         tensors |= dict(zip(tensor_names(path, spec), map(np.ascontiguousarray, parts), strict=True))
-    if "text_config" in config:
+    if config.get("text_config"):
         config["text_config"] = config["text_config"] | facts
         tensors = {re.sub(r"^model\.", NESTED_MODEL, name): value for name, value in tensors.items()}
     tensors |= {name: tensor.read() for name, tensor in (spare or {}).items()}

@@ -114,8 +114,9 @@ class ModelSpec:
 
 
 def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The language model's settings. A model that also reads images nests them, and its outer settings prevail."""
-    return {**config.get("text_config", {}), **config}
+    """The language model's settings. A model that also reads images nests them, but for two that are the whole's."""
+    outer = {name: config[name] for name in ("tie_word_embeddings", "quantization_config") if name in config}
+    return {**(config.get("text_config") or config), **outer}
 
 
 def _family(config: Mapping[str, Any]) -> str:

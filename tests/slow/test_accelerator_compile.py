@@ -50,6 +50,13 @@ def test_the_papers_run_fits_one_h100_within_what_the_plan_allows_for():
     assert 100 < figures["seconds"]["total"] < 400
 
 
+def test_qwen35_2b_fits_one_h100():
+    result = fit("--config=alfworld_qwen35", "--topology=h100:1")
+    assert result.returncode == 0, result.stderr
+    peak = json.loads(result.stdout.splitlines()[-1])["peak_gib"] * GIB
+    assert 18 * 1.88e9 < peak < USABLE * device_memory(*described_devices("h100:1"))
+
+
 def test_the_papers_run_compiles_for_eight_h100s(two_layers):
     result = fit("--config=alfworld", "--topology=h100:8", f"--config.model.path={two_layers}")
     assert figures_of(result)["peak_gib"] > 0 and "on 8 × NVIDIA H100" in result.stdout and "links" in result.stdout
@@ -80,7 +87,8 @@ def test_light_remat_runs_cudnn_once_in_every_shape(two_layers, remat, forward_p
         assert (kernels.count(""), kernels.count("Backward")) == (forward_passes, 1)
 
 
-def test_every_program_lowers_for_a_tpu_without_libtpu(two_layers, monkeypatch):
+@pytest.mark.parametrize("config", ["alfworld", "alfworld_qwen35"])
+def test_every_program_lowers_for_a_tpu_without_libtpu(two_layers, monkeypatch, config):
     """The CPU's devices pose as a v5e-4. This applies Pallas's rules, but checks neither layouts nor memory."""
     from jax._src.pallas.mosaic import tpu_info  # Later versions of JAX keep it elsewhere.
 
@@ -88,8 +96,8 @@ def test_every_program_lowers_for_a_tpu_without_libtpu(two_layers, monkeypatch):
     monkeypatch.setitem(tpu_info.registry, "cpu", lambda: pltpu.get_tpu_info_for_chip(pltpu.ChipVersion.TPU_V5E, 1))
     for module in ("memory", "plan"):
         monkeypatch.setattr(f"pcsd_jax.setup.{module}.device_memory", lambda device: 15.75 * GIB)
-    with_kernels = set()
-    for call in abstract_run(load_config("alfworld", {"model.path": two_layers}), jax.devices(), 1280).programs.calls:
+    with_kernels, changes = set(), {"model.path": two_layers} if config == "alfworld" else {}
+    for call in abstract_run(load_config(config, changes), jax.devices(), 1280).programs.calls:
         text = call.program.function.trace(*call.arguments).lower(lowering_platforms=("tpu",)).as_text()
         if "tpu_custom_call" in text:
             with_kernels.add(call.name)

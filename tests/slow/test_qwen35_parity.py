@@ -146,6 +146,16 @@ def test_logp_after_a_prefix(text_only, prefix_length):
     check_scores(text_only, prefix_length)
 
 
+def test_a_peft_adapter_on_a_published_model(published, tmp_path):
+    import peft
+
+    patterns = {"alpha_pattern": {"language_model.layers.1.linear_attn.out_proj": 5}}
+    settings = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, **patterns)
+    theirs = peft.get_peft_model(type(published[1]).from_pretrained(published[0]), settings)
+    theirs.save_pretrained(tmp_path)
+    check_scores((tmp_path, theirs), 0)
+
+
 def check_sampler(checkpoint, shape):
     """Five chats in three slots. Three have one prompt, and a stop rule cuts every other reply after decoding it."""
     (folder, theirs), layout, random = checkpoint, Layout(jax.devices()[:1]), np.random.default_rng(2)
