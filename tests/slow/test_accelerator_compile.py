@@ -62,6 +62,13 @@ def test_the_papers_run_compiles_for_eight_h100s(two_layers):
     assert figures_of(result)["peak_gib"] > 0 and "on 8 × NVIDIA H100" in result.stdout and "links" in result.stdout
 
 
+def test_the_papers_step_shrinks_to_the_share_that_jax_takes_by_default(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.75")
+    run = abstract_run(load_config("alfworld", {}), described_devices("h100:1"), 1280)
+    step = next(stage for stage in run.stages if stage.call.name == "accumulate")
+    assert run.plan.compute.remat == "full" and step.peak() < 59.3 * GIB
+
+
 def test_7b_on_one_h100_is_refused_with_advice():
     result = fit("--config=alfworld_7b", "--topology=h100:1")
     assert result.returncode == 3 and "74.36 GiB" in result.stderr and "lora_rank" in result.stderr
