@@ -1,13 +1,14 @@
 """Two real processes with two CPU devices each, against one process with four."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 
 import pytest
-from tiny import ROOT
+from tiny import ROOT, reproducible
 
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.pod import place_in_pod
@@ -103,6 +104,24 @@ def test_two_hosts_resume_their_own_run(train, tmp_path, monkeypatch):
     assert "Resuming after update 1" in leader.stdout
     assert [row["update"] for row in read_metrics(Workdir(tmp_path / "run"))] == [0, 1, 2]
     assert not list(tmp_path.glob("compiled/*"))
+
+
+@pytest.mark.slow
+def test_two_hosts_resume_refilling_and_a_curriculum_exactly(train, tmp_path):
+    def metrics_after_training(workdir):
+        source = f"--config.rollout.task_source={ROOT}/docs/examples/curriculum.py:Curriculum"
+        flags = ["--config.rollout.refill_rounds=2", "--config.train.updates=5", "--config.checkpoint.keep=5"]
+        leader, other = finish(start_pod([train(workdir, source, *flags)] * 2))
+        assert (leader.returncode, other.returncode) == (0, 0), leader.stderr + other.stderr
+        return leader.stdout, [reproducible(row) for row in read_metrics(Workdir(workdir))]
+
+    _, whole = metrics_after_training(tmp_path / "whole")
+    shutil.copytree(tmp_path / "whole", tmp_path / "cut")
+    for update in "345":
+        shutil.rmtree(tmp_path / "cut/checkpoints" / update)
+    printed, resumed = metrics_after_training(tmp_path / "cut")
+    assert "Resuming after update 2" in printed and resumed == whole
+    assert whole[3]["tasks/seen"] > 3 and sum(row["refill/extra_episodes"] for row in whole[3:]) > 0
 
 
 @pytest.mark.slow
