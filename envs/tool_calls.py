@@ -30,7 +30,8 @@ def parse_tool_call(reply: str, tools: Sequence[Mapping[str, Any]]) -> tuple[str
 
 def _xml_call(name: str, body: str, tools: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None:
     functions = [tool.get("function", tool) for tool in tools]
-    schemas = next((x.get("parameters", {}).get("properties", {}) for x in functions if x.get("name") == name), {})
+    parameters = {function.get("name"): function.get("parameters", {}) for function in functions}
+    schemas = parameters.get(name, {}).get("properties", {})
     arguments, position = {}, 0
     while parameter := _PARAMETER.match(body, position):
         key, text = parameter.groups()

@@ -131,7 +131,7 @@ def _as_turn(record: dict[str, Any]) -> SavedTurn:
 
 def _as_context(record: dict[str, Any]) -> Context:
     earlier_turns = tuple((role, text) for role, text in record.get("earlier_turns", ()))
-    return Context(**record | {"earlier_turns": earlier_turns})
+    return dataclasses.replace(Context(**record), earlier_turns=earlier_turns)
 
 
 def _fields_of(kind: type, record: dict[str, Any]) -> dict[str, Any]:

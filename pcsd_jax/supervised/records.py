@@ -108,6 +108,7 @@ class RecordReader:
     def _message(self, record: Fields, number: int) -> Message:
         fields, subject = _filled(record), f"Its message {number}"
         speaker, content = _take(fields, "role", "from"), _take(fields, "content", "value")
+        speaker = speaker.strip().lower() if isinstance(speaker, str) else speaker
         if not isinstance(speaker, str) or speaker not in ROLES:
             raise UserError(f"{subject} has the role {speaker!r:.40}. Use system, user, assistant or tool.")
         role, calls = ROLES[speaker], self._calls(fields)
@@ -159,7 +160,7 @@ class RecordReader:
         fields = _filled(call)
         if isinstance(fields.get("function"), dict):
             fields |= _filled(fields.pop("function"))
-        if not isinstance(name := fields.pop("name", None), str):
+        if not isinstance(name := fields.pop("name", None), str) or not name:
             raise UserError('A tool call in it has no name. Write {"function": {"name": ..., "arguments": {...}}}.')
         arguments = self._nested(_take(fields, "arguments", "args", "parameters", "input") or {}, "call's arguments")
         fields = {key: value for key, value in fields.items() if key not in ("id", "type", "index")}

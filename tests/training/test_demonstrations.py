@@ -162,7 +162,7 @@ ADDING = [
     says("tool", "1"),
     says("assistant", "It is 1"),
 ]
-SHARE_GPT = {"human": "Add", "function_call": json.dumps(CALL["function"]), "observation": "1", "gpt": "It is 1"}
+SHARE_GPT = {"Human": "Add", "function_call": json.dumps(CALL["function"]), "observation": "1", "gpt": "It is 1"}
 
 
 def calling(**reply):
@@ -297,7 +297,7 @@ def test_what_the_template_would_drop_is_refused(read, record, cause):
         (answered("Hi") | {"chat_template_kwargs": {"enable_thinking": True}}, "dialogue.thinking is False"),
         ({"prompt": "2+2=", "completion": "5", "label": False}, "It has label=false"),
         ({"messages": [says("system", "Be long."), *HELLO], "system": "Be brief."}, "another system message"),
-        ({"messages": [HELLO[0], says("assistant", "", tool_calls=[{}])]}, "has no name"),
+        ({"messages": [HELLO[0], says("assistant", "", tool_calls=[{"name": ""}])]}, "has no name"),
         ({"messages": HELLO, "tools": "add"}, "tools are not valid JSON"),
         ({"messages": HELLO, "prefix": ["a"]}, "Make it a string"),
     ],

@@ -1,7 +1,9 @@
 """Supervised training against a plain cross-entropy over whole chats, and its runs from start to export."""
 
 import json
+import shutil
 import signal
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,7 +11,7 @@ import optax
 import pytest
 import safetensors.numpy
 from chat_models import write_chat_model
-from tiny import plain_forward, reproducible, tiny_config
+from tiny import ROOT, plain_forward, reproducible, tiny_config
 
 from pcsd_jax.commands import main
 from pcsd_jax.errors import Stopped, UserError
@@ -168,3 +170,23 @@ def test_a_config_that_cannot_work_leaves_no_folder(make_config, tmp_path, start
     with pytest.raises(UserError, match=cause):
         start(make_config(**fields), str(tmp_path / "run"), jax.devices()[:2])
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_a_released_run_whose_ids_are_now_corrected_says_why_it_cannot_resume(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/released/86378a1", tmp_path / "released"))
+    stored = json.loads(Path("resumed.json").read_text())["supervised"]
+    resume, chats = [*stored["command"], "--config.train.updates=2"], Path("chats.jsonl").read_text()
+    # That release ignored this mark, so with it the run would have been the same.
+    Path("chats.jsonl").write_text(chats.replace('"wait"', '"wait", "loss": false'))
+    with pytest.raises(SystemExit) as refusal:
+        main(resume)
+    assert "earlier release that started it misread them" in f"{refusal.value} {capsys.readouterr().err}"
+    main(["evaluate", "--workdir=runs/supervised"])
+    main(["export", "--workdir=runs/supervised", "--out=exported"])
+    assert any(Path("runs/supervised/evaluations").glob("*.json")) and Path("exported/model.safetensors").is_file()
+
+    Path("chats.jsonl").write_text(chats)
+    main(resume)
+    row = json.loads(Path("runs/supervised/metrics.jsonl").read_text().splitlines()[-1])
+    assert row["update"] == 2 and row["loss/total"] == pytest.approx(stored["update2"]["loss/total"], rel=1e-4)
