@@ -105,7 +105,7 @@ def fields() -> list[Field]:
         Field("train.length_step", 0, "Micro-batches are padded to a multiple of this. 0 means 256.", NOT_NEGATIVE, free_on_resume=True, limit=1_000_000),
         Field("train.remat", "auto", "`light` keeps activations, `full` recomputes them, and `auto` chooses from the memory.", one_of("auto", "light", "full"), free_on_resume=True),
         # Supervised training, which launch/sft.py does.
-        Field("sft.data", (), "Demonstrations: JSON Lines files of chats, runs' folders, or saved episodes.", NAMES),
+        Field("sft.data", (), "Demonstrations: JSON or Parquet files of chats, runs' folders, or saved episodes.", NAMES),
         Field("sft.episodes", "won", "Which saved episodes are imitated: `won` or `all`.", one_of("won", "all")),
         Field("sft.too_long", "refuse", "`refuse` or `skip` a turn beyond the token limits of `rollout`.", one_of("refuse", "skip")),
         Field("sft.steps", 1, "Optimiser steps in an update.", POSITIVE),
