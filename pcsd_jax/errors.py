@@ -31,7 +31,7 @@ class Stopped(Exception):
 def as_user_error(error: BaseException) -> UserError | None:
     """The message for an error that the user can mend, or None for a bug.
 
-    Besides a UserError, these can come from almost any line: a full device, a full disk, and a bucket that refuses.
+    Besides a UserError, these can come from almost any line: a full memory, a full disk, and a bucket that refuses.
     """
     if isinstance(error, UserError):
         return error
@@ -39,6 +39,10 @@ def as_user_error(error: BaseException) -> UserError | None:
         return UserError(f"The disk is full ({gist(error)}). Make room, then run the same command again.")
     if str(error).startswith("RESOURCE_EXHAUSTED") and "memory" in str(error).lower():
         return DoesNotFit(f"A device ran out of memory ({gist(error)}). {DoesNotFit.advice}")
+    if isinstance(error, MemoryError):
+        return DoesNotFit(
+            f"The host ran out of memory ({gist(error)}). Lower the token limits or the episodes in `rollout`."
+        )
     if _is_from_bucket(error):
         return bucket_error(error)
     return None

@@ -1,6 +1,7 @@
 """Any text as plain ASCII LaTeX, which compiles in every engine without a package."""
 
 import re
+import string
 import unicodedata
 
 _GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"
@@ -50,7 +51,7 @@ def _escape_letter(letter: str) -> str:
     """A letter that LaTeX has no command for is shown by its number, such as (U+4E2D)."""
     if letter in _ESCAPES or letter.isascii():
         return _ESCAPES.get(letter, letter)
-    base, *rest = parts = unicodedata.normalize("NFKD", letter)
-    if base.isascii() and base.isalpha() and len(rest) == 1 and rest[0] in _ACCENTS:
-        return f"\\{_ACCENTS[rest[0]]}{{{base}}}"
+    parts = unicodedata.normalize("NFKD", letter)
+    if parts[0] in string.ascii_letters and parts[1:] in _ACCENTS:
+        return f"\\{_ACCENTS[parts[1]]}{{{parts[0]}}}"
     return "".join(map(_escape_letter, parts)) if parts.isascii() else f"(U+{ord(letter):04X})"
