@@ -2,6 +2,9 @@
 
 The tests are relative, because a healthy run may start with few valid replies, and its length, entropy and KL all
 drift. Each also needs a least absolute change, so that noise around a small value counts for nothing.
+
+Learning also brings sudden changes: replies get short, entropy falls and the KL jumps. And one task on which the agent
+gets stuck can fill an update with invalid turns. So those signs count only when the score is not improving.
 """
 
 import statistics
@@ -16,16 +19,15 @@ KL_RISE, KL_FACTOR = 0.8, 2.0
 ENTROPY_RISE, ENTROPY_FACTOR = 0.5, 2.0
 ENTROPY_FALL, ENTROPY_FRACTION = 0.1, 0.2
 LENGTH_CHANGE, LENGTH_FACTOR = 4.0, 2.0  # Up or down.
-# The share of replies that are cut off is a sign if it rises by this much, or if it is nearly all.
-CUT_RISE = 0.5
-NEARLY_ALL = 0.95
+CUT_RISE = 0.5  # Of the share of replies that are cut off.
+SCORE_FRACTION = 1 / 3  # The score of a few tasks is noisy, so only a fall to this share of the usual one is real.
 
 
 def new_signs(earlier: Sequence[Metrics], row: Metrics, first_kl: float | None = 0.0) -> list[str]:
     """A phrase for each sign of collapse that `row` shows and the updates just before it did not.
 
     `earlier` are the run's rows so far. `first_kl` is the KL before the first update, which is 0 unless the run is a
-    branch. The answer depends only on these, so a resumed run warns as an unbroken one does.
+    branch, and None if it is unknown. The answer depends only on these, so a resumed run warns as an unbroken one does.
     """
     trained = [x for x in earlier if x["update"] > 0]
     recent = range(len(trained))[-WINDOW:]
@@ -42,32 +44,43 @@ def _signs(earlier: Sequence[Metrics], row: Metrics, first_kl: float | None) -> 
         usual = statistics.median(values)
         return usual, row.get(name, usual)
 
-    signs = {}
+    signs, is_learning = {}, _is_learning(earlier, row)
     usual, now = usual_and_now("train/valid_format")
-    if now < min(usual - FORMAT_FALL, FORMAT_FRACTION * usual):
+    if now < min(usual - FORMAT_FALL, FORMAT_FRACTION * usual) and not is_learning:
         signs["format"] = f"valid format fell from {usual:.0%} to {now:.0%}"
 
     usual, now = usual_and_now("train/response_cut")
-    if now >= NEARLY_ALL or now > usual + CUT_RISE:
+    if now > usual + CUT_RISE:
         signs["cut"] = f"{now:.0%} of the replies were cut off at rollout.max_response_tokens"
 
     usual, now = usual_and_now("train/response_tokens")
-    if abs(now - usual) > LENGTH_CHANGE and max(now, usual) > LENGTH_FACTOR * min(now, usual):
+    has_grown = now > max(usual + LENGTH_CHANGE, LENGTH_FACTOR * usual)
+    has_shrunk = now < min(usual - LENGTH_CHANGE, usual / LENGTH_FACTOR)
+    if has_grown or (has_shrunk and not is_learning):
         signs["length"] = f"the response length went from {usual:.0f} to {now:.0f} tokens"
 
     usual, now = usual_and_now("policy/entropy")
     if now > max(usual + ENTROPY_RISE, ENTROPY_FACTOR * usual):
         signs["entropy"] = f"entropy rose from {usual:.2f} to {now:.2f}"
-    elif now < min(usual - ENTROPY_FALL, ENTROPY_FRACTION * usual):
+    elif now < min(usual - ENTROPY_FALL, ENTROPY_FRACTION * usual) and not is_learning:
         signs["entropy"] = f"entropy fell from {usual:.2f} to {now:.2f}"
 
     usual, now = usual_and_now("policy/kl", first_kl)
-    if now > max(usual + KL_RISE, KL_FACTOR * usual):
+    if now > max(usual + KL_RISE, KL_FACTOR * usual) and not is_learning:
         signs["kl"] = f"the KL from the original model jumped from {usual:.2f} to {now:.2f}"
     return signs
 
 
+def _is_learning(earlier: Sequence[Metrics], row: Metrics) -> bool:
+    """Whether the last few scores are above the first, and this update's has not fallen far below the usual one."""
+    scores = [x["train/score"] for x in (*earlier, row) if "train/score" in x]
+    if len(scores) < 2:
+        return False
+    has_risen = statistics.mean(scores[1:][-3:]) > scores[0]
+    return has_risen and scores[-1] >= SCORE_FRACTION * statistics.median(scores[:-1][-WINDOW:])
+
+
 def has_collapsed(rows: Sequence[Metrics], first_kl: float | None = 0.0) -> bool:
-    """Whether any update so far showed a sign. Cut-off replies alone do not count: they can be so from the start."""
+    """Whether any update so far showed a sign."""
     trained = [row for row in rows if row["update"] > 0]
-    return any(_signs(trained[:index], row, first_kl).keys() - {"cut"} for index, row in enumerate(trained))
+    return any(_signs(trained[:index], row, first_kl) for index, row in enumerate(trained))

@@ -57,6 +57,11 @@ def warnings_for(row: Metrics, config: ConfigDict) -> list[str]:
             "No turn of this update had a valid format. Read the saved episodes, and check the model, the template "
             "and rollout.max_response_tokens."
         )
+    if row.get("train/response_cut", 0) >= 0.95:
+        warnings.append(
+            "Nearly all replies of this update were cut off. Unless they should learn to be shorter, raise "
+            "rollout.max_response_tokens."
+        )
     if row["train/mixed_groups"] == 0:
         if config.reward.signal == "won" and row["train/success"] == 0 and row["train/score"] > 0:
             advice = "No episode was won, but some scored: try --config.reward.signal=score."

@@ -79,3 +79,38 @@ def test_an_update_whose_steps_were_all_skipped_has_no_kl_to_judge():
     rows = long_run()[:5]
     del rows[2]["policy/kl"], rows[2]["policy/entropy"]
     assert warnings(rows) == {}
+
+
+def test_a_run_without_a_kl_is_judged_by_its_other_signs():
+    rows = [{name: x for name, x in row.items() if name != "policy/kl"} for row in recorded("learning rate 2e-2")]
+    assert list(warnings(rows)) == [2] and "KL" not in warnings(rows)[2]
+
+
+def test_a_branch_of_a_run_without_a_kl_is_not_taken_to_start_at_zero():
+    assert warnings([row | {"update": row["update"] - 100} for row in long_run()[100:]], first_kl=None) == {}
+
+
+def reading_run(scores):
+    """Made up: a wordy model whose replies are all cut off at first becomes brief and sure of itself."""
+    columns = {
+        "train/score": scores,
+        "train/response_cut": [0.97, 1.0, 0.7, 0.3, 0.1, 0.0, 0.0, 0.0],
+        "train/response_tokens": [12, 12, 10, 7, 4.5, 4, 3.5, 3.5],
+        "policy/entropy": [1.96, 1.9, 1.5, 0.9, 0.5, 0.25, 0.2, 0.15],
+        "policy/kl": [0.0, 0.05, 0.3, 0.9, 1.6, 1.9, 2.2, 2.0],
+    }
+    return [{"update": n + 1} | {name: values[n] for name, values in columns.items()} for n in range(8)]
+
+
+def test_brevity_and_low_entropy_are_a_collapse_only_if_the_score_does_not_gain():
+    assert warnings(reading_run([0.0, 0.03, 0.06, 0.22, 0.12, 0.34, 0.19, 0.4])) == {}
+    found = "; ".join(warnings(reading_run([0.2, 0.2, 0.2, 0.15, 0.2, 0.1, 0.1, 0.1])).values())
+    assert "length went" in found and "entropy fell" in found and "KL" in found
+
+
+@pytest.mark.parametrize(("score", "named"), [(0.5, []), (0.1, [60])])
+def test_a_spike_in_a_long_run_is_a_collapse_only_if_the_score_falls_far(score, named):
+    rows = recorded("80 updates")
+    assert warnings(rows) == {}
+    rows[59] |= {"policy/kl": 1.2, "train/valid_format": 0.55, "train/score": score}
+    assert list(warnings(rows)) == named

@@ -93,6 +93,12 @@ def test_the_console_follows_the_reward_signal(workdir):
     assert "had the same score" in progress.warnings_for(row, by_score)[0]
 
 
+def test_replies_that_are_cut_off_from_the_start_get_a_warning_of_their_own():
+    row = {"train/valid_format": 1.0, "train/mixed_groups": 0.5, "train/response_cut": 0.97}
+    (warning,) = progress.warnings_for(row, load_config("quickstart"))
+    assert "rollout.max_response_tokens" in warning
+
+
 def test_loggers_that_fail_or_hang_stop_nothing(workdir, logger, caplog, monkeypatch):
     received, release = [], threading.Event()
 
