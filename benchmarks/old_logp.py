@@ -21,6 +21,7 @@ from pcsd_jax.objective.losses import clip_range
 from pcsd_jax.rollout.tasks import training_jobs
 from pcsd_jax.settings.loading import load_config, parse_overrides
 from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.setup.playing import open_player
 
 DEFAULTS = {
     "model.path": SMALL_MODEL,
@@ -37,9 +38,9 @@ def main() -> None:
     experiment = set_up(config)
     weights, rollout = experiment.load_frozen(), config.rollout
     programs = experiment.programs(weights)
-    with experiment.player(programs.sampler) as player:
+    with open_player(experiment, programs.sampler) as player:
         jobs = training_jobs(experiment.tasks("train"), config.seed, 1, rollout.tasks, rollout.group_size)
-        turns = turns_of(player.play(weights, jobs, rollout.temperature))
+        turns = turns_of(player.play(weights, jobs, rollout.temperature)[0])
 
     rows = {Row(turn.prompt_ids, turn.response_ids): turn for turn in turns}
     scores = programs.reference.score(programs.reference.prepare(weights), list(rows))

@@ -26,6 +26,7 @@ from pcsd_jax.rollout.tasks import Job, training_jobs
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.loading import load_config, parse_overrides
 from pcsd_jax.setup.experiment import Experiment, set_up
+from pcsd_jax.setup.playing import open_player
 
 # On a CPU, prompts cost more than responses. So there are few prompts, and each is answered several times.
 DEFAULTS = {
@@ -62,12 +63,12 @@ def measure_gaps(experiment: Experiment) -> dict[str, list[np.ndarray]]:
     """Each turn's gaps, under each of the teacher's contexts."""
     weights = experiment.load_frozen()
     programs = experiment.programs(weights)
-    with experiment.player(programs.sampler) as player:
-        episodes = player.play(weights, one_group_of_each_type(experiment), experiment.config.rollout.temperature)
+    with open_player(experiment, programs.sampler) as player:
+        episodes, _ = player.play(weights, one_group_of_each_type(experiment), experiment.config.rollout.temperature)
     for flag in ("prompt_cut", "response_cut", "valid_format"):
         print(f"{flag}: {np.mean([getattr(turn, flag) for turn in turns_of(episodes)]):.0%} of the turns", flush=True)
     contexts = {turn: teacher_contexts(experiment, episode) for episode in episodes for turn in episode.turns}
-    views = Teacher(programs.teacher, experiment.chat, kept_prefixes=0).score(weights, contexts)
+    views = Teacher(programs.teacher, experiment.chat, experiment.skill_texts, kept_prefixes=0).score(weights, contexts)
     return {
         name: [views[turn][name].logp - turn.sampler_logp for turn in turns_of(episodes)]
         for name in (TEACHER, OTHER_SKILLS)

@@ -74,7 +74,7 @@ def main() -> None:
     with open_player(experiment, playing_sampler(experiment)) as player:
         player.play(weights, validation_jobs([Task("warm-up", "guess")], 0, 2 * player.sampler.slots), 1.0)
         start, cpu_start = time.perf_counter(), time.process_time()
-        episodes = player.play(weights, validation_jobs(tasks, 0, EPISODES), 1.0)
+        episodes, _ = player.play(weights, validation_jobs(tasks, 0, EPISODES), 1.0)
         seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
     slowest = max(sum(waits(task, flags.mean_wait)) for task in tasks)
     result = {"turns": sum(len(episode.turns) for episode in episodes), "seconds": seconds, "slowest_episode": slowest}

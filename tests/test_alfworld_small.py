@@ -149,7 +149,7 @@ def test_the_base_model_plays_real_games_poorly_alone_and_better_with_skills(rea
     jobs = validation_jobs(experiment.tasks("valid_unseen"), seed=0, episodes=48)
     with open_player(experiment, playing_sampler(experiment, experiment.skill_texts)) as player:
         alone, with_skills = (
-            np.mean([episode.won for episode in player.play(weights, jobs, config.eval.temperature, skills)])
+            np.mean([episode.won for episode in player.play(weights, jobs, config.eval.temperature, skills)[0]])
             for skills in (None, experiment.skills_for)
         )
     assert 0.1 <= alone <= 0.4

@@ -58,7 +58,7 @@ def test_the_base_model_plays_poorly_alone_and_better_with_skills_in_either_plac
     jobs = validation_jobs(experiment.tasks("valid_unseen"), seed=0, episodes=48)
 
     def success(player, skills):
-        return np.mean([episode.won for episode in player.play(weights, jobs, 0.4, skills)])
+        return np.mean([episode.won for episode in player.play(weights, jobs, 0.4, skills)[0]])
 
     with open_player(experiment, playing_sampler(experiment, experiment.skill_texts)) as student:
         own = student.dialogue

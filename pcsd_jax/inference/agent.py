@@ -47,7 +47,7 @@ class Agent:
         for group, task in enumerate(tasks):
             jobs.append(validation_job(task, group, seed, repeats[task.id]))
             repeats[task.id] += 1
-        return self._player.play(self._policy, jobs, temperature, self._skills_for)
+        return self._player.play(self._policy, jobs, temperature, self._skills_for)[0]
 
 
 @contextlib.contextmanager

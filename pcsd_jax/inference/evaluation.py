@@ -77,7 +77,7 @@ def evaluate(
         for split, shown in itertools.product(tasks, skills):
             jobs = validation_jobs(tasks[split], config.seed, repeats * len(tasks[split]))
             log.info("%s %d episodes of %s.", "Playing" if results else "Compiling, then playing", len(jobs), split)
-            episodes = player.play(policy, jobs, config.eval.temperature, experiment.skills_for if shown else None)
+            episodes, _ = player.play(policy, jobs, config.eval.temperature, experiment.skills_for if shown else None)
             result: dict[str, Any] = {"update": update, "split": split, "skills": shown, "repeats": repeats}
             result |= {"fingerprints": split_fingerprints(experiment, split, shown), "changes": list(changes[shown])}
             result |= _outcome(experiment, episodes) | {"truncation": truncation.changes()}

@@ -26,16 +26,13 @@ from pcsd_jax.sampling.sampler import Request, Response, Sampler, Stream
 _IDLE_SECONDS = 0.01  # The longest wait for any actor. On a pod, the other hosts wait with this one.
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Player:
     config: ConfigDict
     dialogue: Dialogue
     sampler: Sampler
     actors: Actors
     stop: hosts.StopRequest = dataclasses.field(default_factory=hosts.StopRequest)
-    # Of the last `play`, over all hosts: actor_seconds (spent waiting for actors), restarted_episodes, and the fields
-    # of the sampler's Statistics.
-    statistics: Mapping[str, float] = dataclasses.field(default_factory=dict, init=False)
 
     def play(
         self,
@@ -43,28 +40,19 @@ class Player:
         jobs: Sequence[Job],
         temperature: float,
         skills: Callable[[Task], str] | None = None,
-    ) -> list[Episode]:
-        """Each host plays its share of the groups, and all return every episode, in the jobs' order."""
+    ) -> tuple[list[Episode], dict[str, float]]:
+        """Each host plays its share of the groups. All return every episode, in the jobs' order, and statistics."""
         mine = {index: job for index, job in enumerate(jobs) if job.group % jax.process_count() == jax.process_index()}
         with self.sampler.open(variables, temperature) as stream:
             rollout = _Rollout(self, stream, skills)
             with contextlib.suppress(Stopped):  # It is raised again below, on all hosts together.
                 rollout.play(mine)
         self.stop.check()
-        statistics = dataclasses.asdict(stream.statistics) | rollout.statistics()
-        shares, host_statistics = zip(*hosts.exchange((rollout.finished, statistics)), strict=True)
-        self.statistics = _combined(host_statistics)
+        own = dataclasses.asdict(stream.statistics) | {"waiting_seconds": rollout.waiting_seconds}
+        shares, restarts, by_host = zip(*hosts.exchange((rollout.finished, rollout.restarts, own)), strict=True)
+        busiest = {name: max(host[name] for host in by_host) for name in own}  # Hosts work side by side.
         episodes = collections.ChainMap(*shares)
-        return [episodes[index] for index in range(len(jobs))]
-
-
-def _combined(host_statistics: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """Hosts work side by side, so times and steps in sequence are those of the slowest. Other counts add up."""
-    combined = {}
-    for name in host_statistics[0]:
-        values = [host[name] for host in host_statistics]
-        combined[name] = max(values) if name.endswith(("_seconds", "_steps")) else sum(values)
-    return combined
+        return [episodes[index] for index in range(len(jobs))], busiest | {"restarted_episodes": sum(restarts)}
 
 
 @dataclasses.dataclass
@@ -96,7 +84,7 @@ class _Rollout:
         if self._takes_what_arrives:  # Episodes then spend most of their time with the actors.
             self._most_live = max(self._most_live, player.actors.processes * player.actors.threads)
         self._live: dict[int, _LiveEpisode] = {}
-        self._actor_seconds, self._restarts = 0.0, 0
+        self.waiting_seconds, self.restarts = 0.0, 0
 
     def play(self, jobs: Mapping[int, Job]) -> None:
         unstarted = collections.deque(jobs)
@@ -115,9 +103,6 @@ class _Rollout:
                     self._act(response)
                     stepping.append(response.tag)
 
-    def statistics(self) -> dict[str, float]:
-        return {"actor_seconds": self._actor_seconds, "restarted_episodes": self._restarts}
-
     def _observe(self, stepping: list[int]) -> list[int]:
         """Takes the actors' observations, and returns the episodes whose actor is still at work.
 
@@ -135,7 +120,7 @@ class _Rollout:
                     seen = self._actors.result(index, lambda: self._stop.requested)
             except GameRestarted:  # The game cannot be replayed, so its episode begins again.
                 self._live[index] = _LiveEpisode(self._live[index].job)
-                self._restarts += 1
+                self.restarts += 1
             else:
                 self._advance(index, seen)
                 observed.add(index)
@@ -147,7 +132,7 @@ class _Rollout:
         try:
             yield
         finally:
-            self._actor_seconds += time.perf_counter() - start
+            self.waiting_seconds += time.perf_counter() - start
 
     def _advance(self, index: int, seen: Observation) -> None:
         """Completes the turn that led to `seen`, and then ends the episode or asks for its next reply."""

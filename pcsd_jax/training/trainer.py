@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 from collections.abc import Callable, Iterator, Sequence
 
@@ -46,11 +47,7 @@ class Trainer:
 
     def play(self, snapshot: Snapshot) -> Played:
         """Draws the next update's tasks, and plays a group of episodes of each."""
-
-        def play(jobs: Sequence[Job]) -> tuple[list[Episode], Metrics]:
-            episodes, metrics = self._play(snapshot, jobs, self.config.rollout.temperature, "train")
-            return episodes, metrics | self._rollout_metrics()
-
+        play = functools.partial(self._play, snapshot, temperature=self.config.rollout.temperature, name="train")
         tasks, source = self.experiment.tasks("train"), self.experiment.task_source
         return play_update(play, tasks, source, snapshot.task_state, self.config, snapshot.update + 1)
 
@@ -118,18 +115,11 @@ class Trainer:
         self, snapshot: Snapshot, jobs: Sequence[Job], temperature: float, name: str
     ) -> tuple[list[Episode], Metrics]:
         skills = self.experiment.skills_for if self.experiment.method.student_sees_skills else None
-        episodes = self.player.play(self.policy(snapshot), jobs, temperature, skills)
+        episodes, statistics = self.player.play(self.policy(snapshot), jobs, temperature, skills)
         summary = summarise(episodes, self.experiment.environment.type_labels)
-        summary["restarted_episodes"] = self.player.statistics["restarted_episodes"]
-        return episodes, {f"{name}/{key}": value for key, value in summary.items()}
-
-    def _rollout_metrics(self) -> Metrics:
-        statistics = self.player.statistics
-        return {
-            "speed/prefill_seconds": statistics["prefill_seconds"],
-            "speed/decode_seconds": statistics["decode_seconds"],
-            "speed/waiting_seconds": statistics["actor_seconds"],
-        }
+        summary["restarted_episodes"] = statistics["restarted_episodes"]
+        speed = {f"speed/{key}": x for key, x in statistics.items() if key.endswith("_seconds") and name == "train"}
+        return episodes, {f"{name}/{key}": value for key, value in summary.items()} | speed
 
 
 def _logp(scorer: Scorer, variables: Variables, turns: Sequence[Turn]) -> dict[Turn, np.ndarray]:

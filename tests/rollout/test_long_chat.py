@@ -47,7 +47,7 @@ def test_the_tokens_computed_grow_linearly_with_the_turns(tiny_model):
 
     for length in (5, 10):
         config.env.max_turns = length
-        episodes = player.play(weights, jobs, 1.0)
+        episodes, statistics = player.play(weights, jobs, 1.0)
         turns = turns_of(episodes)
         assert len(turns) == EPISODES * length and not any(turn.prompt_cut for turn in turns)
         rows = [Row(turn.prompt_ids, turn.response_ids) for turn in turns]
@@ -58,7 +58,7 @@ def test_the_tokens_computed_grow_linearly_with_the_turns(tiny_model):
         # two micro-batches has its beginning in both.
         once = sum(episode.turns[-1].length for episode in episodes)
         assert sum(turn.length for turn in turns) > 0.5 * length * once
-        assert player.statistics["prefill_tokens"] <= once
+        assert statistics["prefill_tokens"] <= once
         assert scorer.feeder.tokens["computed"] - scorer.feeder.tokens["unused"] <= 1.3 * once
 
     pairs = [(row.prompt_ids, row.response_ids) for row in rows[:20]]

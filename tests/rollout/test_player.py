@@ -98,8 +98,8 @@ def test_a_lost_episode_is_played_again_and_counted(model, tmp_path):
     jobs = [Job(Task(name, "echo"), 0, (0,)) for name in "ab"]
     with Actors(ECHO, {"folder": str(tmp_path), "replayable": False}, 1, 60) as actors:
         player = player_of(model, script, actors, as_it_is, **{"env.max_turns": 2})
-        episodes = player.play({}, jobs, 1.0)
-    assert player.statistics["restarted_episodes"] == 2 and player.statistics["actor_seconds"] > 0
+        episodes, statistics = player.play({}, jobs, 1.0)
+    assert statistics["restarted_episodes"] == 2 and statistics["waiting_seconds"] > 0
     for name, episode in zip("ab", episodes, strict=True):
         assert re.fullmatch(rf"{name}\|\d+\|crash once", episode.last_observation)
         assert [turn.observation for turn in episode.turns] == [name, episode.last_observation.rpartition("|")[0]]
@@ -136,7 +136,7 @@ def test_a_game_reads_replies_reports_numbers_and_hears_of_the_turn_limit(model,
     jobs = [Job(Task(name, "judged"), 0, (0,)) for name in ("quitter", "stayer")]
     with Actors(ECHO, {"folder": str(tmp_path)}, 1, 60) as actors:
         player = player_of(model, script, actors, as_it_is, **{"env.max_turns": 2, "reward.signal": "score"})
-        ended, cut = episodes = player.play({}, jobs, 1.0)
+        ended, cut = episodes = player.play({}, jobs, 1.0)[0]
     last = ended.turns[-1]
     assert ended.last_observation == repr((last.response, last.response_ids.tolist()))
     assert (cut.last_observation, cut.reward, cut.turns[-1].admissible) == ("judged", -25.0, False)

@@ -37,7 +37,7 @@ def probe(config: ConfigDict, tasks: int | None = None, devices: Sequence[Any] |
     with open_trainer(experiment) as trainer:
         log.info("Compiling, then playing %d episodes as the student, on %s.", len(jobs), experiment.plan.describe())
         skills = experiment.skills_for if experiment.method.student_sees_skills else None
-        played = trainer.player.play(trainer.policy(snapshot), jobs, rollout.temperature, skills)
+        played, _ = trainer.player.play(trainer.policy(snapshot), jobs, rollout.temperature, skills)
         scored = trainer.score(snapshot, played, trainer.begin(snapshot))
         reading, taught = _play_with_contexts(trainer, snapshot, jobs, scored)
 

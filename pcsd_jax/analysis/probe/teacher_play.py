@@ -41,7 +41,7 @@ def play_as_teacher(
 
     player = dataclasses.replace(trainer.player, sampler=_RewritingSampler(sampler, in_context))  # type: ignore[arg-type]
     skills = experiment.skills_for if experiment.method.student_sees_skills else None
-    return player.play(trainer.teacher_weights(snapshot), jobs, trainer.config.rollout.temperature, skills)
+    return player.play(trainer.teacher_weights(snapshot), jobs, trainer.config.rollout.temperature, skills)[0]
 
 
 @dataclasses.dataclass(frozen=True)
