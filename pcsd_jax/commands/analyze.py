@@ -19,10 +19,8 @@ def run(flags: argparse.Namespace) -> None:
     overrides, runs, out = parse_overrides(flags.overrides), find_runs(flags.runs), output_folder(flags.runs, flags.out)
 
     from pcsd_jax.analysis.robustness import write_analyses
-    from pcsd_jax.hardware.pod import failing_together
-    from pcsd_jax.hardware.start import start_jax
+    from pcsd_jax.hardware.start import running_jax
 
-    start_jax()
-    with failing_together():
+    with running_jax():
         print(write_analyses(runs, out, flags.update, overrides))
     print(f"The numbers and figures are in {out.path}")

@@ -39,16 +39,14 @@ def run(flags: argparse.Namespace) -> None:
         raise UserError("--update chooses one of a run's checkpoints. Give that run as --workdir=RUN.")
     config = config_from(flags)
 
-    from pcsd_jax.hardware.pod import failing_together
-    from pcsd_jax.hardware.start import start_jax
+    from pcsd_jax.hardware.start import running_jax
     from pcsd_jax.inference.evaluation import episode_log_file, evaluate, format_result, save_result
     from pcsd_jax.runs.history import best_checkpoint
     from pcsd_jax.runs.workdir import Workdir
 
-    start_jax()
-    workdir = Workdir(flags.workdir) if flags.workdir else None
     skills = () if flags.skills is None else (flags.skills,)
-    with failing_together():
+    with running_jax():
+        workdir = Workdir(flags.workdir) if flags.workdir else None
         update = best_checkpoint(workdir) if workdir and flags.update == "best" else flags.update
         results = evaluate(config, workdir, flags.split, flags.repeats, skills, update, flags.top_k, flags.top_p)
     folders = [_folder_for(result, config, workdir) for result in results]

@@ -26,11 +26,9 @@ def run(flags: argparse.Namespace) -> None:
 
     from pcsd_jax.analysis.probe.measure import probe
     from pcsd_jax.analysis.probe.verdict import format_findings, verdict
-    from pcsd_jax.hardware.pod import failing_together
-    from pcsd_jax.hardware.start import start_jax
+    from pcsd_jax.hardware.start import running_jax
 
-    start_jax()
-    with failing_together():
+    with running_jax():
         found = probe(config, flags.tasks)
     print(f"\n{format_findings(found)}")
     if flags.json:

@@ -37,8 +37,7 @@ def run(flags: argparse.Namespace) -> None:
             raise UserError(f"The sweep has seeds 0 to {sweep.seeds - 1}, not {seed}. Choose one, or raise --seeds.")
 
     from pcsd_jax.analysis import sweep_runner
-    from pcsd_jax.hardware.pod import failing_together
-    from pcsd_jax.hardware.start import start_jax
+    from pcsd_jax.hardware.start import running_jax
 
     if flags.dry_run:
         for runs in by_config:
@@ -47,8 +46,7 @@ def run(flags: argparse.Namespace) -> None:
             for run in sweep_runner.of_seeds(runs, flags.only_seed):
                 print(sweep_runner.describe(run, sweep.settings.get(run.name, {})))
         return
-    start_jax()
-    with failing_together():
+    with running_jax():
         failures = sweep_runner.run_all(by_config, flags.only_seed)
     if failures:
         raise UserError("These runs failed. The others are kept, and can be reported:\n  " + "\n  ".join(failures))

@@ -13,11 +13,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     config = config_from(flags)
 
-    from pcsd_jax.hardware.pod import failing_together
-    from pcsd_jax.hardware.start import start_jax
+    from pcsd_jax.hardware.start import running_jax
     from pcsd_jax.runs.workdir import default_workdir
     from pcsd_jax.training.loop import train
 
-    start_jax()
-    with failing_together():
+    with running_jax():
         train(config, flags.workdir or default_workdir(flags.config, config))

@@ -1,5 +1,6 @@
 """Sets up JAX for a command."""
 
+import contextlib
 import os
 import warnings
 
@@ -40,6 +41,12 @@ def start_jax() -> None:
     _set_up_compilation_cache()
     if platform == "cpu":
         keep_freed_memory()
+
+
+def running_jax() -> contextlib.AbstractContextManager:
+    """Starts JAX for a block, in which an error on one host ends every host's process."""
+    start_jax()
+    return pod.failing_together()
 
 
 def _set_up_compilation_cache() -> None:
