@@ -22,7 +22,7 @@ from pcsd_jax.hardware import hosts
 from pcsd_jax.objective.methods import Method
 from pcsd_jax.runs.episode_log import as_episode, read_records
 from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.checks import FREE_ON_RESUME, check_config, fixed_fields
+from pcsd_jax.settings.checks import FREE_ON_RESUME, check_config, differing_keys, fixed_fields
 from pcsd_jax.settings.loading import override
 from pcsd_jax.setup.method import load_method
 
@@ -130,11 +130,9 @@ def _of_shared_teachers(runs: Sequence[Changes]) -> list[Changes]:
 
 def _shared_config(runs: Sequence[Workdir]) -> ConfigDict:
     configs = [run.config() for run in runs]
-    first = fixed_fields(configs[0])
     for run, config in zip(runs, configs, strict=True):
-        fields = fixed_fields(config)
-        for name in first | fields:
-            if name != "seed" and first.get(name) != fields.get(name):
+        for name in differing_keys([fixed_fields(configs[0]), fixed_fields(config)]):
+            if name != "seed":
                 raise UserError(f"{runs[0].path} and {run.path} differ in {name}. Give seeds of one setting.")
     if len({config.seed for config in configs}) < len(runs):
         raise UserError("Two of these runs share their seed, and would count twice. Give only one of them.")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from pcsd_jax.analysis.stored_runs import StoredRun, fingerprint_values
 from pcsd_jax.runs.history import Choice
+from pcsd_jax.settings.checks import differing_keys
 
 
 class _Identity(NamedTuple):
@@ -31,11 +32,6 @@ def named_settings(runs: Sequence[StoredRun], choice: Choice) -> list[tuple[str,
 def shown_update(run: StoredRun, choice: Choice) -> int | str:
     """The update in the run's row, which is "best" where each seed has its own."""
     return "best" if choice == "best" and run.trains else run.update
-
-
-def differing_keys(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
-    keys = sorted({key for mapping in mappings for key in mapping})
-    return [key for key in keys if any(mapping.get(key) != mappings[0].get(key) for mapping in mappings)]
 
 
 def _identity(run: StoredRun, runs: Sequence[StoredRun], choice: Choice) -> _Identity:

@@ -1,6 +1,5 @@
 """Decides whether an evaluation is the run's own, or was made with other settings or data and must be kept apart."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,14 +7,13 @@ from ml_collections import ConfigDict
 
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.checks import fixed_fields
+from pcsd_jax.settings.checks import differing_keys, fixed_fields
 from pcsd_jax.setup.experiment import Experiment, digest
 
 
 def changes_from_run(config: ConfigDict, experiment: Experiment, workdir: Workdir, shows_skills: bool) -> list[str]:
     """The settings and inputs that differ from the run's. Only fingerprints that both have can be compared."""
-    trained, now = _as_json(fixed_fields(workdir.config())), _as_json(fixed_fields(config))
-    changes = [f"config.{name}" for name in sorted(trained | now) if trained.get(name) != now.get(name)]
+    changes = [f"config.{name}" for name in differing_keys([fixed_fields(workdir.config()), fixed_fields(config)])]
     try:
         fingerprints = experiment.fingerprints()
     except UserError:  # A machine that only evaluates may lack the training tasks.
@@ -59,8 +57,3 @@ def _data_moved(config: ConfigDict, workdir: Workdir) -> bool:
 
 def _differing(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
     return [name for name in first if name in second and first[name] != second[name]]
-
-
-def _as_json(fields: Mapping[str, Any]) -> dict[str, str]:
-    """A stored config has lists where the original had tuples."""
-    return {name: json.dumps(value) for name, value in fields.items()}

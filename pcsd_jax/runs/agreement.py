@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware import hosts
 from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.checks import flatten
+from pcsd_jax.settings.checks import differing_keys, flatten
 
 MAY_DIFFER_BETWEEN_HOSTS = ("env.data_dir", "env.actors")
 
@@ -22,14 +22,9 @@ def check_hosts_agree(workdir: Workdir, config: ConfigDict, fingerprints: Mappin
     settings = {name: value for name, value in flatten(config).items() if name not in MAY_DIFFER_BETWEEN_HOSTS}
     leaders, *others = hosts.exchange((settings, dict(fingerprints)))
     for host, theirs in enumerate(others, 1):
-        differing = _differing(leaders[0], theirs[0]) | _differing(leaders[1], theirs[1])
-        if differing:
-            names = ", ".join(sorted(differing))
+        if differing := differing_keys([leaders[0], theirs[0]]) + differing_keys([leaders[1], theirs[1]]):
+            names = ", ".join(sorted(set(differing)))
             raise UserError(f"Hosts 0 and {host} differ in: {names}. Give all the same command and files.")
-
-
-def _differing(first: Mapping[str, object], second: Mapping[str, object]) -> set[str]:
-    return {name for name in {*first, *second} if first.get(name) != second.get(name)}
 
 
 def _check_folder_is_shared(workdir: Workdir) -> None:

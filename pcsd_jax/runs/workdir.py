@@ -26,7 +26,7 @@ from pcsd_jax.configs import base
 from pcsd_jax.errors import UserError, as_user_error, bucket_error, gist, is_disk_full
 from pcsd_jax.paths import user_path
 from pcsd_jax.runs import own_code
-from pcsd_jax.settings.checks import FREE_ON_RESUME, fixed_fields, flatten
+from pcsd_jax.settings.checks import FREE_ON_RESUME, differing_keys, fixed_fields, flatten
 from pcsd_jax.settings.loading import restore_config
 
 log = logging.getLogger(__name__)
@@ -176,13 +176,8 @@ class Workdir:
         if not self.is_started:
             self._check_holds_no_results()
             return
-        before = _as_stored(fixed_fields(self.config()))
-        now = _as_stored(fixed_fields(config))
-        changes = [
-            f"config.{name}: {before.get(name)!r} → {now.get(name)!r}"
-            for name in sorted(before | now)
-            if before.get(name) != now.get(name)
-        ]
+        before, now = fixed_fields(self.config()), fixed_fields(config)
+        changes = [f"config.{x}: {before.get(x)!r} → {now.get(x)!r}" for x in differing_keys([before, now])]
         # A run from an earlier release lacks the fingerprints that were added since.
         stored = self.read_json("config.json")["fingerprints"]
         changes += [f"the contents of the {name}" for name, x in fingerprints.items() if stored.get(name, x) != x]
@@ -251,11 +246,6 @@ def _warn_if_old_logp_changes(stored: Mapping[str, Any]) -> None:
             "This run began in a release in which train.old_logp=auto recomputed the old log-probs in bfloat16. "
             "From here on it takes the sampler's, which differ by rounding."
         )
-
-
-def _as_stored(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Config fields as they come back from JSON, where a tuple becomes a list."""
-    return json.loads(json.dumps(fields))
 
 
 def _write_atomically(file: Path, content: bytes) -> None:

@@ -1,8 +1,9 @@
 """Checks a config against the rules that configs/base.py declares."""
 
 import difflib
+import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -32,6 +33,13 @@ def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[st
 def fixed_fields(config: Mapping[str, Any] | ConfigDict) -> dict[str, Any]:
     """The fields that define the experiment, and so may not change when it resumes."""
     return {name: value for name, value in flatten(config).items() if name not in FREE_ON_RESUME}
+
+
+def differing_keys(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Values are compared as JSON stores them, since a stored config has lists where the original had tuples."""
+    stored = json.loads(json.dumps(list(mappings)))
+    keys = sorted({key for mapping in stored for key in mapping})
+    return [key for key in keys if any(mapping.get(key) != stored[0].get(key) for mapping in stored)]
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
