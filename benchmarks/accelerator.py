@@ -92,7 +92,7 @@ def sample(programs: Programs, policy: Variables, part: Workload, clock: Clock) 
 
 
 def score(programs: Programs, frozen: Variables, part: Workload, clock: Clock) -> list[ScoredTurn]:
-    episodes = [[Row(*exchange) for exchange in episode] for episode in part.episodes]
+    episodes = part.episodes
     with clock.phase("reference"):
         rows = [row for episode in episodes for row in episode]
         reference = programs.reference.score(programs.reference.prepare(frozen), rows)
@@ -126,7 +126,7 @@ def score(programs: Programs, frozen: Variables, part: Workload, clock: Clock) -
 
 
 def tokens_in(workload: Workload) -> int:
-    return sum(len(prompt) + len(response) for episode in workload.episodes for prompt, response in episode)
+    return sum(row.length for episode in workload.episodes for row in episode)
 
 
 def run(config: ConfigDict, turns: int, skills_tokens: int) -> dict:

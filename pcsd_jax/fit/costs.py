@@ -32,8 +32,7 @@ def count_costs(run: AbstractRun, workload: Workload) -> dict[str, list[Cost]]:
     plan, programs = run.plan, {call.name for call in run.programs.calls}
     rows: list[Row] = []
     by_skills: dict[bytes, list[Row]] = collections.defaultdict(list)
-    for episode, skills in zip(workload.episodes, workload.skills, strict=True):
-        turns = [Row(*exchange) for exchange in episode]
+    for turns, skills in zip(workload.episodes, workload.skills, strict=True):
         rows += turns
         by_skills[skills.tobytes()] += turns
 

@@ -8,19 +8,19 @@ itself more than that, and so shares more.
 import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 
+from pcsd_jax.learning.packing import Row
 from pcsd_jax.sampling.dry_run import DryStream
 from pcsd_jax.sampling.requests import Request
 from pcsd_jax.sampling.sampler import Stream
+from pcsd_jax.setup.memory import SKILLS_TOKENS
 
 PROMPT_SHARE = 500 / 2048  # the mean prompt, as a share of rollout.max_prompt_tokens
 RESPONSE_TOKENS = 130
 SKILL_TEXTS = 6
-SKILLS_TOKENS = 1280
 
 # How many tokens at the start of two prompts are the same. A group's first prompts are the same throughout.
 SHARED_BY_ALL = 48  # the chat template and the instructions
@@ -33,18 +33,13 @@ TASK_SPREAD, PROMPT_SPREAD, RESPONSE_SPREAD = 0.19, 0.10, 0.4
 WIN_RATE = 0.22  # of the untrained model. The other episodes run to env.max_turns.
 
 
-class Exchange(NamedTuple):
-    prompt: np.ndarray
-    response: np.ndarray
-
-
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    episodes: list[list[Exchange]]  # a group's episodes are neighbours
+    episodes: list[list[Row]]  # a group's episodes are neighbours
     skills: list[np.ndarray]  # for each episode, what the teacher reads first
 
     def describe(self) -> str:
-        lengths = np.array([[len(ids) for ids in turn] for episode in self.episodes for turn in episode])
+        lengths = np.array([(len(x.prompt_ids), len(x.response_ids)) for episode in self.episodes for x in episode])
         prompt, response = lengths.mean(axis=0)
         return f"{len(lengths)} turns of {prompt:.0f} + {response:.0f} tokens"
 
@@ -87,7 +82,7 @@ def synthetic_workload(
             prompts = [text(x, mean, PROMPT_SPREAD, rollout.max_prompt_tokens) for x in beginnings[1:turns]]
             episodes.append(
                 [
-                    Exchange(prompt, text(tokens(0), mean_response, RESPONSE_SPREAD, rollout.max_response_tokens))
+                    Row(prompt, text(tokens(0), mean_response, RESPONSE_SPREAD, rollout.max_response_tokens))
                     for prompt in (first_prompt, *prompts)
                 ]
             )
@@ -95,13 +90,13 @@ def synthetic_workload(
     return Workload(episodes, skills)
 
 
-def play(stream: Stream | DryStream, episodes: Sequence[list[Exchange]], slots: int) -> Iterator[None]:
+def play(stream: Stream | DryStream, episodes: Sequence[list[Row]], slots: int) -> Iterator[None]:
     """Asks for the episodes' responses as the `Player` would, and yields after each launch.
 
     An episode's next request comes one visit to the host after its response, which is the time that its actor has.
     """
     unstarted = collections.deque(enumerate(episodes))
-    live: dict[int, collections.deque[Exchange]] = {}
+    live: dict[int, collections.deque[Row]] = {}
     stepping: list[int] = []
     while unstarted or live:
         while unstarted and len(live) < 2 * slots:
@@ -112,8 +107,8 @@ def play(stream: Stream | DryStream, episodes: Sequence[list[Exchange]], slots: 
         yield
         for index in stepping:
             if live[index]:
-                prompt, response = live[index].popleft()
-                stream.submit(Request(index, prompt, (index, len(live[index])), len(response)))
+                row = live[index].popleft()
+                stream.submit(Request(index, row.prompt_ids, (index, len(live[index])), len(row.response_ids)))
             else:
                 del live[index]
         stepping = [response.tag for response in stream.collect()]

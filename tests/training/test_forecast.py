@@ -8,8 +8,9 @@ from tiny import tiny_config
 from pcsd_jax.fit.compile_ahead import abstract_run
 from pcsd_jax.fit.costs import Cost, count_costs
 from pcsd_jax.fit.forecast import hours_of_run, seconds_by_limit
-from pcsd_jax.fit.workload import Exchange, Workload
+from pcsd_jax.fit.workload import Workload
 from pcsd_jax.hardware.peaks import Peak
+from pcsd_jax.learning.packing import Row
 from pcsd_jax.settings.loading import load_config
 from pcsd_jax.setup.memory import parameter_count
 
@@ -36,7 +37,7 @@ def costs_of_six_rows(model, devices=1, **overrides):
     sizes = {"rollout__max_prompt_tokens": 200, "rollout__max_response_tokens": 56, "rollout__sync_tokens": 8}
     sizes |= {"rollout__tasks": 3, "rollout__group_size": 2, "train__micro_tokens": 256, "train__minibatch_rows": 3}
     draw = np.random.default_rng(0).integers
-    episodes = [[Exchange(draw(99, size=108, dtype=np.int32), draw(99, size=20))] for _ in range(6)]
+    episodes = [[Row(draw(99, size=108, dtype=np.int32), draw(99, size=20))] for _ in range(6)]
     run = run_of(model, devices, rollout__slots=6, **sizes | overrides)
     return count_costs(run, Workload(episodes, [np.arange(10)] * 6))
 
