@@ -154,7 +154,7 @@ def _read_episodes(file: epath.Path, chat: Chat, only_won: bool) -> Iterator[Fou
             row = Row(np.array(turn["prompt_ids"], np.int32), np.array(turn["response_ids"], np.int32))
             if not _means_the_same(row, turn, chat):
                 raise UserError(f"{where} was played with another tokenizer. Set model.path to the model of that run.")
-            if chats and _extends(row, chats[-1][-1]):
+            if chats and row.extends(chats[-1][-1]):
                 chats[-1].append(row)
             else:
                 chats.append([row])
@@ -169,7 +169,3 @@ def _means_the_same(row: Row, turn: dict, chat: Chat) -> bool:
     return (
         chat.text(row.prompt_ids, controls=True) == turn["prompt"] and chat.pieces(row.response_ids) == turn["tokens"]
     )
-
-
-def _extends(row: Row, earlier: Row) -> bool:
-    return np.array_equal(row.prompt_ids[: earlier.length], np.concatenate([earlier.prompt_ids, earlier.response_ids]))
