@@ -75,7 +75,7 @@ def run_ours(spec: ModelSpec, folder: Path, prompts: np.ndarray, tokens: int) ->
 
     def accumulate(sums: Any, variables: dict, batch: tuple) -> Any:
         def loss(variables: dict) -> Any:
-            return -model.score(variables, *batch)[0].sum() / (len(prompts) * tokens)
+            return -model.score(model.forward(variables, batch[0]), *batch)[0].sum() / (len(prompts) * tokens)
 
         return optax.tree.add(sums, jax.value_and_grad(loss)(variables))
 

@@ -54,7 +54,7 @@ class Scorer:
         def score(weights: Variables, pages: Pages, responses: Responses, prefix: Prefix | None) -> tuple[Scores]:
             output = model.forward(weights, pages, prefix)
             hidden = (output.hidden[responses.previous], responses.place) if keeps_hidden else None
-            return (lax.all_gather(Scores(*model.score_output(output, pages, responses), hidden), AXIS),)  # type: ignore[arg-type]
+            return (lax.all_gather(Scores(*model.score(output, pages, responses), hidden), AXIS),)  # type: ignore[arg-type]
 
         def read_prefix(weights: Variables, ids: Array, length: Array) -> tuple[Prefix]:
             return (model.read_prefix(weights, ids, length),)

@@ -80,7 +80,7 @@ class TrainStep:
 
         def summed_loss(trained: Variables) -> tuple[Array, tuple[Tokens, dict]]:
             output = self.model.forward(base | trained, pages)
-            logp, entropy = self.model.score_output(output, pages, responses)
+            logp, entropy = self.model.score(output, pages, responses)
             tokens = in_step.tokens_of(responses.mask, logp, entropy, columns, learned)
             if self.method.divergence:
                 divergence = functools.partial(in_step.checked_divergence, self.method, self.config)
@@ -89,7 +89,7 @@ class TrainStep:
                 tokens = tokens._replace(divergence=divergences(self.model, divergence, responses, mask, *layers))
             tokens = in_step.with_weights(self.method, tokens, self.config)
             values = in_step.token_values(self.method, tokens, self.config)
-            values |= mean_of(self.method, tokens, self.config)._asdict()
+            values["factor"], values["count"] = mean_of(self.method, tokens, self.config)
             return (values["factor"] * values["loss/total"]).sum(), (tokens, values)
 
         # Given references, the backward pass adds each layer's gradient in place, so no second copy of it exists.

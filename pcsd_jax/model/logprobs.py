@@ -58,14 +58,8 @@ class LanguageModel:
         """The first `length` of `ids` [padded], whose length is a multiple of PAGE."""
         return Prefix(self.forward(variables, single_row(ids), length=length).memory, length)
 
-    def score(
-        self, variables: Variables, pages: Pages, responses: Responses, prefix: Prefix | None = None
-    ) -> tuple[Array, Array]:
-        """The responses' log-probs and entropies, both [rows, T] and 0 in the padding."""
-        return self.score_output(self.forward(variables, pages, prefix), pages, responses)
-
-    def score_output(self, output: Output, pages: Pages, responses: Responses) -> tuple[Array, Array]:
-        """Like `score`, from the result of `forward`."""
+    def score(self, output: Output, pages: Pages, responses: Responses) -> tuple[Array, Array]:
+        """The responses' log-probs and entropies, both [rows, T] and 0 in the padding, from the result of `forward`."""
         hidden, head, _ = output
         padding = 0, -len(pages.ids) % self.compute.logit_chunk
         inputs, next_ids = hidden[jnp.pad(responses.previous, padding)], pages.ids[jnp.pad(responses.tokens, padding)]

@@ -1,14 +1,12 @@
 """The real scheduler without devices or weights, for counting the work that some requests would take."""
 
-import collections
-
 import numpy as np
 
 from pcsd_jax.hardware.choices import Choices
 from pcsd_jax.sampling.requests import Request, Response
 from pcsd_jax.sampling.scheduler import Scheduler
 from pcsd_jax.sampling.shape import SamplerShape
-from pcsd_jax.sampling.work import Decode, Prefill, Sampled, Work
+from pcsd_jax.sampling.work import Decode, Sampled, Work
 
 MADE_UP_IDS = 1000
 
@@ -20,17 +18,12 @@ class DryStream:
         self._scheduler = Scheduler(shape, choices, devices)
         self.statistics = self._scheduler.statistics
         self.launched: list[Work] = []  # the work of the last launch
-        # Calls by (program, size): the size is a device's tokens for "prefill" and its rows for "decode".
-        self.calls: collections.Counter[tuple[str, int]] = collections.Counter()
 
     def submit(self, request: Request) -> None:
         self._scheduler.submit(request)
 
     def launch(self) -> None:
         self.launched = list(self._scheduler.plan())
-        for work in self.launched:
-            size = work.ids.size if isinstance(work, Prefill) else len(work[0])
-            self.calls[type(work).__name__.lower(), size // self._scheduler.devices] += 1
 
     def collect(self) -> list[Response]:
         work = self.launched[-1] if self.launched else None

@@ -33,10 +33,6 @@ class SamplerShape:
         longest = self.max_prompt + max(self.max_response, self.chunk)
         return longest + -longest % min(CACHE_BLOCK, longest)
 
-    @property
-    def block(self) -> int:
-        return min(CACHE_BLOCK, self.capacity)
-
     def prefill_sizes(self, choices: Choices, devices: int) -> tuple[int, ...]:
         """The tokens that each device takes in a prefill program, largest first.
 

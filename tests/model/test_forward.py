@@ -46,7 +46,8 @@ def test_scores_and_gradients_match_those_of_separate_rows(family, remat):
 
         return jax.jit(jax.grad(mixed, has_aux=True))(variables)
 
-    ours = with_gradient(lambda variables: model.score(variables, *jax.tree.map(jnp.asarray, BATCH)))
+    batch = jax.tree.map(jnp.asarray, BATCH)
+    ours = with_gradient(lambda variables: model.score(model.forward(variables, batch[0]), *batch))
     plain = with_gradient(lambda variables: plain_scores(model, variables, ROWS))
     tolerance = {"qwen2": 2e-4, "qwen3_5": 1e-3}[family]  # The second has more layers, and gradients of over 30.
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=tolerance), ours, plain)
@@ -60,7 +61,7 @@ def test_a_prefix_read_once_equals_reading_it_with_every_row(family):
     @jax.jit
     def ours(variables, batch):
         prefix = model.read_prefix(variables, jnp.pad(skills, (0, 96 - 37)), jnp.array(37))
-        return jnp.stack(model.score(variables, *batch, prefix))
+        return jnp.stack(model.score(model.forward(variables, batch[0], prefix), *batch))
 
     plain = plain_scores(model, variables, [(np.r_[skills, prompt], response) for prompt, response in ROWS])
     found = ours(variables, BATCH)

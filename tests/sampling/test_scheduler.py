@@ -7,10 +7,22 @@ import numpy as np
 import pytest
 
 from pcsd_jax.hardware.choices import CHOICES
-from pcsd_jax.sampling.dry_run import DryStream
+from pcsd_jax.sampling import dry_run
 from pcsd_jax.sampling.requests import Request
-from pcsd_jax.sampling.shape import SamplerShape
+from pcsd_jax.sampling.shape import CACHE_BLOCK, SamplerShape
 from pcsd_jax.sampling.work import Copy, Decode, Prefill
+
+
+class DryStream(dry_run.DryStream):
+    """Notes each (program, size): the size is a device's tokens for "prefill" and its rows for "decode"."""
+
+    calls = frozenset()
+
+    def launch(self):
+        super().launch()
+        for work in self.launched:
+            size = work.ids.size if isinstance(work, Prefill) else len(work[0])
+            self.calls |= {(type(work).__name__.lower(), size // self._scheduler.devices)}
 
 
 def tokens(count, *seed):
@@ -108,7 +120,7 @@ def test_every_row_is_decoded_on_its_own_prompt(platform, devices, slots, live, 
                 device = index * devices // len(work[0])
                 own, row = cache[device], type(work)(*row)
                 if isinstance(row, Copy):
-                    end = row.length + -row.length % shape.block
+                    end = row.length + -row.length % min(CACHE_BLOCK, shape.capacity)
                     own[row.target, :end] = own[row.source, :end]
                     if row.length:
                         states[device, row.target] = saved[device, row.target] = saved.get((device, row.source), [])

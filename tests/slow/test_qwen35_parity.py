@@ -115,7 +115,7 @@ def test_logp_and_gradients_of_packed_and_shared_rows(published):
     model, variables = load(folder, wave=2)
 
     def total(variables, batch):
-        logp, _ = model.score(variables, *batch)
+        logp, _ = model.score(model.forward(variables, batch[0]), *batch)
         return logp.sum(), logp
 
     grads, logp = jax.jit(jax.grad(total, has_aux=True))(variables, batch)
@@ -135,7 +135,7 @@ def check_scores(checkpoint, prefix_length):
 
     def score(variables, batch):
         prefix = model.read_prefix(variables, jnp.asarray(skills), jnp.array(prefix_length)) if prefix_length else None
-        return model.score(variables, *batch, prefix)[0]
+        return model.score(model.forward(variables, batch[0], prefix), *batch)[0]
 
     rows = [(np.r_[skills[:prefix_length], prompt], response) for prompt, response in rows]
     assert_same_logp(theirs, rows, jax.jit(score)(variables, batch))
