@@ -7,7 +7,6 @@ import hashlib
 import importlib.metadata
 import logging
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -78,10 +77,6 @@ class PassageIndex:
             limit *= 8
 
 
-def read_passages(corpus: Path) -> Iterator[str]:
-    return read_records(corpus, ("contents", "title", "text"), passage_text)
-
-
 def _analyser() -> tantivy.TextAnalyzer:
     """Splits text into English word stems, without case, accents or stop words."""
     builder = tantivy.TextAnalyzerBuilder(tantivy.Tokenizer.simple())
@@ -138,10 +133,9 @@ def _write_index(corpus: Path, folder: Path) -> None:
     index.register_tokenizer("english", _analyser())
     writer = index.writer(_WRITER_BYTES, _WRITER_THREADS)
     digest = hashlib.sha256()
+    passages = read_records(corpus, ("contents", "title", "text"), passage_text)
     try:
-        for row, passage in enumerate(
-            tqdm(read_passages(corpus), desc="Indexing", unit=" passages", delay=2, mininterval=2)
-        ):
+        for row, passage in enumerate(tqdm(passages, desc="Indexing", unit=" passages", delay=2, mininterval=2)):
             writer.add_document(tantivy.Document(text=passage, row=row))
             digest.update(passage.encode() + b"\0")
         writer.commit()

@@ -50,8 +50,4 @@ def describe_gaps(gap: np.ndarray, mask: np.ndarray) -> dict[str, float]:
 
 def spearman(x: np.ndarray, y: np.ndarray) -> float:
     """The rank correlation, which is NaN if either side is constant."""
-    return float(stats.spearmanr(x, y).statistic) if _both_vary(x, y) else np.nan
-
-
-def _both_vary(x: np.ndarray, y: np.ndarray) -> bool:
-    return len(x) > 1 and bool(np.ptp(x) > 0 and np.ptp(y) > 0)
+    return float(stats.spearmanr(x, y).statistic) if len(x) > 1 and np.ptp(x) > 0 and np.ptp(y) > 0 else np.nan

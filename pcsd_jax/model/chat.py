@@ -82,11 +82,11 @@ class Chat:
 
     def opening(self, frame: Frame, message: str) -> np.ndarray:
         """The ids of a chat's first user message, up to where the reply begins."""
-        return self._ids(frame.around(self.as_text(message)))
+        return self.verbatim(frame.around(self.as_text(message)))
 
     def opening_of(self, messages: Messages, tools: Tools) -> np.ndarray:
         """Like `opening`, for any messages."""
-        return self._ids(self.template.opening([(role, self.as_text(text)) for role, text in messages], tools))
+        return self.verbatim(self.template.opening([(role, self.as_text(text)) for role, text in messages], tools))
 
     def follow_up(self, reply_ids: np.ndarray, role: str, message: str) -> np.ndarray:
         """The ids that go after a reply: they close it, add one message, and ask for the next reply."""
@@ -98,11 +98,11 @@ class Chat:
         text = self.template.follow_up([(role, self.as_text(text)) for role, text in messages], end_of_turn)
         if len(reply_ids) and reply_ids[-1] == self.end_of_turn and text.lstrip().startswith(end_of_turn):
             text = text.lstrip().removeprefix(end_of_turn)
-        return self._ids(text)
+        return self.verbatim(text)
 
     def reply_ids(self, reply: str) -> np.ndarray:
         """The ids of a reply that was written rather than sampled, with its end token."""
-        return np.append(self._ids(self.as_text(reply)), np.int32(self.end_of_turn))
+        return np.append(self.verbatim(self.as_text(reply)), np.int32(self.end_of_turn))
 
     def written_reply(self, prompt_ids: np.ndarray, reply: str) -> tuple[np.ndarray, np.ndarray]:
         """The prompt's and the reply's ids when the two are tokenised as one text, as `apply_chat_template` does it.
@@ -110,11 +110,11 @@ class Chat:
         `reply` starts at any think tags that end the prompt. If it lacks them, they are taken off the prompt.
         """
         marker, tags = self.template.generation_prompt, self.template.think_tags
-        header, marker_ids = marker.removesuffix(tags), self._ids(marker)
+        header, marker_ids = marker.removesuffix(tags), self.verbatim(marker)
         in_prompt = _common_length(prompt_ids[::-1], marker_ids[::-1])
         merged = len(marker_ids) - in_prompt  # with the message before the marker
-        ids = np.append(self._ids(header + reply), np.int32(self.end_of_turn))
-        start = max(_common_length(ids, marker_ids if reply.startswith(tags) else self._ids(header)), merged)
+        ids = np.append(self.verbatim(header + reply), np.int32(self.end_of_turn))
+        start = max(_common_length(ids, marker_ids if reply.startswith(tags) else self.verbatim(header)), merged)
         return np.concatenate([prompt_ids[: len(prompt_ids) - in_prompt], ids[merged:start]]), ids[start:]
 
     def as_text(self, text: str) -> str:
@@ -122,12 +122,12 @@ class Chat:
         return self._control_text.sub(lambda match: f"{match[0][0]} {match[0][1:]}", text)
 
     def verbatim(self, text: str) -> np.ndarray:
-        """The ids of text that is not a message. Control tokens that it spells out stay control tokens."""
-        return self._ids(text)
+        """The ids of text as it is. Control tokens that it spells out stay control tokens."""
+        return self._words.ids(valid_unicode(text))
 
     def paragraph(self, text: str) -> np.ndarray:
         """The ids of a text and a blank line, or none if the text is blank."""
-        return self._ids(self.as_text(text.strip()) + "\n\n" if text.strip() else "")
+        return self.verbatim(self.as_text(text.strip()) + "\n\n" if text.strip() else "")
 
     def in_context(self, prompt_ids: np.ndarray, context: Context) -> tuple[np.ndarray, np.ndarray]:
         """What a teacher reads in place of a student's prompt: a prefix, and then a prompt.
@@ -175,14 +175,14 @@ class Chat:
 
     def _with_only_message(self, prompt_ids: np.ndarray, message: str) -> np.ndarray:
         """The prompt's system message, if it has one, and then `message`."""
-        ids = self._ids(self._turns([("user", message.strip())]) + self.template.generation_prompt)
-        header = self._ids(self._user_header.rstrip())  # White space can have merged with the message.
+        ids = self.verbatim(self._turns([("user", message.strip())]) + self.template.generation_prompt)
+        header = self.verbatim(self._user_header.rstrip())  # White space can have merged with the message.
         starts = np.flatnonzero(prompt_ids == header[0]).tolist()
         first = next((x for x in starts if _common_length(prompt_ids[x:], header) == len(header)), 0)
         return np.concatenate([prompt_ids[:first], ids])
 
     def _with_insertions(self, prompt_ids: np.ndarray, context: Context) -> np.ndarray:
-        marker = self._ids(self.template.generation_prompt)
+        marker = self.verbatim(self.template.generation_prompt)
         marker_start = len(prompt_ids) - _common_length(prompt_ids[::-1], marker[::-1])
         messages, marker = prompt_ids[:marker_start], prompt_ids[marker_start:]
         if context.earlier_turns or context.earlier_reply.strip():
@@ -190,17 +190,17 @@ class Chat:
         if context.in_message.strip():
             messages = self._insert_in_last_message(messages, self.paragraph(context.in_message))
         if context.before_reply.strip():
-            messages = np.append(messages, self._ids(f"\n\n{self.as_text(context.before_reply.strip())}\n\n"))
+            messages = np.append(messages, self.verbatim(f"\n\n{self.as_text(context.before_reply.strip())}\n\n"))
         return np.concatenate([messages, marker])
 
     def _with_earlier_turns(self, ids: np.ndarray, turns: Messages, reply: str) -> np.ndarray:
-        start = int(np.flatnonzero(ids == self._ids(self._user_header)[0])[-1])
+        start = int(np.flatnonzero(ids == self.verbatim(self._user_header)[0])[-1])
         parts, last_message = [ids[:start]], ids[start:]
         if turns:
-            parts.append(self._ids(self._turns(turns)))
+            parts.append(self.verbatim(self._turns(turns)))
         if reply:
             answered = self._turns([("user", "?"), ("assistant", reply)])
-            parts += [last_message, self._ids(answered.removeprefix(self._turns([("user", "?")])))]
+            parts += [last_message, self.verbatim(answered.removeprefix(self._turns([("user", "?")])))]
         return np.concatenate([*parts, last_message])
 
     def _turns(self, messages: Messages) -> str:
@@ -212,14 +212,14 @@ class Chat:
     def _user_header(self) -> str:
         """What opens a user message that follows a reply, such as "<|im_start|>user\\n"."""
         text = self.template.before_later_message(self._backend.id_to_token(self.end_of_turn))
-        for token in self._ids(text).tolist():
+        for token in self.verbatim(text).tolist():
             if self._is_marker(token) and token not in self.end_ids:
                 return text[text.index(self._added[token].content) :]
         raise UserError(_NO_MARKER)
 
     def _insert_in_last_message(self, ids: np.ndarray, text_ids: np.ndarray) -> np.ndarray:
         # A user message's header starts at a token such as <|im_start|>, and may go on with plain text: "user\n".
-        before = self._ids(self.template.plain.before)
+        before = self.verbatim(self.template.plain.before)
         markers = [index for index, token in enumerate(before.tolist()) if self._is_marker(token)]
         if not markers:
             raise UserError(_NO_MARKER)
@@ -231,15 +231,12 @@ class Chat:
 
     def _template_end_id(self) -> int | None:
         """The token with which the template closes a reply. A model tuned from a base model may not list it."""
-        closing = self._ids(self.template.after_reply.lstrip()).tolist()
+        closing = self.verbatim(self.template.after_reply.lstrip()).tolist()
         return closing[0] if closing and self._is_marker(closing[0]) else None
 
     def _is_marker(self, token: int) -> bool:
         """Some checkpoints add their templates' markers to the vocabulary without calling them special."""
         return token in self._added and (self._added[token].special or self._added[token].content.startswith("<"))
-
-    def _ids(self, text: str) -> np.ndarray:
-        return self._words.ids(valid_unicode(text))
 
 
 def _load_tokenizer(folder: Path) -> Any:

@@ -4,16 +4,15 @@ import datetime
 import shlex
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 
 from pcsd_jax.episodes import Episode
 from pcsd_jax.paths import command_line
-from pcsd_jax.runs.metrics import main_measure
+from pcsd_jax.runs.metrics import Metrics, main_measure
 from pcsd_jax.runs.workdir import Workdir
 
-Metrics = Mapping[str, float]
 OUTCOMES = {
     "success": {"train/success": "train {:.0%}", "val/success": "val {:.0%}"},
     "score": {"train/score": "train score {:.3f}", "val/score": "val score {:.3f}"},

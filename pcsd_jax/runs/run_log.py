@@ -41,13 +41,9 @@ class RunLog:
         self._config, self._workdir, self._chat, self._send_to_loggers = config, workdir, chat, send_to_loggers
         self._first_kl = start.kl if start else 0.0
         self._metrics = MetricsLog(workdir, update, writes=hosts.is_leader())
-        self.stopwatch = Stopwatch()
+        self.rows, self.stopwatch = self._metrics.rows, Stopwatch()
         self._example: Episode | None = None
         self._warned: set[str] = set()
-
-    @property
-    def rows(self) -> list[dict[str, float]]:
-        return self._metrics.rows
 
     def lacks(self, update: int) -> bool:
         """Whether the log has no row for `update`: the run is new, or it stopped between a save and its logging."""

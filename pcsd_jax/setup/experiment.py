@@ -45,7 +45,9 @@ def set_up(config: ConfigDict, devices: Sequence[Any] | None = None, trains: boo
         _check_teacher_place(experiment, experiment.played_tasks())  # Listing them refuses a prompt that is too long.
         if config.rollout.task_source:
             experiment.task_source = CheckedSource(config, experiment.tasks("train"))
-    experiment.open_weight_files()
+    experiment.tensors = TensorFiles(find_folder(config.model.path), experiment.plan.spec)
+    if teacher_spec := experiment.plan.teacher_spec:
+        experiment.teacher_tensors = TensorFiles(find_folder(config.teacher_path), teacher_spec)
     return experiment
 
 
@@ -76,11 +78,6 @@ class Experiment:
         # Only now can the prompts that tasks bring with them be measured.
         unmeasured, prompts = self.tasks, TaskPrompts(self.dialogue)
         self.tasks = functools.cache(lambda split: prompts.fitting(unmeasured(split), self.config.rollout.too_long))
-
-    def open_weight_files(self) -> None:
-        self.tensors = TensorFiles(find_folder(self.config.model.path), self.plan.spec)
-        if self.plan.teacher_spec:
-            self.teacher_tensors = TensorFiles(find_folder(self.config.teacher_path), self.plan.teacher_spec)
 
     @property
     def validation_split(self) -> str:

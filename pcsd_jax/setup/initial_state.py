@@ -57,9 +57,6 @@ def _unsharded_parts(plan: Plan, method: Method) -> tuple:
     skipped = jnp.zeros((), jnp.int32)
     if method.learned is None:
         return skipped, None, None
-    params = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), method.learned.init(_key(plan), plan.config))
+    key = jax.random.split(jax.random.key(plan.config.seed))[1]  # The seed's own key makes the adapters.
+    params = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), method.learned.init(key, plan.config))
     return skipped, params, method.learned.optimizer(plan.config).init(params)
-
-
-def _key(plan: Plan) -> jax.Array:
-    return jax.random.split(jax.random.key(plan.config.seed))[1]  # The seed's own key makes the adapters.
