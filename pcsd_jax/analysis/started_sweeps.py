@@ -22,7 +22,7 @@ MAY_FOLLOW_THE_FILES = (FREE_ON_RESUME - {"env.engine"}) | {"seed"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Setting:
+class RowConfig:
     """One row of a sweep, on one config."""
 
     config: ConfigDict  # from today's files and flags
@@ -30,7 +30,7 @@ class Setting:
     bundled_fields: set[str]  # the fields whose values in `config` come from bundled files
 
 
-def as_started(settings: Mapping[str, Setting]) -> dict[str, ConfigDict]:
+def as_started(settings: Mapping[str, RowConfig]) -> dict[str, ConfigDict]:
     """Each setting's config, with the values that the sweep started with wherever a bundled file has changed since."""
     configs, notes = {}, set()
     for name, setting in settings.items():
@@ -50,7 +50,7 @@ def as_started(settings: Mapping[str, Setting]) -> dict[str, ConfigDict]:
     return configs
 
 
-def _earlier_value(field: str, setting: Setting, all_settings: Iterable[Setting]) -> Any:
+def _earlier_value(field: str, setting: RowConfig, all_settings: Iterable[RowConfig]) -> Any:
     """The value of `field` that the setting's runs have, or would have had at the start of the sweep."""
     today = _value(setting.config, field)
     if setting.stored is not None:

@@ -11,7 +11,7 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
-from pcsd_jax.analysis.started_sweeps import Setting, as_started
+from pcsd_jax.analysis.started_sweeps import RowConfig, as_started
 from pcsd_jax.configs.sweeps import Sweep as Sweep  # sweep files may import it from here
 from pcsd_jax.errors import UserError
 from pcsd_jax.import_paths import import_file
@@ -104,7 +104,7 @@ def _rows(sweep: Sweep) -> list[str]:
 
 def _setting(
     sweep: Sweep, is_bundled: bool, base: str, name: str, overrides: Mapping[str, Any], folder: epath.Path
-) -> Setting:
+) -> RowConfig:
     """Applies to the config `base` the sweep's fields for its environment, then the flags, then the row's fields."""
     own_fields = sweep.settings.get(name, {})
     try:
@@ -123,7 +123,7 @@ def _setting(
         bundled_fields |= flatten(config).keys() - from_sweep
     started = sorted(folder.glob(f"{_folder_name(name)}-seed*/config.json"))
     stored = Workdir(started[0].parent).config() if started else None
-    return Setting(config, stored, bundled_fields - overrides.keys())
+    return RowConfig(config, stored, bundled_fields - overrides.keys())
 
 
 def _check_types(sweep: Sweep) -> None:
@@ -146,8 +146,6 @@ def _check_types(sweep: Sweep) -> None:
         raise UserError('`splits` is a list of names. Write splits=["valid_unseen"].')
     if not isinstance(sweep.repeats, int) or sweep.repeats < 1:
         raise UserError(f"The sweep has repeats={sweep.repeats!r}. Make it a whole number above 0.")
-    if sweep.seeds > MAX_SEEDS:
-        raise UserError(f"The sweep has {sweep.seeds:,} seeds, over the limit of {MAX_SEEDS:,}. Give fewer.")
     if not _rows(sweep) or not isinstance(sweep.seeds, int) or sweep.seeds < 1:
         raise UserError("The sweep has no runs. Give it a setting, and a number of seeds above 0.")
     if sweep.seeds > MAX_SEEDS:
