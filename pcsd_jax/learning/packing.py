@@ -197,7 +197,8 @@ class Packer:
             if best is None:
                 break
             take(window[best])
-        return dict(sorted(chosen.items(), key=lambda item: item[1]))
+        # Of rows that end in the same page, the longest must come last: `lay_out` keeps its ids.
+        return dict(sorted(chosen.items(), key=lambda item: (item[1], item[0].length)))
 
 
 class _Waiting:

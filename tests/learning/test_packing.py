@@ -1,8 +1,13 @@
+import jax
 import numpy as np
 import pytest
 
 from pcsd_jax.learning.feeding import lay_out
-from pcsd_jax.learning.packing import Packer, Row, bin_shapes
+from pcsd_jax.learning.packing import Packer, Row, bin_shapes, chat_shapes
+from pcsd_jax.model.pages import PAGE
+from pcsd_jax.model.tree_scan import tree_of
+
+parents = jax.jit(tree_of, static_argnums=1)
 
 
 def branching_rows(random, count, longest):
@@ -21,17 +26,36 @@ def test_every_row_is_laid_out_once_and_each_token_sees_exactly_its_own_past(see
     random = np.random.default_rng(seed)
     longest, tokens, devices = (random.choice(choices) for choices in ([40, 300, 1500], [64, 512, 4096], [1, 3]))
     shapes = bin_shapes(tokens, longest, 64, pads_rows=bool(seed % 2), several=bool(seed % 3))
-    rows, seen = branching_rows(random, 60, longest + 50 * (seed > 8)), []  # Some rows are longer than was planned for.
-    for batch in Packer(devices, shapes).split(rows):
-        assert len(batch.bins) == devices and (batch.shape in shapes or seed > 8)
+    rows = branching_rows(random, 60, longest + 50 * (seed > 8))  # Some rows are longer than was planned for.
+    batches = list(Packer(devices, shapes).split(rows))
+    assert all(len(batch.bins) == devices and (batch.shape in shapes or seed > 8) for batch in batches)
+    assert_laid_out_rightly(rows, batches)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_chats_keep_their_tokens_where_turns_end_inside_a_shared_page(seed):
+    """Several chats have the same tokens, but their turns end in other places."""
+    random, rows = np.random.default_rng(seed), []
+    for ids in random.integers(1, 1000, size=(2, 200)).repeat(4, axis=0):
+        ends = np.cumsum(random.integers(2, 40, size=5))
+        rows += [Row(ids[: end - 1], ids[end - 1 : end]) for end in ends]
+    packer = Packer(1 + seed % 2, chat_shapes(256, 200, 64), for_chats=True)
+    assert_laid_out_rightly(rows, packer.split(rows))
+
+
+def assert_laid_out_rightly(rows, batches):
+    seen = []
+    for batch in batches:
         for members in batch.bins:
             pages, responses = lay_out(members, batch.shape, 32)
+            tree = jax.device_get(parents(pages, 1))
             for row, place in zip(members, responses.place, strict=False):
                 tokens, previous = responses.tokens[place[place >= 0]], responses.previous[place[place >= 0]]
                 assert pages.ids[tokens].tolist() == row.response_ids.tolist() and place.max() < responses.count
                 past = np.flatnonzero((np.arange(len(pages.ids)) <= tokens[-1]) & (tokens[-1] < pages.ends))
                 assert pages.ids[past].tolist() == [*row.prompt_ids, *row.response_ids]
                 assert pages.positions[past].tolist() == list(range(row.length))
+                assert tree.parent[past[PAGE::PAGE] // PAGE].tolist() == (past[:-PAGE:PAGE] // PAGE).tolist()
                 assert previous.tolist() == past[len(row.prompt_ids) - 1 : -1].tolist()
             assert not responses.mask[len(members) :].any()
             seen += members
