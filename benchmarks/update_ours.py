@@ -15,6 +15,7 @@ from update_work import Side, Work
 from pcsd_jax.episodes import turns_of
 from pcsd_jax.hardware.cpu import compiler_options
 from pcsd_jax.hardware.start import start_jax
+from pcsd_jax.learning.packing import Row
 from pcsd_jax.learning.samples import minibatches
 from pcsd_jax.model.folder import find_folder
 from pcsd_jax.rollout.tasks import ROW_ORDER
@@ -79,7 +80,11 @@ def run(fields: dict, turn_counts: list[int], mean_tokens: int, compared: bool) 
         known_ids=experiment.chat.size,
         episodes=episodes,
         skills=[experiment.chat.prefix(experiment.skills_for(x.task)) for x in episodes for _ in x.turns],
-        minibatches=minibatches(turns_of(episodes), config.train.minibatch_rows, (ROW_ORDER, config.seed, 1)),
+        minibatches=minibatches(
+            [Row(x.prompt_ids, x.response_ids) for x in turns_of(episodes)],
+            config.train.minibatch_rows,
+            (ROW_ORDER, config.seed, 1),
+        ),
         platform=layout.platform,
         hardware=f"{hardware}, {plan.compute.dtype}",
         dtype=str(plan.compute.dtype),
