@@ -16,7 +16,7 @@ def format_page(page: str, goal: str) -> str:
 
 
 def _format_actions(actions: Sequence[str]) -> str:
-    """The reference also lists the search button, although clicking it does nothing."""
+    """SDAR also lists the search button, although clicking it does nothing."""
     if "search[<your query>]" in actions:
         actions = [*actions, "click[search]"]
     return "\n".join(f"'{action}'," for action in actions)

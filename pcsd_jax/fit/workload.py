@@ -1,6 +1,6 @@
 """A seeded stand-in for one update's episodes: random tokens with realistic lengths and shared beginnings.
 
-The lengths are those of an early update in the reference's published ALFWorld logs. The sharing was measured with
+The lengths are those of an early update in SDAR's published ALFWorld logs. The sharing was measured with
 SmolLM2's tokenizer on 16 real games, each played 8 times with random admissible actions. A real policy repeats
 itself more than that, and so shares more.
 """

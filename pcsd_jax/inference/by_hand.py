@@ -69,7 +69,7 @@ def _read(typed: str, parser: Parser | None) -> tuple[str, str]:
         action, has_tags = parse_response(typed, think_in_prompt=True)
         return (typed, action) if has_tags else (f"<action>{typed}</action>", typed.lower())
     action, valid = parser(typed)
-    # The reference's parser calls a reply without think tags invalid, but still plays its action.
+    # SDAR's parser calls a reply without think tags invalid, but still plays its action.
     is_whole_reply = valid or "</action>" in typed.lower()
     return typed, action if is_whole_reply else typed
 

@@ -34,7 +34,7 @@ class Wording:
     stop_strings: tuple[str, ...]
     parser: Parser | None  # None for our own, `parse_response`
     templates: Mapping[str, str]  # the config field that can name a template → the text that is in use
-    parser_reads_reasoning: bool  # The reference's parser checks the think tags itself.
+    parser_reads_reasoning: bool  # SDAR's parser checks the think tags itself.
 
     @property
     def fingerprint(self) -> str:

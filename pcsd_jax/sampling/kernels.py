@@ -1,4 +1,4 @@
-"""Attention over the cache: a reference in XLA, and decoding kernels that read each slot to its own length.
+"""Attention over the cache: in plain XLA, and by decoding kernels that read each slot to its own length.
 
 Queries are [rows, tokens, heads, head_size], and so is the result. The rows' own keys and values are in the cache
 already. The result of an unused row is meaningless.
@@ -128,9 +128,9 @@ def kernel_error(compute: Compute, spec: ModelSpec, kernel: Kernel | None = None
     random, cache_shape = np.random.default_rng(0), (2, len(lengths), spec.kv_heads, capacity, spec.head_size)
     q = random.standard_normal((len(lengths), 1, spec.heads, spec.head_size), np.float32).astype(compute.dtype)
     keys, values = random.standard_normal(cache_shape, np.float32).astype(compute.dtype)
-    ours, reference = (
+    ours, plain = (
         np.asarray(jax.jit(attend)(q, LayerCache(keys, values), rows), np.float32).reshape(len(lengths), -1)
         for attend in (kernel, xla_attention)
     )
-    errors = np.linalg.norm(ours - reference, axis=1) / np.linalg.norm(reference, axis=1)
+    errors = np.linalg.norm(ours - plain, axis=1) / np.linalg.norm(plain, axis=1)
     return float(errors[lengths > 0].max())

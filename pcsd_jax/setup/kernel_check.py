@@ -69,8 +69,8 @@ def attention_errors(model: LanguageModel, rows: int) -> dict[str, float]:
             **{f"the gradient of the {name}": gradient for name, gradient in gradients},
         }
 
-    reference = dataclasses.replace(model.compute, kernel="xla")
-    found, expected = (results(compute, pages, q, k, v, prefix, d_output) for compute in (model.compute, reference))
+    plain = dataclasses.replace(model.compute, kernel="xla")
+    found, expected = (results(compute, pages, q, k, v, prefix, d_output) for compute in (model.compute, plain))
     return {name: _relative_error(found[name], expected[name]) for name in expected}
 
 

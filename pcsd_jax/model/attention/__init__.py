@@ -1,7 +1,7 @@
 """Causal attention over pages (see `model/pages.py`), after an optional prefix that all rows follow.
 
 Queries are [tokens, heads, size]. Keys and values are [tokens, kv_heads, size]. There is one implementation for each
-kind of device, and `xla.py` is the reference for the other two.
+kind of device, and the other two are checked against `xla.py`.
 """
 
 from jax import Array, lax
