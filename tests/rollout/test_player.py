@@ -63,7 +63,7 @@ def test_the_example_calls_tools_by_exact_names_and_earns_a_fraction(model, sign
     environment = load_environment(name, {})
     jobs = validation_jobs(environment.tasks("valid"), 0, 6)
     with Actors(name, {}, 1, 60) as actors:
-        episodes = player_of(model, half_right, actors, **{"reward.signal": signal_name}).play({}, jobs, 1.0)
+        episodes, _ = player_of(model, half_right, actors, **{"reward.signal": signal_name}).play({}, jobs, 1.0)
     assert {(episode.score, episode.won, episode.reward) for episode in episodes} == {(0.5, False, reward)}
     assert any(turn.action != turn.action.lower() for episode in episodes for turn in episode.turns)
 
@@ -124,7 +124,7 @@ def test_with_threads_an_episode_goes_on_while_others_wait(model, tmp_path):
 
     jobs = [Job(Task(name, "echo"), 0, (0,)) for name in [*(f"waiter{n}" for n in range(5)), "quick"]]
     with Actors(ECHO, {"folder": str(tmp_path)}, 2, 10, threads=3) as actors:
-        episodes = player_of(model, script, actors, as_it_is, **{"env.max_turns": 3}).play({}, jobs, 1.0)
+        episodes, _ = player_of(model, script, actors, as_it_is, **{"env.max_turns": 3}).play({}, jobs, 1.0)
     expected = [f"waiter{n}" + "|await go" * 3 for n in range(5)]
     assert [episode.last_observation for episode in episodes] == [*expected, "quick|1|1|go"]
 
