@@ -125,11 +125,12 @@ class Footprint:
         if self.copies_rows:
             projections += (ROW_COPIES - 1) * spec.heads * spec.head_size  # Attention's output is kept as padded rows.
         kept = spec.layers * (projections if remat == "light" else spec.width)
-        converted = self._weights(spec, self.dtype) if choices.converts_all_layers else 0
-        throughout = self.resident + self.prefixes + self.gradient + converted + tokens * kept * itemsize
+        table = spec.vocab * spec.width
+        # The compiler's own copies are all the weights once converted, or else about one more float32 table.
+        copies = self._weights(spec, self.dtype) if choices.converts_all_layers else table * 4
+        throughout = self.resident + self.prefixes + self.gradient + copies + tokens * kept * itemsize
 
         # The embedding and the head are whole, and have float32 gradients. The head's waits while the layers run.
-        table = spec.vocab * spec.width
         at_the_tables = table * (itemsize + 4) * (1 if spec.tied else 2) + logit_bytes(spec, choices.logit_chunk)
         if self.method.divergence:  # It needs the teacher's head, a second gradient of the student's, and more logits.
             teacher = self.teacher_spec or spec

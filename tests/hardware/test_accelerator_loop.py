@@ -52,11 +52,14 @@ def corridor(tmp_path):
 
 
 def alfworld(tmp_path, real_data):
-    """The paper's config on the real games, with the tokenizer of the bundled model for them."""
+    """The paper's config on the real games, with the bundled model's tokenizer, and skills cut short to save time."""
     model = write_model(tmp_path / "model", dataclasses.replace(SPEC, family="qwen2", vocab=452))
     for file in (ROOT / "pcsd_jax/alfworld_small/base").glob("tokenizer*"):
         shutil.copy(file, model)
-    paths = {"model.path": str(model), "env.data_dir": str(real_data / "alfworld")}
+    skills = shutil.copytree(ROOT / "envs/alfworld/skills", tmp_path / "skills")
+    for file in skills.glob("*.md"):
+        file.write_text(file.read_text("utf-8")[:200], "utf-8")
+    paths = {"model.path": str(model), "env.skills_dir": str(skills), "env.data_dir": str(real_data / "alfworld")}
     return load_config("alfworld", SIZES | paths | {"env.actors": 1})
 
 
