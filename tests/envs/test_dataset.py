@@ -157,7 +157,8 @@ def test_mistakes_are_named_before_any_play(tmp_path, cause):
 
 @pytest.mark.slow
 def test_trls_own_rewards_work_unchanged(tmp_path):
-    rewards = pytest.importorskip("trl.rewards")
+    from trl import rewards
+
     (tmp_path / "mine.py").write_text(
         "from trl.rewards import get_soft_overlong_punishment\nshort = get_soft_overlong_punishment(10, 4)"
     )
