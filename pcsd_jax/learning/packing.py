@@ -145,7 +145,7 @@ class Packer:
             while length < longest:
                 length *= 2
             rows = max(self.shapes[0].tokens // length, 1)
-            return Shape(rows * length, rows, length)
+            return Shape(rows * length, ROW_COPIES * rows, length)  # More rows fit where they share that context.
         if self.for_chats:
             return max(self.shapes, key=lambda shape: self._finished_pages(shape, waiting) / shape.tokens)
         # Short replies to one prompt add few tokens each, so a bin may run out of rows first.

@@ -33,15 +33,17 @@ class Teacher:
     def _by_prefix(self, contexts: Mapping[Turn, Mapping[str, Context]]) -> dict[str, dict[Row, tuple[Turn, str]]]:
         """The rows to score, by the text that is read once in front of them.
 
-        Each such text takes calls of its own. That pays for the library's skills, and for a text whose rows fill a
-        micro-batch. Any other text becomes part of its rows, which are all scored together.
+        Each such text takes calls of its own. That pays for the library's skills, and for a text whose copies would
+        fill a micro-batch. Any other text becomes part of its rows, which are all scored together.
         """
-        tokens = collections.Counter[str]()
+        row_tokens = collections.Counter[str]()
         for turn, named in contexts.items():
             for context in named.values():
-                tokens[context.before_template] += turn.length
-        packer = self._scorer.feeder.packer
-        shared = self._skills | {text for text, n in tokens.items() if n >= packer.devices * packer.shapes[0].tokens}
+                row_tokens[context.before_template] += turn.length
+        devices, bin_tokens = self._scorer.feeder.packer.devices, self._scorer.feeder.packer.shapes[0].tokens
+        # The rows in a bin share their beginning, so a text is copied once for each bin.
+        copied = {text: len(self._chat.prefix(text)) * tokens / bin_tokens for text, tokens in row_tokens.items()}
+        shared = self._skills | {text for text, tokens in copied.items() if tokens >= devices * bin_tokens}
 
         by_prefix: dict[str, dict[Row, tuple[Turn, str]]] = collections.defaultdict(dict)
         for turn, named in contexts.items():

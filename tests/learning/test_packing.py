@@ -43,6 +43,14 @@ def test_chats_keep_their_tokens_where_turns_end_inside_a_shared_page(seed):
     assert_laid_out_rightly(rows, packer.split(rows))
 
 
+@pytest.mark.parametrize("pads_rows", [False, True])
+def test_rows_that_a_teachers_text_makes_too_long_still_share_it(pads_rows):
+    rows = [Row(np.arange(600), np.full(10, reply)) for reply in range(4)]
+    batches = list(Packer(1, bin_shapes(1024, 512, 64, pads_rows=pads_rows, several=True)).split(rows))
+    assert len(batches) == 1
+    assert_laid_out_rightly(rows, batches)
+
+
 def assert_laid_out_rightly(rows, batches):
     seen = []
     for batch in batches:

@@ -136,13 +136,18 @@ def test_the_teacher_keeps_no_more_prefixes_than_the_plan_allows_for(tiny_model,
     assert len(trainer.teacher._prefixes) == KEPT_SKILL_TEXTS < 12
 
 
-def test_texts_that_differ_for_every_turn_are_scored_together_and_rightly(pcsd, episodes, monkeypatch):
+@pytest.mark.parametrize(
+    ("text_of", "calls"),
+    [(lambda group: "hint " * group + "left", 1), (lambda group: "hint " * 200 * bool(group) + "left", 2)],
+    ids=["a short text for each task", "a long text that many rows share"],
+)
+def test_a_text_has_calls_of_its_own_only_where_that_pays(pcsd, episodes, monkeypatch, text_of, calls):
     trainer, _ = pcsd
-    scorer, chat, turns = trainer.programs.teacher, trainer.experiment.chat, turns_of(episodes)[:9]
-    texts = {turn: "hint " * index + "left" for index, turn in enumerate(turns)}
+    scorer, chat, turns = trainer.programs.teacher, trainer.experiment.chat, turns_of(episodes)
+    texts = {turn: text_of(episode.group) for episode in episodes for turn in episode.turns}
     monkeypatch.setattr(scorer, "score", score := Mock(wraps=scorer.score))
     views = trainer.teacher.score(trainer.frozen, {turn: {"teacher": Context(text)} for turn, text in texts.items()})
-    assert score.call_count == 1
+    assert score.call_count == calls
     rows = [(np.r_[chat.prefix(texts[turn]), turn.prompt_ids], turn.response_ids) for turn in turns]
     for turn, logp in zip(turns, np.array(plain_scores(scorer.model, trainer.frozen, rows)[0]), strict=True):
         np.testing.assert_allclose(views[turn]["teacher"].logp, logp[: len(turn.response_ids)], atol=1e-5)
