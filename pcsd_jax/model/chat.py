@@ -88,6 +88,11 @@ class Chat:
         """Like `opening`, for any messages."""
         return self.verbatim(self.template.opening([(role, self.as_text(text)) for role, text in messages], tools))
 
+    def plain_opening(self, text: str) -> np.ndarray:
+        """The ids of a prompt that gets no chat template. A model that has a start token still needs that."""
+        ids = self.verbatim(text)
+        return np.concatenate([self._start, ids[_common_length(ids, self._start) :]])
+
     def follow_up(self, reply_ids: np.ndarray, role: str, message: str) -> np.ndarray:
         """The ids that go after a reply: they close it, add one message, and ask for the next reply."""
         return self.follow_up_of(reply_ids, [(role, message)])
@@ -194,7 +199,7 @@ class Chat:
         return np.concatenate([messages, marker])
 
     def _with_earlier_turns(self, ids: np.ndarray, turns: Messages, reply: str) -> np.ndarray:
-        start = int(np.flatnonzero(ids == self.verbatim(self._user_header)[0])[-1])
+        start = _last_message_start(ids, self.verbatim(self._user_header))
         parts, last_message = [ids[:start]], ids[start:]
         if turns:
             parts.append(self.verbatim(self._turns(turns)))
@@ -224,7 +229,7 @@ class Chat:
         if not markers:
             raise UserError(_NO_MARKER)
         header = before[markers[-1] :]
-        start = int(np.flatnonzero(ids == header[0])[-1])
+        start = _last_message_start(ids, header)
         # The header's last newline can have merged with the message into one token. It is then written again.
         intact = _common_length(ids[start:], header)
         return np.concatenate([ids[:start], header, text_ids, ids[start + intact :]])
@@ -263,6 +268,16 @@ def _end_ids(folder: Path, *others: int | None) -> tuple[int, ...]:
     if ids == {None}:
         raise UserError(f"The model in {folder} names no end token. Add eos_token_id to its {name}.")
     return tuple(sorted(token for token in ids if token is not None))
+
+
+def _last_message_start(ids: np.ndarray, header: np.ndarray) -> int:
+    starts = np.flatnonzero(ids == header[0])
+    if not len(starts):
+        raise UserError(
+            "The teacher's text is to go among the messages, but the prompt is plain text. Put it before the prompt "
+            "or the reply, or make a message with env.prompt={prompt}."
+        )
+    return int(starts[-1])
 
 
 def _common_length(first: np.ndarray, second: np.ndarray) -> int:

@@ -78,7 +78,7 @@ class TaskPrompts:
         if isinstance(prompt, str):
             if system:
                 raise UserError("A prompt of plain text cannot show a system prompt. Set env.prompt, or drop that.")
-            return self._chat.verbatim(lead + prompt)
+            return self._chat.plain_opening(lead + prompt)
         messages = [*prompt[:-1], (prompt[-1][0], lead + prompt[-1][1])]
         if messages[0][0] == "system":
             system = messages.pop(0)[1]

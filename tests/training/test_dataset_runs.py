@@ -4,11 +4,13 @@ import json
 
 import jax
 import pytest
-from chat_models import write_chat_model
+import tokenizers
+from chat_models import write_chat_model, write_llama_model
 from tiny import ROOT
 from transformers import AutoTokenizer
 
 from pcsd_jax.envs.protocol import Observation, Task
+from pcsd_jax.episodes import Context
 from pcsd_jax.errors import UserError
 from pcsd_jax.rollout.task_prompts import TaskPrompts
 from pcsd_jax.runs.episode_log import as_episode, read_records
@@ -62,6 +64,18 @@ def test_a_prompt_has_the_ids_that_transformers_gives(model, tmp_path):
         assert ids.tolist() == tokenizer(expected)["input_ids"]
 
 
+def test_plain_text_gets_the_start_token_that_transformers_adds_but_never_two(tmp_path):
+    file = str(write_llama_model(tmp_path) / "tokenizer.json")
+    backend = tokenizers.Tokenizer.from_file(file)
+    start = ("<|start|>", backend.token_to_id("<|start|>"))
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<|start|> $A", special_tokens=[start])
+    backend.save(file)
+    experiment = experiment_of(tmp_path, tmp_path, ["Hello", "<|start|>Hello"])
+    for task in experiment.tasks("train"):
+        ids, _ = TaskPrompts(experiment.dialogue).prompt(task, [], Observation("", "", ()), "")
+        assert ids.tolist() == AutoTokenizer.from_pretrained(tmp_path)("Hello")["input_ids"]
+
+
 def test_a_long_prompt_is_refused_or_skipped_at_the_exact_limit(model, tmp_path):
     chats = [[USER | {"content": "é" * length}] for length in (20, 21, 1)]
     tokenizer = AutoTokenizer.from_pretrained(model)
@@ -76,6 +90,10 @@ def test_a_long_prompt_is_refused_or_skipped_at_the_exact_limit(model, tmp_path)
 def test_plain_text_has_no_message_for_the_teachers_text(model, tmp_path):
     with pytest.raises(UserError, match="train/2 is plain text"):
         experiment_of(model, tmp_path, [[USER], "Hello"], teacher_place="earlier_turn")
+    chat = experiment_of(model, tmp_path, ["Hello"]).chat
+    for context in (Context(in_message="Hint."), Context(earlier_reply="Hint.")):  # as a method of one's own may ask
+        with pytest.raises(UserError, match="is plain text"):
+            chat.in_context(chat.verbatim("Hello"), context)
 
 
 class Bare:
