@@ -64,9 +64,21 @@ class CheckedSource:
 
     def _encoded_state(self) -> str:
         try:
+            _check_keys(self._source.state)
             return json.dumps(self._source.state, default=lambda array: array.tolist())
         except (AttributeError, TypeError, ValueError) as error:
             raise UserError(
                 f"The state of {self._name} cannot be saved: {error}. Give it a `state` of dictionaries, lists, "
-                "strings and numbers."
+                "strings and numbers, with strings as keys."
             ) from error
+
+
+def _check_keys(state: Any) -> None:
+    """JSON makes a string of any key, so the source would silently miss what it had stored under a number."""
+    if isinstance(state, dict):
+        if others := [key for key in state if not isinstance(key, str)]:
+            raise TypeError(f"the key {others[0]!r} would come back as text")
+        state = list(state.values())
+    if isinstance(state, list | tuple):
+        for part in state:
+            _check_keys(part)

@@ -90,6 +90,7 @@ class Sound:
         ("choose", lambda self, count, rng: TASKS[:1], "a list of 4 Tasks"),
         ("choose", lambda self, count, rng: range(count), "a list of 4 Tasks"),
         ("observe", lambda self, groups: self.state.update(seen={1}), "cannot be saved"),
+        ("observe", lambda self, groups: self.state.update(rates=[{1: 0.5}]), "the key 1 would come back as text"),
         ("observe", lambda self, groups: [1], "from `observe`"),
         ("__init__", lambda self, tasks, config: None, "Give it a `state`"),
     ],
