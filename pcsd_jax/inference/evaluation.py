@@ -59,6 +59,11 @@ def evaluate(
     `changes` lists how it departs from the run in `workdir`, and its `episode_log` is the content of that file.
     """
     config, truncation = with_all_fields(config), Truncation(top_k, top_p)
+    if config.eval.temperature == 0 and (repeats > 1 or truncation.changes()):
+        log.warning(
+            "eval.temperature is 0, so a prompt always gets the same reply, whatever the repeats, top-k and top-p. "
+            "To sample, as pass@k needs, give --config.eval.temperature=1."
+        )
     experiment = set_up(workdir.with_stored_code(config) if workdir else config, trains=False)
     if workdir and workdir.had_other_template(experiment.template_fingerprint):
         template = config.env.template or getattr(experiment.environment, "template", "The wording in use")

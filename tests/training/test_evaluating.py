@@ -3,12 +3,15 @@
 import itertools
 import json
 import shlex
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from tiny import ROOT, tiny_config
 
 from pcsd_jax.commands import main
+from pcsd_jax.errors import UserError
+from pcsd_jax.inference import evaluation
 from pcsd_jax.inference.provenance import changes_from_run, replaces_other_result, split_fingerprints
 from pcsd_jax.runs.episode_log import read_episode_file
 from pcsd_jax.runs.scores import summarise_records
@@ -45,6 +48,17 @@ def run(tiny_model, tmp_path):
     workdir = Workdir(tmp_path / "run")
     workdir.record(config, set_up(config).fingerprints(), "")
     return workdir
+
+
+@pytest.mark.parametrize(
+    ("temperature", "options", "warns"),
+    [(0.0, {"repeats": 2}, True), (0.0, {"top_p": 0.9}, True), (0.0, {}, False), (0.5, {"repeats": 2}, False)],
+)
+def test_options_that_need_sampling_are_questioned_when_replies_are_greedy(monkeypatch, temperature, options, warns):
+    monkeypatch.setattr(evaluation.log, "warning", warning := Mock())
+    with pytest.raises(UserError, match="no such model"):  # The warning comes before any work.
+        evaluation.evaluate(tiny_config("/no such model", eval__temperature=temperature), **options)
+    assert warning.called == warns
 
 
 def test_episodes_are_saved_for_the_viewer_and_other_games_are_kept_apart(run, tmp_path, capsys):
