@@ -33,11 +33,10 @@ def read_rows(
     the text of JSON's decimal numbers. The cells of a CSV file stay text, so that 007 and NA are not lost.
     """
     path = user_path(path)
-    name = path.name.lower()
-    lines = read_lines(path, what, open_file=gzip.open if name.endswith(".gz") else open)
-    if name.endswith((".parquet", ".pq")):
+    lines = read_lines(path, what, open_file=gzip.open if path.name.lower().endswith(".gz") else open)
+    if is_parquet(path):
         rows = _parquet_rows(path, what, columns)
-    elif name.removesuffix(".gz").endswith((".csv", ".tsv")):
+    elif is_csv(path):
         rows = _csv_rows(path, lines)
     else:
         rows = _json_rows(path, lines, json.JSONDecoder(parse_float=parse_float))
@@ -45,6 +44,14 @@ def read_rows(
         raise UserError(f"The {what} {path} has no rows. Check that it was written completely.")
     yield first
     yield from rows
+
+
+def is_parquet(path: str | Path) -> bool:
+    return str(path).lower().endswith((".parquet", ".pq"))
+
+
+def is_csv(path: str | Path) -> bool:
+    return str(path).lower().removesuffix(".gz").endswith((".csv", ".tsv"))
 
 
 def _json_rows(path: Path, lines: Iterator[str], decoder: json.JSONDecoder) -> PlacedRows:

@@ -14,6 +14,7 @@ from typing import Any
 from pcsd_jax.envs.dataset.rewards import Reward, load_rewards
 from pcsd_jax.envs.dataset.table import as_table
 from pcsd_jax.envs.dataset.texts import RowTemplate, prompt_in_column
+from pcsd_jax.envs.overlap import warn_of_shared_questions
 from pcsd_jax.envs.protocol import Observation, Prompt, Task
 from pcsd_jax.envs.rows import PlacedRows, read_rows
 from pcsd_jax.errors import UserError
@@ -50,6 +51,11 @@ class Dataset:
 
     def tasks(self, split: str) -> Sequence[Task]:
         return self._divided[split] if self._holds_out else self._read(split)
+
+    def check_splits(self, splits: Sequence[str]) -> None:
+        if {"train", "valid"} <= set(splits) and not self._holds_out:
+            train, valid = ([task.text for task in self.tasks(split)] for split in ("train", "valid"))
+            warn_of_shared_questions(train, valid)
 
     def open(self, task: Task) -> "_Game":
         split, _, number = task.id.partition("/")

@@ -1,6 +1,7 @@
 """Gives a file's rows the same columns, and tidies texts so that a model's reply can equal them."""
 
 import logging
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -19,13 +20,18 @@ def as_table(rows: PlacedRows, needed: Mapping[str, str], path: str) -> PlacedRo
     empty_row = dict.fromkeys(name for _, row in table for name in row)
     sources = {name: _find_column(name, list(empty_row), user, path) for name, user in needed.items()}
     for name, source in sources.items():
-        if gaps := [place for place, row in table if row.get(source) in (None, "")]:
+        if gaps := [place for place, row in table if _is_missing(row.get(source))]:
             log.warning("%s has no value for %r in %d of its rows. The first is %s.", path, name, len(gaps), gaps[0])
     for place, row in table:
         full_row = row if len(row) == len(empty_row) else empty_row | row
         for name, source in sources.items():
             full_row[name] = full_row[source]
         yield place, full_row
+
+
+def _is_missing(value: Any) -> bool:
+    """pandas writes NaN in the place of a missing text or number."""
+    return value in (None, "") or (isinstance(value, float) and math.isnan(value))
 
 
 def _find_column(name: str, columns: list[str], user: str, path: str) -> str:

@@ -6,18 +6,13 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
+from pcsd_jax.envs.overlap import warn_of_shared_questions
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.envs.search_qa import actions
 from pcsd_jax.envs.search_qa.data import SPLITS, corpus_file, questions_file
 from pcsd_jax.envs.search_qa.game import SearchGame
 from pcsd_jax.envs.search_qa.index import PassageIndex
-from pcsd_jax.envs.search_qa.questions import (
-    Question,
-    as_json_line,
-    read_questions,
-    warn_of_blank_answers,
-    warn_of_overlap,
-)
+from pcsd_jax.envs.search_qa.questions import Question, as_json_line, read_questions, warn_of_blank_answers
 from pcsd_jax.envs.search_qa.server import RetrievalServer
 from pcsd_jax.errors import UserError
 
@@ -97,7 +92,8 @@ class SearchQA:
 
     def check_splits(self, splits: Sequence[str]) -> None:
         if {"train", "test"} <= set(splits):
-            warn_of_overlap(self._questions("train"), self._questions("test"))
+            train, test = ([question.text for question in self._questions(split)] for split in ("train", "test"))
+            warn_of_shared_questions(train, test)
 
     def fingerprint(self, split: str) -> str:
         """A digest of the split's questions and answers, and of the passages if they are local."""

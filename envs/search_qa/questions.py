@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -43,19 +43,6 @@ def warn_of_blank_answers(path: Path, questions: Iterable[Question]) -> None:
             len(blank),
             path,
             blank[0],
-        )
-
-
-def warn_of_overlap(train: Iterable[Question], test: Sequence[Question]) -> None:
-    trained = {question.text.casefold() for question in train}
-    if shared := [question.text for question in test if question.text.casefold() in trained]:
-        logger.warning(
-            "%d of %d test questions (%.1f%%) are training questions too, so their scores will reward memorising. "
-            "The first is %r.",
-            len(shared),
-            len(test),
-            100 * len(shared) / len(test),
-            shared[0],
         )
 
 

@@ -1,20 +1,22 @@
 """Finds Search-QA's files, and turns their rows into questions and passages."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pcsd_jax.envs.rows import read_rows
+from pcsd_jax.envs.rows import is_csv, read_rows
 from pcsd_jax.errors import UserError
 
 # The second group counts only where the first has no file, since people keep an archive or a table beside its copy.
 _SUFFIX_GROUPS = ((".jsonl", ".json", ".parquet"), (".jsonl.gz", ".json.gz", ".csv", ".tsv"))
+_DECIMAL = re.compile(r"-?\d+\.\d+")
 
 T = TypeVar("T")
 
 
 class DecimalText(str):
-    """A JSON number with a fraction or an exponent, as it was written. A float would turn 3.10 into 3.1."""
+    """A number with a fraction or an exponent, as it was written. A float would turn 3.10 into 3.1."""
 
 
 def find_file(folder: Path, stem: str) -> Path | None:
@@ -36,10 +38,10 @@ def read_records(path: Path, fields: Sequence[str], convert: Callable[[dict[str,
 
     `fields` are the ones that `convert` may read, with dots for nested ones.
     """
-    columns = {field.partition(".")[0] for field in fields}
+    columns, is_table = {field.partition(".")[0] for field in fields}, is_csv(path)
     for place, row in read_rows(path, columns=columns, parse_float=DecimalText):
         try:
-            yield convert(row)
+            yield convert(_as_json_would_be(row) if is_table else row)
         except ValueError as error:
             raise UserError(f"{path}, {place}: {error}. Mend or remove that row.") from error
 
@@ -53,3 +55,11 @@ def first_field(record: dict[str, Any], names: Sequence[str]) -> Any:
         if value is not None:
             return value
     return None
+
+
+def _as_json_would_be(row: dict[str, str]) -> dict[str, str]:
+    """A spreadsheet has headings such as "Data Source", and its numbers are text like any other."""
+    return {
+        "_".join(heading.lower().split()): DecimalText(cell) if _DECIMAL.fullmatch(cell) else cell
+        for heading, cell in row.items()
+    }

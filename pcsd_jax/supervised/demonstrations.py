@@ -10,7 +10,7 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from pcsd_jax.envs.rows import read_rows
+from pcsd_jax.envs.rows import is_csv, is_parquet, read_rows
 from pcsd_jax.errors import UserError
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.model.chat import Chat
@@ -128,10 +128,9 @@ def _read(path: str, chat: Chat, episodes: str, ignored: dict[str, str]) -> list
 
 def _read_chats(path: str, chat: Chat, ignored: dict[str, str]) -> list[Found]:
     """Adds the keys that were not understood to `ignored`, each with the place where it first stood."""
-    name = path.lower().removesuffix(".gz")
-    if name.endswith((".csv", ".tsv")):
+    if is_csv(path):
         raise UserError(f"{path} is a table, whose cells lose the spaces at their ends. Save it as JSON or Parquet.")
-    reader = RecordReader(chat.template, from_arrow=name.endswith((".parquet", ".pq")))
+    reader = RecordReader(chat.template, from_arrow=is_parquet(path))
     transcriber, found = Transcriber(chat), []
     for place, record in read_rows(path, "file of demonstrations"):
         where = f"{path}, {place}"

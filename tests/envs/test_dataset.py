@@ -87,15 +87,24 @@ def test_rewards_add_up_and_each_is_logged(tmp_path):
     assert reply(environment, "007", row=1).won
 
 
-def test_typed_rows_are_tidied_and_gaps_are_named(tmp_path, monkeypatch):
+@pytest.mark.parametrize("gap", [{}, {"ANSWER": ""}, {"ANSWER": float("nan")}])
+def test_typed_rows_are_tidied_and_gaps_are_named(tmp_path, monkeypatch, gap):
     warnings = []
     monkeypatch.setattr("pcsd_jax.envs.dataset.table.log.warning", lambda text, *parts: warnings.append(text % parts))
-    rows = [{"Question": " Where?", "ANSWER": "New\xa0York ", "code": "  a\n  b"}, {"Question": "Total"}]
+    rows = [{"Question": " Where?", "ANSWER": "New\xa0York ", "code": "  a\n  b"}, {"Question": "Total"} | gap]
     environment = dataset(tmp_path, rows)
     first = environment.tasks("train")[0]
     assert (first.text, first.data["code"]) == ("Q: Where?", "  a\n  b") and reply(environment, "New York").won
     (warning,) = warnings
     assert "'answer'" in warning and "line 2" in warning
+
+
+def test_validation_rows_that_are_trained_on_are_reported(tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("pcsd_jax.envs.overlap.logger.warning", lambda *parts: warnings.append(parts))
+    (tmp_path / "valid.csv").write_text("question,answer\nWhere?,Lorn\nWho?,Zoë", "utf-8")
+    dataset(tmp_path, valid_data=str(tmp_path / "valid.csv")).check_splits(["train", "valid"])
+    assert [parts[1:] for parts in warnings] == [(1, 2, 50, "Q: Who?")]
 
 
 def test_an_actor_plays_without_the_file(tmp_path):

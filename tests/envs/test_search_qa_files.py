@@ -106,9 +106,16 @@ def test_an_archive_or_a_table_is_read_unless_a_plain_copy_is_beside_it(tmp_path
     assert read_questions(data.questions_file(tmp_path, "train")) == QUESTIONS
 
 
+def test_a_spreadsheets_headings_and_numbers_keep_their_meaning(tmp_path):
+    path = saved(tmp_path, "QUESTION;Golden Answers;Data Source\nWhen?;1984.0;NQ", "train.csv")
+    assert read_questions(path) == [Question("When?", ("1984.0", "1984"), "nq")]
+    corpus = PassageIndex(saved(tmp_path, "Title\ttext\nVarn\tA light", "corpus.tsv"))
+    assert corpus.search("light", 1) == ['"Varn"\nA light']
+
+
 def test_test_questions_that_are_trained_on_are_reported(tmp_path, monkeypatch):
     warnings = []
-    monkeypatch.setattr("pcsd_jax.envs.search_qa.questions.logger.warning", lambda *parts: warnings.append(parts))
+    monkeypatch.setattr("pcsd_jax.envs.overlap.logger.warning", lambda *parts: warnings.append(parts))
     saved(tmp_path, LINES)
     saved(tmp_path, LINES.replace("Who", "What").replace("When", "when"), "test.jsonl")
     SearchQA(str(tmp_path)).check_splits(["train", "test"])
