@@ -118,9 +118,10 @@ def _reported_errors(reply: dict[str, Any]) -> dict[str, Any]:
     def reports_error(name: str, value: Any) -> bool:
         if name in ("ok", "success"):
             return value is False
-        if name == "status":
+        if name in ("status", "status_code", "code"):
             return str(value).lower().startswith(("err", "fail", "4", "5"))
-        return bool(value) and name.startswith(("err", "exception", "traceback", "detail"))
+        # FastAPI's errors have a "detail". A good reply may have "details".
+        return bool(value) and (name == "detail" or name.startswith(("err", "exception", "traceback")))
 
     if not any(reports_error(name.lower(), value) for name, value in reply.items()):
         return {}

@@ -268,6 +268,7 @@ def test_skills_may_be_keyed_by_the_kind_of_question(folder):
         {"errors": ["index not loaded"]},
         {"detail": "index not loaded"},
         {"status": "failed", "message": "index not loaded"},
+        {"code": 503, "message": "index not loaded"},
         {"success": False, "message": "index not loaded"},
         {"result": ["index not loaded"]},
         {"result": [[{"error": "index not loaded"}]]},
@@ -276,7 +277,7 @@ def test_skills_may_be_keyed_by_the_kind_of_question(folder):
 )
 def test_an_error_with_the_status_200_is_quoted_and_an_empty_result_is_none(server, fields):
     retriever = client.RetrievalServer(server.url, wait=60)
-    server.fixed_reply = json.dumps({"result": [[]], "error": None, "status": "ok", "seconds": 1}).encode()
+    server.fixed_reply = json.dumps({"result": [[]], "error": None, "status": "ok", "details": [1]}).encode()
     assert retriever.search("tides", 3) == []
     server.fixed_reply = json.dumps({"result": [[]]} | fields).encode()
     with pytest.raises(UserError, match="index not loaded"):
