@@ -47,7 +47,7 @@ def fields() -> list[Field]:
         Field("dialogue.stop_strings", (), "A reply ends with the first of these that it contains.", NAMES),
         Field("dialogue.thinking", False, "The chat template's `enable_thinking`. Parsers and stop strings then skip the reasoning."),
         # Rollouts.
-        Field("rollout.tasks", 16, "Tasks in an update.", POSITIVE, limit=100_000),
+        Field("rollout.tasks", 16, "Tasks in an update, which may have up to a million episodes.", POSITIVE, limit=100_000),
         Field("rollout.group_size", 8, "Episodes played on each task.", POSITIVE, limit=100_000),
         Field("rollout.refill_rounds", 0, "How often an update may replace the groups whose rewards are all equal.", NOT_NEGATIVE, limit=1_000),
         Field("rollout.task_source", "", "Your own class that chooses the training tasks, as `file.py:name`."),
@@ -108,7 +108,7 @@ def fields() -> list[Field]:
         Field("sft.data", (), "Demonstrations: JSON or Parquet files of chats, runs' folders, or saved episodes.", NAMES),
         Field("sft.episodes", "won", "Which saved episodes are imitated: `won` or `all`.", one_of("won", "all")),
         Field("sft.too_long", "refuse", "`refuse` or `skip` a turn beyond the token limits of `rollout`.", one_of("refuse", "skip")),
-        Field("sft.steps", 1, "Optimiser steps in an update.", POSITIVE),
+        Field("sft.steps", 1, "Optimiser steps in an update, which may have up to a million turns.", POSITIVE),
         Field("sft.epochs", 0.0, "If above 0, it sets the run's length in place of `train.updates`.", NOT_NEGATIVE, free_on_resume=True),
         # Validation, checkpoints and logs.
         Field("eval.every", 5, "Updates between validations. A run also validates at its start and end.", NOT_NEGATIVE, free_on_resume=True),

@@ -39,6 +39,7 @@ def test_a_flag_sets_a_tuple(default, text, expected):
         ({"rollout.group_size": 10**8}, "limit of 100,000"),
         ({"rollout.tasks": 10**4, "rollout.group_size": 10**4}, "limit of 1,000,000"),
         ({"sft.data": "chats.jsonl", "train.minibatch_rows": 10**9}, "minibatch_rows .*limit of 1,000,000"),
+        ({"sft.data": "chats.jsonl", "rollout.tasks": 10**4, "rollout.group_size": 10**4}, "limit of 1,000,000"),
         ({"loss.clip": None}, "is None"),
         ({"train.decay": "cosine"}, "at which update the decay ends"),
         ({"train.decay": "linear", "train.decay_updates": 5, "train.warmup_updates": 5}, "more than"),

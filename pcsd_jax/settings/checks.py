@@ -65,19 +65,16 @@ def check_config(config: ConfigDict) -> None:
             raise UserError(f"config.{field.name} is {value!r}. Make it {field.rule.wanted}.")
         elif field.limit and value > field.limit:
             raise UserError(f"config.{field.name} is {value:,}, over its limit of {field.limit:,}. Lower it.")
-    _check_update_size(config)
+    check_update_size({f"config.{name}": values[name] for name in ("rollout.tasks", "rollout.group_size")})
+    if config.sft.data:  # In RL a huge train.minibatch_rows costs nothing: it means one step for the whole update.
+        check_update_size({f"config.{name}": values[name] for name in ("sft.steps", "train.minibatch_rows")})
     _check_combinations(config)
 
 
-def _check_update_size(config: ConfigDict) -> None:
-    # In RL a huge train.minibatch_rows costs nothing: it means one step for the whole update.
-    first, second = (
-        ("sft.steps", "train.minibatch_rows") if config.sft.data else ("rollout.tasks", "rollout.group_size")
-    )
-    if (size := config[first] * config[second]) > MAX_UPDATE_SIZE:
-        raise UserError(
-            f"config.{first} × config.{second} is {size:,}, over an update's limit of {MAX_UPDATE_SIZE:,}. Lower one."
-        )
+def check_update_size(sizes: Mapping[str, int]) -> None:
+    """`sizes` multiply to an update's episodes or turns. Each stands under the name by which a user sets it."""
+    if (size := math.prod(sizes.values())) > MAX_UPDATE_SIZE:
+        raise UserError(f"{' × '.join(sizes)} is {size:,}, over an update's limit of {MAX_UPDATE_SIZE:,}. Lower one.")
 
 
 def _check_combinations(config: ConfigDict) -> None:

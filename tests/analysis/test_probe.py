@@ -17,10 +17,12 @@ from pcsd_jax.analysis.probe.measure import probe
 from pcsd_jax.analysis.probe.verdict import format_findings, verdict
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import TEACHER, Context, Episode, ScoredTurn, View, groups_of, turns_of
+from pcsd_jax.errors import UserError
 from pcsd_jax.import_paths import import_object
 from pcsd_jax.objective import losses, on_host
 from pcsd_jax.objective.interface import Method, Update
 from pcsd_jax.objective.methods import METHODS
+from pcsd_jax.settings.loading import load_config
 from pcsd_jax.setup.experiment import set_up
 from pcsd_jax.training.loop import train
 
@@ -257,3 +259,8 @@ def test_a_branch_is_probed_with_its_weights_and_the_first_steps_gradient(tiny_m
     assert (found.reading, list(found.episodes)) == ("after the episode", ["student"])
     assert found.gradients["distillation"].norm == pytest.approx(branch[1]["grad_norm"], rel=1e-4)
     assert branch[1]["grad_norm"] != pytest.approx(first[1]["grad_norm"], rel=1e-2)
+
+
+def test_too_many_tasks_are_refused():
+    with pytest.raises(UserError, match=r"--tasks .*limit of 1,000,000"):
+        probe(load_config("quickstart"), 10**8)

@@ -15,6 +15,7 @@ from pcsd_jax.analysis.probe.teacher_play import play_as_teacher, teacher_sample
 from pcsd_jax.episodes import TEACHER, Episode, groups_of
 from pcsd_jax.rollout.tasks import Job, training_jobs
 from pcsd_jax.runs.snapshot import Snapshot
+from pcsd_jax.settings.checks import check_update_size
 from pcsd_jax.settings.loading import with_all_fields
 from pcsd_jax.setup.branching import find_start, first_snapshot
 from pcsd_jax.setup.experiment import set_up
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 def probe(config: ConfigDict, tasks: int | None = None, devices: Sequence[Any] | None = None) -> Findings:
     """Plays a group of episodes on each of the first `tasks` tasks that training would draw."""
+    check_update_size({"--tasks": tasks or 1, "config.rollout.group_size": config.rollout.group_size})
     experiment, rollout = set_up(with_all_fields(config), devices), config.rollout
     tasks = tasks or max(rollout.tasks, LEAST_TASKS, math.ceil(LEAST_EPISODES / rollout.group_size))
     jobs = training_jobs(experiment.tasks("train"), config.seed, 1, tasks, rollout.group_size)
