@@ -114,15 +114,19 @@ def with_stored_code(config: ConfigDict, trained: ConfigDict, run: epath.Path) -
 
 
 def _stand_in(file: Path, stored: Mapping[str, bytes]) -> Path:
-    """The stored file in a temporary folder that looks like its own: its stored modules, and links to all else."""
-    folder = Path(tempfile.mkdtemp(prefix="pcsd-code-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    """The stored file in a temporary tree that looks like the real one: its stored modules, and links to all else.
+
+    The tree has the folders above the file too, since a script may read ../data.
+    """
+    root = Path(tempfile.mkdtemp(prefix="pcsd-code-"))
+    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    folder = root / file.parent.relative_to(file.anchor)
     for module, source in stored.items():
         written = folder / (module or file.name)
         written.parent.mkdir(parents=True, exist_ok=True)
         written.write_bytes(source)
-    for part in [folder, *filter(Path.is_dir, folder.rglob("*"))]:
-        for entry in (file.parent / part.relative_to(folder)).glob("*"):
+    for part in [root, *filter(Path.is_dir, root.rglob("*"))]:
+        for entry in (file.anchor / part.relative_to(root)).glob("*"):
             if entry.name != "__pycache__" and not (part / entry.name).exists():
                 (part / entry.name).symlink_to(entry)
     return folder / file.name

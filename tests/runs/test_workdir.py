@@ -132,6 +132,15 @@ def test_a_run_keeps_the_modules_and_still_finds_the_files_beside_its_code(home,
     assert (home / "project" / edited).read_text() == "number = 22"
 
 
+def test_an_edited_file_still_finds_what_is_in_the_folder_above(home):
+    Path("methods").mkdir()
+    Path("n.txt").write_text("5")
+    Path("methods/mine.py").write_text("import os\nvalue = open(os.path.dirname(__file__) + '/../n.txt').read()")
+    config, run = started("run", method="methods/mine.py:value")
+    Path("methods/mine.py").write_text("value = 0")
+    assert import_object(run.with_stored_code(config).method) == "5"
+
+
 def test_a_run_outlives_its_projects_folder_and_names_a_file_that_it_lacks(home):
     Path("project").mkdir()
     Path("project/mine.py").write_text("from helpers import value")
