@@ -70,6 +70,7 @@ class Chat:
         # Llama 3's start token stands apart from any message. SmolLM2's is the marker that opens each message.
         apart = tokenizer.bos_token and self.template.starts_once_with(tokenizer.bos_token)
         self._start = np.array([tokenizer.bos_token_id] if apart else [], np.int32)
+        self._marker_ids = self.verbatim(self.template.generation_prompt)
         self.prefix = functools.lru_cache(256)(self._prefix)  # Many turns share one.
 
     def prompt(self, message: str) -> np.ndarray:
@@ -114,8 +115,8 @@ class Chat:
 
         `reply` starts at any think tags that end the prompt. If it lacks them, they are taken off the prompt.
         """
-        marker, tags = self.template.generation_prompt, self.template.think_tags
-        header, marker_ids = marker.removesuffix(tags), self.verbatim(marker)
+        tags, marker_ids = self.template.think_tags, self._marker_ids
+        header = self.template.generation_prompt.removesuffix(tags)
         in_prompt = _common_length(prompt_ids[::-1], marker_ids[::-1])
         merged = len(marker_ids) - in_prompt  # with the message before the marker
         ids = np.append(self.verbatim(header + reply), np.int32(self.end_of_turn))
@@ -187,8 +188,7 @@ class Chat:
         return np.concatenate([prompt_ids[:first], ids])
 
     def _with_insertions(self, prompt_ids: np.ndarray, context: Context) -> np.ndarray:
-        marker = self.verbatim(self.template.generation_prompt)
-        marker_start = len(prompt_ids) - _common_length(prompt_ids[::-1], marker[::-1])
+        marker_start = len(prompt_ids) - _common_length(prompt_ids[::-1], self._marker_ids[::-1])
         messages, marker = prompt_ids[:marker_start], prompt_ids[marker_start:]
         if context.earlier_turns or context.earlier_reply.strip():
             messages = self._with_earlier_turns(messages, context.earlier_turns, context.earlier_reply.strip())

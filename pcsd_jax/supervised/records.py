@@ -17,7 +17,7 @@ ROLES = {
 # With any of these false or 0, other trainers do not learn a reply.
 MARKS = ("loss", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale", "weight", "train", "trainable", "training")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_MARK_WORDS = {"true": 1, "yes": 1, "1": 1, "false": 0, "no": 0, "0": 0}
+_MARK_WORDS = {"true": 1, "yes": 1, "1": 1, "1.0": 1, "false": 0, "no": 0, "0": 0, "0.0": 0}
 
 Fields = dict[str, Any]
 
@@ -193,8 +193,9 @@ def _row_marks(fields: Fields, roles: list[str]) -> list[bool]:
     replies = [number for number, role in enumerate(roles) if role == "assistant"]
     for key in MARKS:
         value = fields.get(key)
-        is_measured_loss = key == "loss" and isinstance(value, float) and value not in (0, 1)
-        is_description = isinstance(value, str) and value.strip().lower() not in _MARK_WORDS
+        is_measured_loss = key == "loss" and isinstance(value, int | float) and value not in (0, 1)
+        is_word = isinstance(value, str) and value.strip().lower() not in _MARK_WORDS
+        is_description = is_word or isinstance(value, dict)
         if value is None or is_measured_loss or is_description:
             continue
         del fields[key]

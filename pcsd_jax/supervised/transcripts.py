@@ -24,6 +24,7 @@ class Transcriber:
         self._frame = functools.lru_cache(256)(lambda system, tools: chat.frame(system, json.loads(tools)))
         self._check_role = functools.cache(chat.template.check_role)
         self._end_tokens = [chat.text(np.array([token]), controls=True) for token in chat.end_ids]
+        self._end_of_turn = chat.text(np.array([chat.end_of_turn]), controls=True)
 
     def rows(self, demonstration: Conversation | Completion) -> list[Row]:
         """One row for each reply that is to be learnt."""
@@ -90,7 +91,7 @@ class Transcriber:
             fields["tool_calls"] = json.loads(chat.as_text(json.dumps(message.tool_calls, ensure_ascii=False)))
         if message.reasoning:
             fields["reasoning_content"] = chat.as_text(message.reasoning)
-        text = chat.template.reply(fields, chat.text(np.array([chat.end_of_turn]), controls=True))
+        text = chat.template.reply(fields, self._end_of_turn)
 
         reasoning, closing_tag, _ = content.rpartition("</think>")
         if closing_tag not in text:  # Some templates hide even the last reply's reasoning.

@@ -140,6 +140,12 @@ def test_every_key_that_is_not_understood_is_named_once(read, caplog):
     assert sorted(re.findall(r"'(\w+)' \(.*?line 2\)", warning)) == ["loss", "mood", "reasoning", "source", "tone"]
 
 
+@pytest.mark.parametrize("note", [{"loss": 2}, {"training": {"epoch": 3}}, {"train": "second half"}])
+def test_a_note_under_a_marks_name_is_only_named(read, caplog, note):
+    assert read({"messages": HELLO} | note).fingerprint() == read(GOOD).fingerprint()
+    assert repr(*note) in caplog.text
+
+
 @pytest.mark.parametrize(
     "mark", ["loss", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale", "weight", "train", "trainable"]
 )
@@ -149,7 +155,7 @@ def test_a_reply_that_is_marked_is_read_but_not_learnt(chat, read, mark):
         return {"messages": messages, **more}
 
     records = [record({mark: no}, {mark: yes}) for no, yes in ((False, True), (0, 1), (0.0, None), ("false", "True"))]
-    records += [record(**{mark: value}) for value in ([0, 1], [0, 0, 0, 1], False)]
+    records += [record(**{mark: value}) for value in ([0, 1], [0, 0, 0, 1], False, "0.0")]
     assert texts(chat, read(*records)) == texts(chat, read(record()))[1:] * 6
     with pytest.raises(UserError, match=r"Every reply .* is marked"):
         read({"prompt": "2+2=", "completion": "5", mark: 0})
