@@ -55,8 +55,9 @@ class _Request(NamedTuple):
 class _Actor:
     """A process and its games. The games outlive the process."""
 
-    def __init__(self, name: str, options: Mapping[str, Any], timeout: float, threads: int) -> None:
+    def __init__(self, name: str, options: Mapping[str, Any], timeout: float, threads: int, shown: set[str]) -> None:
         self.games: dict[int, _Game] = {}
+        self._shown = shown  # the tracebacks that any actor has warned with, by their files and lines
         self._name, self._options, self._timeout, self._threads = name, dict(options), timeout, threads
         self._counter = itertools.count()
         self._load_failures = 0
@@ -129,7 +130,7 @@ class _Actor:
             game.failures += 1
             work = f"playing the task {game.task.id}"
             _check_failures(game.failures, work, f"raised {reply}")
-            logger.warning("An actor is %s one game. While %s, it raised %s", self._remedy, work, reply)
+            logger.warning("An actor is %s one game. While %s, it raised %s", self._remedy, work, self._brief(reply))
             self.close(game)
             self._reopen(game)
         elif turn == len(game.observations):
@@ -139,6 +140,15 @@ class _Actor:
                 f"The task {game.task.id} went differently when it was replayed, at step {turn}. "
                 f"Make {self._name} give the same observations for the same actions, or give it `replayable = False`."
             )
+
+    def _brief(self, failure: str) -> str:
+        """A bug fails in every open game, and hundreds of tracebacks would bury it. So each is shown only once."""
+        lines = failure.splitlines()
+        place = "".join(line for line in lines if line.startswith("  File "))
+        if place in self._shown:
+            return lines[0]
+        self._shown.add(place)
+        return failure
 
     def _reopen(self, game: _Game) -> None:
         if not self._replayable:
@@ -200,9 +210,10 @@ class Actors:
         self.processes, self.threads = processes, threads
         self._games: dict[Hashable, _Game] = {}
         self._actors: list[_Actor] = []
+        shown = set[str]()
         try:
             for _ in range(processes):
-                self._actors.append(_Actor(name, options, timeout, threads))
+                self._actors.append(_Actor(name, options, timeout, threads, shown))
         except BaseException:
             self.close()
             raise

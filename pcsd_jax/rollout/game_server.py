@@ -91,6 +91,7 @@ class GameServer:
         except UserError as error:
             result = error
         except BaseException as error:  # A game's `sys.exit` must not pass unnoticed in a thread.
-            result = f"{error!r}\n{traceback.format_exc().rstrip()}"
+            message = " ".join(str(error).split())
+            result = f"{type(error).__name__}: {message}\n{traceback.format_exc().rstrip()}"
         with self._may_send, contextlib.suppress(BrokenPipeError):
             self._replies.send_bytes(pickle.dumps((serial, result)))

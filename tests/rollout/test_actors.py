@@ -105,7 +105,7 @@ def test_repeated_failure_names_the_task_at_fault(tmp_path, caplog, fault):
         with pytest.raises(UserError, match="3 times while playing the task culprit") as error:
             actors.result("culprit")
     assert "Traceback" not in str(error.value)
-    assert len(caplog.records) == 2
+    assert len(caplog.records) == 2 and caplog.text.count("Traceback") == (fault == "raise")
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP])
