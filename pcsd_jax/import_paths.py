@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import re
 import sys
 import zlib
 from pathlib import Path
@@ -34,7 +35,8 @@ def import_object(path: str) -> Any:
 
 def split_paths(text: str) -> list[str]:
     """Import paths between commas, as a flag gives them, with or without a tuple's brackets and quotes."""
-    return [path for part in text.split(",") if (path := part.strip(" ()[]'\""))]
+    parts = re.findall(r""".*?:\w+['"\s]*,|.+""", text)  # A comma before the colon is in a folder's name.
+    return [path for part in parts if (path := part.strip(" ,()[]'\""))]
 
 
 def source_file(path: str) -> Path | None:

@@ -6,6 +6,7 @@ import pytest
 
 from pcsd_jax.configs import base
 from pcsd_jax.errors import UserError
+from pcsd_jax.import_paths import split_paths
 from pcsd_jax.settings.checks import check_config
 from pcsd_jax.settings.loading import load_config, override, restore_config
 
@@ -63,3 +64,9 @@ def test_a_config_comes_back_from_json_and_shares_nothing_with_others():
     config = load_config("quickstart", {"log.loggers": "a,b", "loss.clip_high": "0.28"})
     assert restore_config(json.loads(json.dumps(config.to_dict()))).to_dict() == config.to_dict()
     assert base.get_config().loss.clip_high is None
+
+
+@pytest.mark.parametrize("form", ["{},{}", " {} , {},", "('{}', '{}')"])
+def test_import_paths_are_split_at_commas_but_not_at_one_in_a_folders_name(form):
+    paths = ["/Runs, old/mine.py:correct", "trl.rewards:accuracy_reward"]
+    assert split_paths(form.format(*paths)) == paths
