@@ -33,8 +33,9 @@ def write_report(
     """Writes report.md, .tex and .csv and the figures. Returns the Markdown."""
     report = Report(compare(paths, update), update, against, spread, each_seed)
     tables, pictures = report.tables(), report.pictures(metrics, x_axis)
-    markdown = [table.markdown() for table in tables] + [f"Note: {markdown_text(note)}\n" for note in report.notes]
-    latex = [table.latex() for table in tables] + [f"Note: {latex_text(note)}\n" for note in report.notes]
+    notes = [*report.notes, *report.missing_curves(metrics)]
+    markdown = [table.markdown() for table in tables] + [f"Note: {markdown_text(note)}\n" for note in notes]
+    latex = [table.latex() for table in tables] + [f"Note: {latex_text(note)}\n" for note in notes]
     text = "\n".join(markdown)
     out.write("report.tex", "\n".join(latex).encode())
     out.write("report.csv", csv_text(report.csv_rows()).encode())
@@ -203,6 +204,14 @@ class Report:
             "bars": figures.bars(by_split, self.spread),
             "radar": figures.radar(by_split),
         }
+
+    def missing_curves(self, metrics: Sequence[str]) -> Iterator[str]:
+        """A curve needs updates at which every seed logged its metric, and a reward that seldom applies has few."""
+        for setting in self.settings:
+            for name in metrics:
+                updates = [{row["update"] for row in rows if name in row} for rows in setting.metrics.values()]
+                if any(updates) and not set.intersection(*updates):
+                    yield f"{setting.name} has no curve of {name}, since its seeds never all logged it at one update."
 
     def _settings_with(self, split: str) -> list[Setting]:
         return [setting for setting in self.settings if values(setting, Column(split, OVERALL, "success"))]

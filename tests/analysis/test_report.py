@@ -331,6 +331,16 @@ def test_any_metric_is_drawn_against_what_was_spent(tmp_path, monkeypatch, x_axi
     assert panel.lines[0].get_ydata() == pytest.approx([1.5, 3.5])
 
 
+def test_a_curve_that_cannot_be_drawn_is_named(tmp_path, monkeypatch):
+    for seed in (0, 1):
+        write_run(tmp_path / str(seed), 5, {"seed": seed}, update=3)
+        rows = [{"update": 1 + seed, "rare": 1}, {"update": 3, "usual": 1}]
+        Workdir(tmp_path / str(seed)).write("metrics.jsonl", "".join(json.dumps(x) + "\n" for x in rows).encode())
+    monkeypatch.setattr(figures, "_finish", lambda *_: None)
+    text = write_report([str(tmp_path)], Workdir(tmp_path / "out"), metrics=["rare", "usual"])
+    assert "no curve of rare" in text and "usual" not in text
+
+
 def test_a_metric_that_no_run_logged_is_refused_before_anything_is_written(tmp_path):
     write_run(tmp_path / "run", 5)
     with pytest.raises(UserError, match="Did you mean val/score"):
