@@ -52,10 +52,14 @@ def probability_ratio(tokens: Tokens) -> Array:
 
 
 def response_ratio(tokens: Tokens) -> Array:
-    """exp(mean of log ρ over the response), for each of its tokens."""
+    """exp(mean of log ρ over the response), for each of its tokens.
+
+    A token's gradient goes to its own log-prob, as in GSPO-token. Through the mean, every token of a response would get
+    the mean of their advantages. With one advantage for the response, the two gradients are the same.
+    """
     log_ratios = jnp.where(tokens.mask, tokens.logp - tokens.old_logp, 0)
     mean = log_ratios.sum(-1, keepdims=True) / jnp.maximum(tokens.mask.sum(-1, keepdims=True), 1)
-    return jnp.broadcast_to(_safe_exp(mean), tokens.logp.shape)
+    return _safe_exp(lax.stop_gradient(mean) + (tokens.logp - lax.stop_gradient(tokens.logp)))
 
 
 def clip_range(config: ConfigDict) -> tuple[float, float]:

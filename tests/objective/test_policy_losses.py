@@ -31,7 +31,9 @@ def plain(logp, policy, mean, cap, advantage=ADVANTAGE):
     for row, length in enumerate(LENGTHS):
         for t in range(length):
             a, ratio = np.broadcast_to(advantage, MASK.shape)[row, t], np.exp(logp[row, t] - OLD[row, t])
-            if policy == "gspo":
+            if policy == "gspo" and (cap or advantage.shape[1] > 1):  # GSPO-token, for tokens that count unequally
+                ratio = np.exp(np.mean(LOGP[row, :length] - OLD[row, :length]) + logp[row, t] - LOGP[row, t])
+            elif policy == "gspo":
                 ratio = np.exp(np.mean(logp[row, :length] - OLD[row, :length]))
             if policy == "cispo":
                 ratio = np.exp(LOGP[row, t] - OLD[row, t])
@@ -88,9 +90,10 @@ def update_for(config):
     return Update(1, config, lambda task: "skills", None, None, None, None)
 
 
-def test_opd_is_grpo_on_advantages_raised_by_the_gap():
+@pytest.mark.parametrize("policy", ["ppo", "gspo", "cispo"])
+def test_opd_is_grpo_on_advantages_raised_by_the_gap(policy):
     config, opd = tiny_config("none", pcsd__coef=0.7, loss__clip_high=0.28), METHODS["opd"]
-    config.loss.update(kl_coef=0.0, entropy_coef=0.0)
+    config.loss.update(policy=policy, cispo_cap=1.5, kl_coef=0.0, entropy_coef=0.0)
     episode = Episode(Task("", ""), 0, turns=[turn(row) for row in range(len(LENGTHS))])
     credit = on_host.checked_credit(opd, [episode], update_for(config))
     advantage, gain = (
@@ -103,10 +106,10 @@ def test_opd_is_grpo_on_advantages_raised_by_the_gap():
         return in_step.token_values(opd, tokens, config)[name].sum() / MASK.sum()
 
     raised = ADVANTAGE + 0.7 * (TEACHERS - OLD)
-    assert_same_loss_and_gradient(lambda x: term("loss/total", x), lambda x: plain(x, "ppo", "tokens", 0, raised)[0])
-    assert term("loss/policy", LOGP) == pytest.approx(plain(LOGP, "ppo", "tokens", 0)[0], rel=1e-5)
+    assert_same_loss_and_gradient(lambda x: term("loss/total", x), lambda x: plain(x, policy, "tokens", 0, raised)[0])
+    assert term("loss/policy", LOGP) == pytest.approx(plain(LOGP, policy, "tokens", 0)[0], rel=1e-5)
     assert term("policy/clip_share", LOGP) == pytest.approx(
-        plain(LOGP, "ppo", "tokens", 0, raised)[1].sum() / MASK.sum()
+        plain(LOGP, policy, "tokens", 0, raised)[1].sum() / MASK.sum()
     )
 
 
