@@ -32,7 +32,9 @@ _NO_MARKER = (
 
 
 class Chat:
-    def __init__(self, folder: Path, thinking: bool = False) -> None:
+    """`system_prompt` and `tools` are the dialogue's. They stay when a teacher is given a prompt of its own."""
+
+    def __init__(self, folder: Path, thinking: bool = False, system_prompt: str = "", tools: Tools = ()) -> None:
         tokenizer = _load_tokenizer(tokenizer_folder(folder))
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
@@ -41,6 +43,7 @@ class Chat:
         self._added = tokenizer.added_tokens_decoder
         self.template = ChatTemplate(tokenizer, folder, thinking)
         self.size, self.thinking = len(tokenizer), thinking
+        self._system_prompt, self._tools = system_prompt, tools
 
         after_message = self.template.plain.after
         self.think_in_prompt = "<think>" in after_message or "</think>" in after_message
@@ -181,7 +184,8 @@ class Chat:
 
     def _with_only_message(self, prompt_ids: np.ndarray, message: str) -> np.ndarray:
         """The prompt's system message, if it has one, and then `message`."""
-        ids = self.verbatim(self._turns([("user", message.strip())]) + self.template.generation_prompt)
+        text = self._turns([("user", message.strip())]).removeprefix(self._user_header)
+        ids = self.verbatim(self._first_user_header + text + self.template.generation_prompt)
         header = self.verbatim(self._user_header.rstrip())  # White space can have merged with the message.
         starts = np.flatnonzero(prompt_ids == header[0]).tolist()
         first = next((x for x in starts if _common_length(prompt_ids[x:], header) == len(header)), 0)
@@ -221,6 +225,12 @@ class Chat:
             if self._is_marker(token) and token not in self.end_ids:
                 return text[text.index(self._added[token].content) :]
         raise UserError(_NO_MARKER)
+
+    @functools.cached_property
+    def _first_user_header(self) -> str:
+        """With what the template writes into the first user message, as Llama 3.1's does the tools."""
+        _, found, written = self.frame(self._system_prompt, self._tools).before.rpartition(self._user_header)
+        return self._user_header + (written if found else "")
 
     def _insert_in_last_message(self, ids: np.ndarray, text_ids: np.ndarray) -> np.ndarray:
         # A user message's header starts at a token such as <|im_start|>, and may go on with plain text: "user\n".

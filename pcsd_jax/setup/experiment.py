@@ -66,14 +66,16 @@ class Experiment:
         self.env_options = {name: value for name, value in config.env.items() if name not in TRAINER_ENV_FIELDS}
         self.environment = load_environment(config.env.name, self.env_options)
         check_threads(self.environment, config.env.name, config.rollout.threads)
-        self.template_fingerprint = load_wording(config, self.environment).fingerprint
+        self._wording = load_wording(config, self.environment)
+        self.template_fingerprint = self._wording.fingerprint
         skills_dir = config.env.skills_dir or getattr(self.environment, "skills_dir", "")
         self.library = SkillLibrary.load(skills_dir) if skills_dir else None
         self.skills_for = functools.cache(lambda task: skills_for(task, self.library))
         self.tasks = functools.cache(self._tasks)
 
     def load_tokenizer(self) -> None:
-        self.chat = Chat(find_folder(self.config.model.path, TOKENIZER_FILES), self.config.dialogue.thinking)
+        folder, wording = find_folder(self.config.model.path, TOKENIZER_FILES), self._wording
+        self.chat = Chat(folder, self.config.dialogue.thinking, wording.system_prompt, wording.tools)
         self.dialogue = build_dialogue(self.config, self.environment, self.chat)
         # Only now can the prompts that tasks bring with them be measured.
         unmeasured, prompts = self.tasks, TaskPrompts(self.dialogue)

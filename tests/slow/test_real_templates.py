@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 import tokenizers
 from chat_models import write_chat_model
+from tiny import ROOT
 from transformers import AutoTokenizer
 
 from pcsd_jax.envs.tool_calls import parse_tool_call
 from pcsd_jax.episodes import Context
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.settings.loading import load_config
+from pcsd_jax.setup.experiment import Experiment
 from pcsd_jax.supervised.demonstrations import read_demonstrations
 
 pytestmark = pytest.mark.slow
@@ -124,6 +126,19 @@ def test_a_teacher_reads_earlier_turns_as_the_template_writes_them(tmp_path, nam
     options = {"enable_thinking": thinking, "date_string": "26 Jul 2024", "add_generation_prompt": True}
     written, start = tokenizer.apply_chat_template(messages, tokenize=False, **options), tokenizer.bos_token or ""
     assert ids.tolist() == tokenizer.encode(f"{start}Tip.\n\n{written.removeprefix(start)}")
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_5_think", "llama3_1", "llama3_2"])
+def test_a_teachers_own_prompt_keeps_the_tools(tmp_path, name):
+    """Llama 3.1 and 3.2 write them into the first user message."""
+    write_model(tmp_path, name)
+    config = load_config(str(ROOT / "docs/examples/tools/config.py"), {"model.path": str(tmp_path)})
+    config.rollout.max_prompt_tokens = 10_000
+    experiment = Experiment(config)
+    experiment.load_tokenizer()
+    chat, wording = experiment.chat, experiment.dialogue.wording
+    students, expected = (chat.opening(chat.frame(wording.system_prompt, wording.tools), x) for x in ("Who?", "Mine."))
+    assert wording.tools and chat.in_context(students, Context(prompt="Mine."))[1].tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1"])
