@@ -142,6 +142,13 @@ def test_a_mismatched_context_really_differs(method):
     assert contexts_of(method, skills_for=lambda task: "type 0") == ([first, first], None)
 
 
+def test_the_control_is_another_tasks_text_where_some_tasks_have_none():
+    texts = {"0": "Suva", "1": "", "2": "Apia", "3": ""}
+    own, others = contexts_of(Method(), groups=4, skills_for=lambda task: texts[task.id])
+    assert own == [Context(text) for text in texts.values()]
+    assert (others[0], others[2]) == (own[2], own[0]) and not any(context.is_empty for context in others)
+
+
 def test_the_distillation_term_is_found_under_another_name():
     assert distillation_term(losses.Sum(**losses.base_loss.terms, mine=losses.distillation)) == "mine"
     assert distillation_term(losses.base_loss) is distillation_term(losses.policy_loss) is None
@@ -177,6 +184,7 @@ def test_the_gap_is_split_by_outcome():
 
 
 ALONE = {"teacher": None, "mismatched": None}
+LUCKY = {name: [episode(x, x < wins) for x in range(8)] for name, wins in (("student", 3), ("teacher", 4))}
 NO_GRADIENT = Gradient(0.0, None)
 
 
@@ -188,7 +196,8 @@ NO_GRADIENT = Gradient(0.0, None)
         ({"mismatched": 3}, ["is worth a run", "not shown to do better"]),
         ({"mismatched": 3, "reading": "the same for every task"}, ["Every task has the same context"]),
         ({"teacher": 0}, ["not worth a run", "worse"]),
-        ({"teacher": 1}, ["could be chance"]),
+        ({"teacher": 1}, ["just as well as the student"]),
+        ({"episodes": LUCKY}, ["could be chance"]),
         ({"tasks": 1}, ["too few tasks"]),
         ({"reading": "nothing"}, ["not worth a run", "no coefficient would help"]),
         ({"reading": "nothing", "config": {"teacher_path": "larger"}}, ["is worth a run", "from its weights"]),
@@ -227,7 +236,8 @@ def test_the_quickstarts_skills_are_told_from_empty_ones(tmp_path):
         return json.loads(result.stdout.splitlines()[-1])
 
     good, blank = last_line(), last_line(f"--config.env.skills_dir={empty}")
-    assert good["intervals"]["teacher"][0] > max(good["intervals"][name][1] for name in ("student", "mismatched"))
+    assert good["intervals"]["teacher"][0] > good["intervals"]["student"][1]
+    assert good["differences"]["teacher - mismatched"]["low"] > 0
     assert good["verdict"].startswith("This teacher is worth a run")
     assert set(blank["success"].values()) == {good["success"]["student"]}
     assert blank["verdict"].startswith("This teacher is not worth a run")

@@ -38,6 +38,9 @@ def mismatched_contexts(trainer: Trainer, snapshot: Snapshot, own: list[Context]
         pool = own + (_before_playing(trainer, snapshot, [(x, x.text) for x in others[: len(own) + 1]]) or [])
     if all(context == own[0] for context in pool):
         return None
+    texts = [context for context in pool if not context.is_empty]
+    if any(text != texts[0] for text in texts):  # With an empty context, the control would only repeat the student.
+        pool = texts
     return [next(x for x in pool[index:] + pool[:index] if x != context) for index, context in enumerate(own)]
 
 

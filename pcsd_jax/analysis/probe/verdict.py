@@ -80,13 +80,14 @@ def _on_teacher(found: Findings) -> str:
     lead = found.differences()[TEACHER, STUDENT]
     if _sign(lead) > 0:
         return f"This teacher is worth a run: it leads the student by {_lead(lead, found)}. {_on_control(found)}"
+    remedy, unproven = _remedy(found), "Nothing here shows that this teacher is worth a run"
     if _sign(lead) < 0:
-        return f"This teacher is not worth a run: it plays worse than the student, by {_lead(lead, found)}. " + _remedy(
-            found
-        )
+        return f"This teacher is not worth a run: it plays worse than the student, by {_lead(lead, found)}. {remedy}"
+    if lead.low == lead.high:
+        return f"{unproven}: on every task it did just as well as the student. {remedy}"
     return (
-        f"Nothing here shows that this teacher is worth a run: it differs from the student by {_lead(lead, found)}, "
-        f"which could be chance. More --tasks would narrow that. {_remedy(found)}"
+        f"{unproven}: it differs from the student by {_lead(lead, found)}, which could be chance. More --tasks would "
+        f"narrow that. {remedy}"
     )
 
 
@@ -103,7 +104,7 @@ def _on_control(found: Findings) -> str:
 
 def _remedy(found: Findings) -> str:
     if found.reading == "nothing":
-        return "It reads no context: try a stronger model, or give it skills or privileged text."
+        return "It reads no context: try a stronger model, or a method that gives it skills or privileged text."
     same = "Every task has the same context, so there is no mismatched one. " * (found.reading != "by task")
     return f"{same}Try another text, or another teacher_place."
 
