@@ -86,6 +86,8 @@ def _check_combinations(config: ConfigDict) -> None:
         )
     if train.decay == "constant" and train.decay_updates:
         raise UserError("config.train.decay_updates is set, but nothing decays. Make train.decay linear or cosine.")
+    if config.sft.data and train.epochs > 1:
+        raise UserError("config.train.epochs counts passes over an RL update. For demonstrations, set sft.epochs.")
     if config.loss.sampler_cap and train.old_logp != "recompute":
         raise UserError(
             "config.loss.sampler_cap corrects for the difference between the sampler's log-probs and recomputed ones, "

@@ -162,6 +162,7 @@ def test_the_command_trains_adapters_whose_export_is_a_model_for_rl(model, make_
     [
         (sft.train, {"sft__data": ()}, "nothing to imitate"),
         (sft.train, {"start_from": "other"}, "Export that run"),
+        (sft.train, {"train__epochs": 3}, "set sft.epochs"),
         (sft.train, {"train__optimizer": "muon"}, "Muon needs whole matrices"),
         (loop.train, {}, "RL reads no demonstrations"),
     ],
