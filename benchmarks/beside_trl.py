@@ -1,0 +1,141 @@
+"""How long does a GRPO update on the reading task take here, and in TRL's GRPOTrainer? Do the two learn the same?
+
+    python benchmarks/beside_trl.py [--ours_only] [--config.a.b=VALUE ...]
+
+Each side trains in a process of its own, on the same questions, and samples its own replies. Then both compute the loss
+and the gradient of one batch, with the same advantages and old log-probs.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from measuring import in_new_process, peak_host_bytes
+from ml_collections import ConfigDict
+
+from pcsd_jax.errors import UserError
+from pcsd_jax.settings.loading import load_config, parse_overrides
+
+SETTINGS = {"method": "grpo", "train.updates": 5, "eval.episodes": 1, "eval.every": 0, "checkpoint.every": 0}
+PHASES = ("rollout", "scoring", "optimising")
+
+
+def run_ours(fields: dict[str, Any], scratch: Path) -> dict[str, Any]:
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(scratch / "compiled")  # It is empty, so all compiling is counted.
+    from pcsd_jax.hardware.start import start_jax
+    from pcsd_jax.training.loop import train
+
+    start_jax()
+    config = ConfigDict(fields)
+    rows = train(config, str(scratch / "run"))
+    return {
+        "seconds": [sum(row[f"time/{phase}"] for phase in PHASES) for row in rows[1:]],
+        "phases": {phase: np.mean([row[f"time/{phase}"] for row in rows[1:]]) for phase in PHASES},
+        "compile_seconds": sum(row["time/compile"] for row in rows),
+        "reply_tokens": np.mean([row["train/response_tokens"] for row in rows[1:]]),
+        "peak_bytes": peak_host_bytes(),
+    }
+
+
+def our_gradient(fields: dict[str, Any], scratch: Path) -> tuple[float, list[dict[str, Any]], list[dict[str, Any]]]:
+    """Writes the gradient of the first update's batch. Returns the loss, that batch, and all updates' questions."""
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(scratch / "compiled")
+    from pcsd_jax.episodes import turns_of
+    from pcsd_jax.hardware.start import start_jax
+    from pcsd_jax.learning.samples import Sample
+    from pcsd_jax.model.saving import hf_config, save_model
+    from pcsd_jax.rollout.tasks import training_tasks
+    from pcsd_jax.setup.branching import first_snapshot
+    from pcsd_jax.setup.experiment import set_up
+    from pcsd_jax.training.trainer import open_trainer
+
+    start_jax()
+    config, random = ConfigDict(fields), np.random.default_rng(0)
+    experiment = set_up(config)
+    snapshot = first_snapshot(experiment, None)
+    with open_trainer(experiment) as trainer:
+        samples = []
+        for turn in turns_of(trainer.play(snapshot)[0]):
+            # The untrained model's own advantages are nearly all 0, and with its own log-probs nothing is clipped.
+            old_logp = turn.sampler_logp + random.normal(0, 0.2, len(turn.response_ids))
+            columns = dict.fromkeys(("old_logp", "sampler_logp", "teacher_logp"), old_logp)
+            columns |= {"advantage": random.normal(size=1), "has_teacher": np.array([False])}
+            samples.append(Sample(turn.prompt_ids, turn.response_ids, columns))
+        sums, values = trainer.programs.learner.accumulate(snapshot.state, samples, update=1)
+
+    import jax
+
+    count = float(sums.count.sum())
+    gradient = jax.tree.map(lambda x: np.asarray(x[0]) / count, sums.grads["params"])
+    save_model(scratch / "ours", hf_config(experiment.plan.spec), gradient)
+    loss = sum(float(values[sample]["loss/total"].sum()) for sample in samples) / count
+    batch = [{"prompt_ids": x.prompt_ids, "response_ids": x.response_ids, **x.columns} for x in samples]
+    questions = [
+        task.data | {"prompt": [{"role": role, "content": content} for role, content in task.prompt]}
+        for update in range(1, config.train.updates + 1)
+        for task in training_tasks(experiment.tasks("train"), config.seed, update, config.rollout.tasks)
+    ]
+    return loss, batch, questions
+
+
+def run_trl(*arguments: Any) -> dict[str, Any]:
+    from trl_side import run  # Only this process imports PyTorch.
+
+    return run(*arguments)
+
+
+def relative_difference(ours: Path, theirs: Path) -> float:
+    """Of two whole gradients: the norm of their difference, over the second one's norm."""
+    first, second = safetensors.numpy.load_file(ours), safetensors.numpy.load_file(theirs)
+    difference = sum(np.square(first[name] - x).sum(dtype=np.float64) for name, x in second.items())
+    return float(np.sqrt(difference / sum(np.square(x).sum(dtype=np.float64) for x in second.values())))
+
+
+def describe(name: str, side: dict[str, Any]) -> None:
+    seconds = ", ".join(f"{x:.1f}" for x in side["seconds"])
+    print(
+        f"{name}: {np.mean(side['seconds']):.1f} s an update ({seconds}), {side['peak_bytes'] / 2**30:.1f} GiB at the "
+        f"peak, {side['reply_tokens']:.1f} tokens in a reply.",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--ours_only", action="store_true", help="only time our side")
+    flags, rest = parser.parse_known_args()
+    config = load_config("reading", SETTINGS | parse_overrides(rest))
+    if config.method != "grpo" and not flags.ours_only:
+        raise UserError("TRL's trainer is compared with the method grpo. To time another, add --ours_only.")
+    if config.loss.kl_coef or config.loss.entropy_coef:
+        raise UserError("The two sides are compared without regularisers. Leave loss.kl_coef and entropy_coef at 0.")
+
+    with tempfile.TemporaryDirectory() as folder:
+        fields, scratch = config.to_dict(), Path(folder)
+        ours = in_new_process(run_ours, fields, scratch)
+        describe("Ours", ours)
+        result: dict[str, Any] = {"ours": ours}
+        if not flags.ours_only:
+            ours["loss"], batch, questions = in_new_process(our_gradient, fields, scratch)
+            trl = result["trl"] = in_new_process(run_trl, fields, questions, batch, scratch / "trl.safetensors")
+            describe("TRL", trl)
+            result["speedup"] = sum(trl["seconds"]) / sum(ours["seconds"])
+            result["gradient_difference"] = relative_difference(
+                scratch / "ours/model.safetensors", scratch / "trl.safetensors"
+            )
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except UserError as error:
+        sys.exit(f"error: {error}")
