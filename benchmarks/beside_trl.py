@@ -71,7 +71,7 @@ def our_gradient(fields: dict[str, Any], scratch: Path) -> tuple[float, list[dic
 
     import jax
 
-    count = float(sums.count.sum())
+    count = float(sums.divisor.sum())
     gradient = jax.tree.map(lambda x: np.asarray(x[0]) / count, sums.grads["params"])
     save_model(scratch / "ours", hf_config(experiment.plan.spec), gradient)
     loss = sum(float(values[sample]["loss/total"].sum()) for sample in samples) / count

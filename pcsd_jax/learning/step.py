@@ -40,7 +40,7 @@ class Sums(NamedTuple):
 
     grads: Variables
     learned_grads: Any
-    count: Array  # [] the divisor of the mean, which is usually the number of tokens
+    divisor: Array  # [] of the mean; usually the number of tokens
 
 
 def _muon_axes(keys: jax.tree_util.KeyPath, _: Array) -> optax.contrib.MuonDimensionNumbers | None:
@@ -97,7 +97,7 @@ class TrainStep:
         _, backward, (tokens, values) = vjp(summed_loss, trained, has_aux=True)
         references = jax.tree.map(jax.new_ref, sums.grads)
         backward.with_refs(references)(jnp.ones(()))
-        sums = Sums(jax.tree.map(jax.freeze, references), sums.learned_grads, sums.count + values["count"].sum())
+        sums = Sums(jax.tree.map(jax.freeze, references), sums.learned_grads, sums.divisor + values["count"].sum())
 
         if self.method.learned:
             loss, backward = jax.vjp(lambda x: in_step.learned_loss(self.method, tokens, x, self.config), learned)
@@ -140,4 +140,4 @@ class TrainStep:
 
 def _total_count(sums: Sums) -> Array:
     """Where a method counts no token of a mini-batch, the gradient is 0 and not 0 / 0."""
-    return jnp.maximum(lax.psum(sums.count, AXIS), 1)
+    return jnp.maximum(lax.psum(sums.divisor, AXIS), 1)

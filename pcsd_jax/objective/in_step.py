@@ -48,12 +48,12 @@ def token_values(method: Method, tokens: Tokens, config: ConfigDict) -> dict[str
     values = {"logp": tokens.logp, "gap": teacher_gap(tokens), "policy/entropy": tokens.entropy}
     if tokens.ref_logp is not None:
         values["policy/kl"] = losses.kl(tokens)
-    if tokens.old_logp is not None and _reads("advantage", method.loss, tokens, config):
-        values["policy/clip_share"] = losses.is_clipped(tokens, config)
     if isinstance(method.loss, losses.Sum):
         for term, loss in method.loss.terms.items():
             values[f"loss/{term}"] = _check_shape(loss(tokens, config), tokens, f"The loss term {term!r} of {name}")
     values["loss/total"] = _check_shape(method.loss(tokens, config), tokens, f"The loss of {name}")
+    if tokens.old_logp is not None and _reads("advantage", method.loss, tokens, config):
+        values["policy/clip_share"] = losses.is_clipped(tokens, config)
     # A weighting that takes `tokens` may report a factor which the loss applies by itself, so it is always logged.
     if method.weighting_reads_tokens or _reads("weight", method.loss, tokens, config):
         values["weight"] = tokens.weight

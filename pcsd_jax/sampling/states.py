@@ -39,7 +39,7 @@ def prefill_states(
     windows = _where(follows, jnp.roll(tokens.qkv[:, -first.window.shape[1] :], 1, axis=0), first.window)
     tokens = tokens.keeping(jnp.arange(tokens.qkv.shape[1]) < length[:, None])
 
-    def one_chunk(state: Array, inputs: tuple[Array, Array, Chunk]) -> tuple[Array, tuple[Array, Array]]:
+    def one_chunk(state: Array, inputs: tuple[Array, Any, Chunk]) -> tuple[Array, tuple[Array, Array]]:
         follows, own_first, chunk = inputs
         state, output = chunk_step(jnp.where(follows, state, own_first), chunk)
         return state, (state, output)

@@ -188,7 +188,7 @@ def test_a_signal_in_any_phase_keeps_the_last_finished_update(
         (
             Learner,
             "accumulate",
-            lambda state, samples, update: update == 6 and next(minibatches) == 1,
+            lambda state, samples, update, _: update == 6 and next(minibatches) == 1,
             6,
             signal.SIGINT,
         ),

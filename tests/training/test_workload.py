@@ -7,7 +7,7 @@ from pcsd_jax.settings.loading import load_config
 
 def test_the_papers_workload_has_the_published_lengths_and_shares_no_more_than_real_games():
     episodes = synthetic_workload(load_config("alfworld", {}), 50_000).episodes
-    prompts, responses = zip(*(turn for episode in episodes for turn in episode), strict=True)
+    prompts, responses = zip(*((x.prompt_ids, x.response_ids) for episode in episodes for x in episode), strict=True)
     assert len(episodes) == 128
     means = len(prompts) / 128, np.mean([len(x) for x in prompts]), np.mean([len(x) for x in responses])
     assert means == pytest.approx((45, 500, 130), rel=0.02)
@@ -22,4 +22,4 @@ def test_the_workload_keeps_within_the_configs_caps():
     config = load_config("alfworld", settings | {"rollout.max_response_tokens": 8})
     for episode in synthetic_workload(config, 100, prompt_tokens=40, response_tokens=8).episodes:
         assert 1 <= len(episode) <= 3
-        assert all(0 < len(prompt) <= 40 and 0 < len(response) <= 8 for prompt, response in episode)
+        assert all(0 < len(turn.prompt_ids) <= 40 and 0 < len(turn.response_ids) <= 8 for turn in episode)
