@@ -11,7 +11,7 @@ class Sweep:
 
     configs: Sequence[str]  # files, or bundled names
     settings: Mapping[str, Mapping[str, Any]]  # for each row of the report, the config fields that it sets
-    seeds: int = 5  # how many; they are counted from 0
+    seeds: int = 5  # how many
     # Rows that evaluate the untrained model, and for each whether that model is shown skills.
     untrained: Mapping[str, bool] = dataclasses.field(default_factory=dict)
     against: Sequence[str] = ()  # the rows that the others are compared with
@@ -21,3 +21,8 @@ class Sweep:
     comparisons: Sequence[tuple[str, str]] = ()  # pairs of rows; the report gives the first minus the second
     splits: Sequence[str] = ()  # what each run is evaluated on at its end; empty for every validation split
     repeats: int = 1  # how often that evaluation plays each task
+    first_seed: int = 0  # A search for settings starts elsewhere than the sweep that then compares them.
+
+    @property
+    def seed_range(self) -> range:
+        return range(self.first_seed, self.first_seed + self.seeds)

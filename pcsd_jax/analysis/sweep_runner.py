@@ -51,7 +51,7 @@ def check(runs: Sequence[PlannedRun], in_full: bool) -> None:
     for run in runs:
         try:
             _check_folder(run)
-            if run.config.seed == 0:  # The rest is the same for all seeds.
+            if run.config.seed == runs[0].config.seed:  # The rest is the same for all seeds.
                 _check_method(run)
                 if in_full:
                     _check_inputs(run, [other.workdir for other in runs if other.name == run.name])

@@ -76,7 +76,7 @@ def plan(
         settings = {name: _setting(sweep, is_bundled, base, name, overrides, runs_folder) for name in _rows(sweep)}
         configs = as_started(settings)
         runs = []
-        for seed in range(sweep.seeds):
+        for seed in sweep.seed_range:
             for place, name in enumerate(_rows(sweep)):
                 if only and name not in only:
                     continue
@@ -148,6 +148,8 @@ def _check_types(sweep: Sweep) -> None:
         raise UserError(f"The sweep has repeats={sweep.repeats!r}. Make it a whole number above 0.")
     if not _rows(sweep) or not isinstance(sweep.seeds, int) or sweep.seeds < 1:
         raise UserError("The sweep has no runs. Give it a setting, and a number of seeds above 0.")
+    if not isinstance(sweep.first_seed, int) or not 0 <= sweep.first_seed < 2**31:
+        raise UserError(f"The sweep has first_seed={sweep.first_seed!r}. Make it a whole number from 0 to 2**31 - 1.")
     if sweep.seeds > MAX_SEEDS:
         raise UserError(f"The sweep has {sweep.seeds:,} seeds, over the limit of {MAX_SEEDS:,}. Give fewer.")
 

@@ -15,7 +15,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sweep", required=True, metavar="FILE", help="a sweep file, or a bundled one such as study")
     add_config_flags(parser, required=False)
     parser.add_argument("--workdir", metavar="DIR", help="the folder of all its runs (default: runs/SWEEP)")
-    parser.add_argument("--seeds", type=positive, metavar="N", help="seeds 0 to N - 1 (default: the sweep's number)")
+    parser.add_argument("--seeds", type=positive, metavar="N", help="how many seeds (default: the sweep's number)")
     parser.add_argument("--only", action="append", default=[], metavar="NAME", help="a setting; may be repeated")
     parser.add_argument(
         "--only-seed", type=int, action="append", default=[], metavar="N", help="this process's share; may be repeated"
@@ -33,8 +33,9 @@ def run(flags: argparse.Namespace) -> None:
     folder = flags.workdir or f"runs/{Path(flags.sweep).stem}"
     by_config = plan(sweep, folder, parse_overrides(flags.overrides), flags.only, is_bundled_sweep(flags.sweep))
     for seed in flags.only_seed:
-        if seed not in range(sweep.seeds):
-            raise UserError(f"The sweep has seeds 0 to {sweep.seeds - 1}, not {seed}. Choose one, or raise --seeds.")
+        if seed not in sweep.seed_range:
+            first, last = sweep.seed_range[0], sweep.seed_range[-1]
+            raise UserError(f"The sweep has seeds {first} to {last}, not {seed}. Choose one, or raise --seeds.")
 
     from pcsd_jax.analysis import sweep_runner
     from pcsd_jax.hardware.start import running_jax
