@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 from pcsd_jax.commands import pod_scripts
 from pcsd_jax.commands.flags import add_config_flags, config_from, positive
 from pcsd_jax.errors import UserError
+from pcsd_jax.import_paths import split_paths
 from pcsd_jax.paths import user_path
 
 if TYPE_CHECKING:
@@ -166,8 +167,7 @@ def _check_own_files(config: "ConfigDict", flags: argparse.Namespace, files: lis
     from pcsd_jax.settings.checks import flatten
 
     for field, value in flatten(config).items():
-        for text in map(str, value if isinstance(value, tuple | list) else [value]):
-            name = text if field in TEXT_FIELDS else "".join(re.findall(r"(.+\.py):\w+$", text))
+        for name in _named_files(field, value):
             if not name or not (path := user_path(name)).exists():
                 continue
             there = (CHECKOUT / path).resolve()
@@ -180,6 +180,13 @@ def _check_own_files(config: "ConfigDict", flags: argparse.Namespace, files: lis
                     f"{name}, in {field}, would not reach the workers. Put it in {CHECKOUT}, where git does not "
                     "ignore it, and give its path from that folder."
                 )
+
+
+def _named_files(field: str, value: object) -> list[str]:
+    if field in TEXT_FIELDS:
+        return [str(value)]
+    paths = map(str, value) if isinstance(value, tuple | list) else split_paths(str(value))
+    return [match[1] for path in paths if (match := re.fullmatch(r"(.+\.py):\w+", path))]
 
 
 def _config_in_copy(name: str, files: list[Path]) -> str:

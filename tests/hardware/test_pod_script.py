@@ -154,6 +154,8 @@ def test_code_and_prompts_must_be_where_the_workers_will_look(workers, capfd, mo
         "env.template=configs/private.py",
     ):
         assert "would not reach the workers" in refusal(capfd, "--config=alfworld", f"--config.{flag}")
+    rewards = "--config.env.reward=configs/mine.py:correct,configs/private.py:short"
+    assert "private.py, in env.reward, would not reach" in refusal(capfd, "--config=dataset", rewards)
     assert not calls(workers)
 
 
