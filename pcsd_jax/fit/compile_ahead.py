@@ -11,7 +11,6 @@ from ml_collections import ConfigDict
 
 from pcsd_jax.hardware.compiling import Call, bytes_on_device
 from pcsd_jax.setup.initial_state import snapshot_shapes
-from pcsd_jax.setup.memory import KEPT_SKILL_TEXTS
 from pcsd_jax.setup.method import load_method
 from pcsd_jax.setup.plan import Plan, make_plan
 from pcsd_jax.setup.programs import Programs, build_programs
@@ -78,8 +77,7 @@ def abstract_run(config: ConfigDict, devices: Sequence[Any], skills_tokens: int)
     resident: list[Any] = [frozen, snapshot_shapes(plan, method).trees()]
     if plan.teacher_spec:
         resident.append(plan.frozen_shapes(plan.teacher_spec))
-    if method.has_teacher and config.teacher == "frozen":
-        resident += [programs.teacher.prefix_shapes()] * KEPT_SKILL_TEXTS
+    resident += [programs.teacher.prefix_shapes()] * programs.kept_prefixes
     return AbstractRun(plan, programs, _stages(programs.calls, resident))
 
 

@@ -16,12 +16,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pcsd_jax.model.pages import PAGE, ROW_COPIES
+from pcsd_jax.model.pages import MOST_MASKED_TOKENS, PAGE, ROW_COPIES
 
 WINDOW = 48  # How many waiting rows are tried for the last places in a bin.
 REPEATED_PAGES = 8  # About how many pages a bin loses to gaps, and to beginnings that other bins compute too.
 FULL_ENOUGH = 0.75  # A shape whose rows would run out before this share of its pages is filled is passed over.
-MOST_MASKED_TOKENS = 4096  # Attention under a dense mask costs the square of a bin's tokens.
 
 
 class Shape(NamedTuple):

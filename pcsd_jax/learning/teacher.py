@@ -13,7 +13,7 @@ from pcsd_jax.model.logprobs import Prefix, Variables
 
 
 class Teacher:
-    """Scores turns in contexts. It keeps the last `kept_prefixes` that it has read, so give 0 if its weights change."""
+    """Scores turns in contexts. It keeps its last `kept_prefixes` of `skills`, so give 0 if its weights change."""
 
     def __init__(self, scorer: Scorer, chat: Chat, skills: Collection[str], kept_prefixes: int) -> None:
         self._scorer, self._chat, self._skills, self._kept_prefixes = scorer, chat, frozenset(skills), kept_prefixes
@@ -60,7 +60,8 @@ class Teacher:
             prefix = self._prefixes.pop(text)
         else:
             prefix = self._scorer.read_prefix(weights, self._chat.prefix(text))
-        self._prefixes[text] = prefix
+        if text in self._skills:  # Another text may be of any length, and seldom comes again.
+            self._prefixes[text] = prefix
         if len(self._prefixes) > self._kept_prefixes:
             self._prefixes.popitem(last=False)
         return prefix

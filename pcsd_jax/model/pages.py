@@ -16,6 +16,7 @@ from jax import Array
 PAGE = 16
 NO_PAGE = 2**24  # Out of range on purpose: gathering from it gives zeros, and scattering to it does nothing.
 ROW_COPIES = 4  # A kernel that copies pages into plain rows does so only if they take at most this many times the room.
+MOST_MASKED_TOKENS = 4096  # Otherwise it uses a dense mask, which is costly, for at most this many queries at a time.
 
 
 class Pages(NamedTuple):

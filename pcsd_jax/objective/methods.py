@@ -44,3 +44,4 @@ METHODS = {
     "sdft": on_policy.sdft,
     "pcsd_full": on_policy.pcsd_full,
 }
+BUILT_IN = frozenset(METHODS)  # A user's program may add to METHODS.

@@ -18,15 +18,22 @@ from pcsd_jax.errors import DoesNotFit
 from pcsd_jax.hardware.compiling import bytes_on_device
 from pcsd_jax.hardware.layout import Layout
 from pcsd_jax.hardware.start import GPU_SHARE, gpu_share
+from pcsd_jax.model.attention import TILE
 from pcsd_jax.model.memory import byte_count, delta_net_memory, memory_shapes
-from pcsd_jax.model.pages import PAGE, ROW_COPIES
+from pcsd_jax.model.pages import MOST_MASKED_TOKENS, PAGE, ROW_COPIES
 from pcsd_jax.model.spec import DELTA_NET, ModelSpec
 from pcsd_jax.model.weights import param_shapes
 from pcsd_jax.objective.interface import Method
 
 GIB = 2**30
 USABLE = 0.92  # The rest of a device's memory is left for programs' code and for fragmentation.
-KEPT_SKILL_TEXTS, SKILLS_TOKENS = 8, 1280  # What is assumed of the teacher's prefixes.
+KEPT_SKILL_TEXTS, SKILLS_TOKENS = 8, 1280  # The plan leaves room for this many prefixes of this length.
+
+
+def kept_skill_texts(longest_skills: int) -> int:
+    """How many prefixes fit that room. All are padded to the longest's length."""
+    padded = math.ceil(max(longest_skills, SKILLS_TOKENS) / TILE) * TILE
+    return KEPT_SKILL_TEXTS * SKILLS_TOKENS // padded
 
 
 def device_memory(device: Any) -> float:
@@ -137,6 +144,9 @@ class Footprint:
             throughout += (teacher.vocab + tokens) * teacher.width * itemsize
             at_the_tables += table * 4 + logit_bytes(spec, choices.logit_chunk)
         in_a_layer = table * 4 + 4 * tokens * projections * itemsize
+        if self.copies_rows and self.config.env.dialogue != "rebuilt":
+            # A chat's bin is one row under a mask. cuDNN's workspace then holds a block's scores, for every head.
+            in_a_layer += spec.heads * min(tokens, MOST_MASKED_TOKENS) * tokens * itemsize
         if spec.is_recurrent:  # Every page has a state and its gradient, and the rule's inputs are in float32.
             state = byte_count(delta_net_memory(spec.delta_net, self.dtype))
             in_a_layer += tokens * (2 * state / PAGE + 4 * 4 * spec.delta_net.channels)

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from pcsd_jax.errors import UserError
 from pcsd_jax.import_paths import import_object
 from pcsd_jax.objective.advantages import ADVANTAGES, Advantage
-from pcsd_jax.objective.methods import METHODS, Method, pcsd_config
+from pcsd_jax.objective.methods import BUILT_IN, METHODS, Method, pcsd_config
 from pcsd_jax.settings.checks import check_config, suggestion
 
 
@@ -24,7 +24,7 @@ def load_method(config: ConfigDict) -> Method:
     if not isinstance(method, Method):
         raise UserError(f"{config.method} is not a Method. Define it as pcsd_jax.objective.methods.Method(...).")
     # This is said here and not in METHODS, so that a user's variant of a built-in method does not inherit the promise.
-    return dataclasses.replace(method, reads_reference=False) if config.method in METHODS else method
+    return dataclasses.replace(method, reads_reference=False) if config.method in BUILT_IN else method
 
 
 def load_advantage(config: ConfigDict) -> Advantage:

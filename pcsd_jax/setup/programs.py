@@ -16,6 +16,7 @@ from pcsd_jax.model.logprobs import LanguageModel, Variables
 from pcsd_jax.objective.interface import Method
 from pcsd_jax.sampling.sampler import Sampler
 from pcsd_jax.setup.initial_state import snapshot_shapes
+from pcsd_jax.setup.memory import kept_skill_texts
 from pcsd_jax.setup.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ class Programs:
     reference: Scorer
     old_policy: Scorer | None  # None unless train.old_logp is "recompute"
     teacher: Scorer
+    kept_prefixes: int  # how many skill texts the teacher keeps from one update to the next
     learner: Learner
     calls: list[Call]  # Every program with each of its shapes, in the order of an update. Some may occur twice.
 
@@ -77,7 +79,9 @@ def build_programs(
     if method.has_teacher:
         reads_skills_first = longest_skills > 0 and config.teacher_place == "before_template"
         calls += teacher.calls("teacher", teacher_weights, with_prefix=reads_skills_first)
-    return Programs(sampler, reference, old_policy, teacher, learner, calls + learner.calls())
+    # Only for a frozen teacher does what it has read stay valid.
+    kept_prefixes = kept_skill_texts(longest_skills) if method.has_teacher and config.teacher == "frozen" else 0
+    return Programs(sampler, reference, old_policy, teacher, kept_prefixes, learner, calls + learner.calls())
 
 
 def compile_ahead(calls: Sequence[Call], plan: Plan) -> None:

@@ -23,7 +23,6 @@ from pcsd_jax.rollout.refilling import Played, play_update
 from pcsd_jax.rollout.tasks import Job, validation_jobs
 from pcsd_jax.runs.snapshot import Snapshot, moved_average
 from pcsd_jax.setup.experiment import Experiment
-from pcsd_jax.setup.memory import KEPT_SKILL_TEXTS
 from pcsd_jax.setup.playing import open_player
 from pcsd_jax.setup.programs import Programs
 from pcsd_jax.training.generation import Writer
@@ -136,9 +135,7 @@ def open_trainer(
     config, stop = experiment.config, stop or StopRequest()
     frozen = experiment.load_frozen() if experiment.method.needs_frozen_model(config) else {}
     programs = experiment.programs(frozen, check_stop)
-    # Only a frozen teacher can keep what it has read for the next update, and no more than the memory plan allows for.
-    kept_prefixes = min(len(experiment.skill_texts), KEPT_SKILL_TEXTS) if config.teacher == "frozen" else 0
-    teacher = Teacher(programs.teacher, experiment.chat, experiment.skill_texts, kept_prefixes)
+    teacher = Teacher(programs.teacher, experiment.chat, experiment.skill_texts, programs.kept_prefixes)
     writer = Writer(experiment.plan, experiment.chat, stop)
     with open_player(experiment, programs.sampler, stop) as player:
         yield Trainer(experiment, programs, player, teacher, writer, frozen, experiment.load_teacher(frozen))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +45,9 @@ def plain(q, k, v, prefix):
 
 @pytest.mark.parametrize("has_prefix", [False, True])
 @pytest.mark.parametrize(("kernel", "rows"), [("xla", 4), ("pallas", 4), ("cudnn", 4), ("cudnn", 16)])
-def test_attention_matches_plain_rows(kernel, rows, has_prefix):
+def test_attention_matches_plain_rows(kernel, rows, has_prefix, monkeypatch):
+    monkeypatch.setattr("pcsd_jax.model.attention.cudnn.MOST_MASKED_TOKENS", 320)  # Blocks then begin inside rows.
+
     def draw(length, heads):
         return random.standard_normal((length, heads, 64), np.float32)
 
@@ -82,8 +85,9 @@ def test_the_check_at_start_up_passes_a_right_kernel_and_stops_on_a_wrong_gradie
         kernel_check.check_kernels(model, jax.devices()[0])
 
 
-def test_a_kernel_that_cannot_run_names_the_way_out():
-    with pytest.raises(UserError, match=r"does not run here.*model\.attention=xla"):
+def test_a_kernel_that_cannot_run_names_the_way_out(monkeypatch):
+    monkeypatch.setattr(jax.nn, "dot_product_attention", Mock(side_effect=RuntimeError("no engine")))
+    with pytest.raises(UserError, match=r"does not run here \(no engine\).*model\.attention=xla"):
         kernel_check.check_kernels(LanguageModel(tiny_spec(), Compute(jnp.bfloat16, "cudnn"), 20), jax.devices()[0])
 
 

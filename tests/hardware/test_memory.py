@@ -4,11 +4,14 @@ from unittest.mock import Mock
 import jax
 import psutil
 import pytest
+from tiny import tiny_config
 
 from pcsd_jax.commands import launch
 from pcsd_jax.errors import DoesNotFit, UserError
+from pcsd_jax.fit.compile_ahead import abstract_run
 from pcsd_jax.fit.topologies import described_devices
 from pcsd_jax.hardware.choices import CHOICES
+from pcsd_jax.hardware.compiling import bytes_on_device
 from pcsd_jax.hardware.peaks import PEAKS
 from pcsd_jax.hardware.start import GPU_SHARE
 from pcsd_jax.settings.loading import load_config
@@ -60,6 +63,14 @@ def test_weights_that_fsdp_cannot_split_are_counted_whole(monkeypatch):
 def test_a_frozen_model_that_is_not_kept_is_not_counted(monkeypatch):
     kept, dropped = (plan_on_gpus(monkeypatch, 80, **{"method": "grpo", "loss.kl_coef": x}) for x in (0.01, 0.0))
     assert kept.resident_bytes - dropped.resident_bytes == 2 * memory.parameter_count(kept.spec)
+
+
+@pytest.mark.parametrize(("skills_tokens", "kept"), [(1280, 8), (1281, 6), (20_000, 0)])
+def test_longer_skills_keep_to_the_room_that_the_plan_leaves_for_prefixes(tiny_model, skills_tokens, kept):
+    run = abstract_run(tiny_config(tiny_model), jax.devices()[:1], skills_tokens)
+    planned = run.plan.resident_bytes - 4 * 4 * memory.parameter_count(run.plan.spec)  # without the weights and moments
+    assert run.programs.kept_prefixes == kept
+    assert kept * bytes_on_device(run.programs.teacher.prefix_shapes().memory) <= planned
 
 
 def test_an_80_gb_gpu_decodes_all_episodes_at_once_and_keeps_its_activations(monkeypatch):

@@ -69,6 +69,16 @@ def test_the_papers_step_shrinks_to_the_share_that_jax_takes_by_default(monkeypa
     assert run.plan.compute.remat == "full" and step.peak() < 59.3 * GIB
 
 
+def test_a_chat_of_32k_tokens_fits_one_h100_with_cudnns_workspace():
+    """The compiler leaves that out. Under a mask, cuDNN's front end asks for 2 bytes for each head, query and key."""
+    config = load_config("alfworld", {"env.dialogue": "chat", "rollout.max_prompt_tokens": 2**15 - 512})
+    devices = described_devices("h100:1")
+    step = next(stage for stage in abstract_run(config, devices, 1280).stages if stage.call.name == "accumulate")
+    masks = re.findall(r"bf16\[1,1,(\d+),(\d+)\]", step.call.compile().as_text())
+    workspace = max(2 * 16 * int(queries) * int(keys) for queries, keys in masks)
+    assert step.peak() + workspace < device_memory(devices[0])
+
+
 def test_7b_on_one_h100_is_refused_with_advice():
     result = fit("--config=alfworld_7b", "--topology=h100:1")
     assert result.returncode == 3 and "74.36 GiB" in result.stderr and "lora_rank" in result.stderr

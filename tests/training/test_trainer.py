@@ -19,6 +19,7 @@ from pcsd_jax.runs.run_log import _teacher_warnings
 from pcsd_jax.setup.experiment import set_up
 from pcsd_jax.setup.initial_state import initial_snapshot
 from pcsd_jax.setup.memory import KEPT_SKILL_TEXTS
+from pcsd_jax.setup.method import load_method
 from pcsd_jax.training.trainer import open_trainer
 
 SKILLS = {"near": "secret hint secret left", "far": "secret hint secret right right hint"}
@@ -127,13 +128,21 @@ def test_without_a_kl_penalty_the_reference_is_skipped_unless_the_method_may_rea
         assert not trainer.frozen
 
 
+def test_a_method_that_a_program_adds_to_the_table_keeps_its_reference(monkeypatch):
+    monkeypatch.setitem(METHODS, "mine", Method())
+    config = tiny_config("none", method="mine", loss__kl_coef=0.0)
+    assert load_method(config).needs_reference(config)
+
+
 def test_the_teacher_keeps_no_more_prefixes_than_the_plan_allows_for(tiny_model, episodes):
     experiment = set_up(tiny_config(tiny_model), jax.devices()[:1])
     experiment.skill_texts = ["hint " * count for count in range(1, 13)]
     with open_trainer(experiment) as trainer:
         contexts = zip(turns_of(episodes), experiment.skill_texts, strict=False)
         trainer.teacher.score(trainer.frozen, {turn: {"teacher": Context(text)} for turn, text in contexts})
+        trainer.teacher.score(trainer.frozen, {x: {"teacher": Context("left " * 200)} for x in turns_of(episodes)})
     assert len(trainer.teacher._prefixes) == KEPT_SKILL_TEXTS < 12
+    assert set(trainer.teacher._prefixes) < set(experiment.skill_texts)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pcsd_jax.model.attention.tiles import KeysValues, after_prefix
-from pcsd_jax.model.pages import NO_PAGE, PAGE, ROW_COPIES, Pages
+from pcsd_jax.model.pages import MOST_MASKED_TOKENS, NO_PAGE, PAGE, ROW_COPIES, Pages
 
 
 def keeps_cudnn_output(primitive: Any, *_: Any, **__: Any) -> bool:
@@ -62,9 +62,18 @@ def cudnn_attention(
 def _as_one_row(
     q: Array, k: Array, v: Array, ends: Array, prefix: KeysValues | None, prefix_length: Array | int
 ) -> Array:
+    """Takes the queries in blocks, because under a mask cuDNN's backward pass holds all heads' scores at once."""
     k, v, ends = after_prefix(k, v, ends, prefix, prefix_length)
-    mask = jnp.tri(len(q), len(k), len(k) - len(q), bool) & (jnp.arange(len(q))[:, None] < ends)
-    return jax.nn.dot_product_attention(q[None], k[None], v[None], mask=mask[None, None], implementation="cudnn")[0]
+    padded = len(k) - len(q)
+
+    def block(start: int) -> Array:
+        stop = min(start + MOST_MASKED_TOKENS, len(q))
+        query, seen = jnp.arange(start, stop)[:, None], padded + stop
+        mask = (jnp.arange(seen) - padded <= query) & (query < ends[:seen])
+        inputs = q[None, start:stop], k[None, :seen], v[None, :seen]
+        return jax.nn.dot_product_attention(*inputs, mask=mask[None, None], implementation="cudnn")[0]
+
+    return jnp.concatenate([block(start) for start in range(0, len(q), MOST_MASKED_TOKENS)])
 
 
 def _take_pages(x: Array, index: Array) -> Array:
