@@ -168,7 +168,8 @@ def main() -> None:
     seconds = {phase: round(row[f"time/{phase}"], 2) for phase in ("rollout", "scoring", "optimising")}
     sizes = {name: round(row[f"train/{name}"], 1) for name in ("turns", "prompt_tokens", "response_tokens")}
     digests = dict(sorted(stubs.digests.items()))
-    print(json.dumps({"cpu_seconds": seconds | {"total": round(sum(seconds.values()), 2)}, **sizes, **digests}))
+    seconds["total"] = round(sum(seconds.values()), 2)
+    print(json.dumps({"checkout": str(Path(pcsd_jax.__file__).parents[1]), "cpu_seconds": seconds, **sizes, **digests}))
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ def alfworld(tmp_path, real_data):
 
 def one_update(config, workdir, devices, episodes=None):
     """Trains, and returns what the stages saw. `episodes` takes the place of playing."""
-    seen, play, step = {}, Trainer.play, Trainer.step
+    seen, play, step, validate = {}, Trainer.play, Trainer.step, Trainer.validate
 
     def playing(trainer, snapshot):
         seen["played"] = episodes or play(trainer, snapshot)
@@ -78,9 +78,14 @@ def one_update(config, workdir, devices, episodes=None):
         seen.update(turns=turns_of(scored), programs=trainer.programs)
         return after, reports
 
+    def validating(trainer, snapshot):
+        """Interpreted kernels decode slowly. Playing once more, with the stepped weights, shows all that is new."""
+        return validate(trainer, snapshot) if snapshot.update and not episodes else ([], {})
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Trainer, "play", playing)
         patch.setattr(Trainer, "step", stepping)
+        patch.setattr(Trainer, "validate", validating)
         seen["metrics"] = train(config, workdir, devices)[1]
     return seen
 
