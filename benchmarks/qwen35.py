@@ -4,11 +4,14 @@
 
 The weights are random, with the 0.8B model's widths. The vocabulary shrinks with the layers, so that the head keeps
 its share of the work. All rows have one length and share nothing, so packing and continuous batching gain nothing.
+Compiling is left out. On a CPU, transformers computes the delta rule in plain PyTorch; on a GPU it can use kernels.
 """
 
 import argparse
 import dataclasses
+import functools
 import json
+import math
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -19,6 +22,7 @@ from measuring import in_new_process, jax_clock, warm_heap
 from pcsd_jax.model.spec import ATTENTION, STANDARD_SPECS, ModelSpec
 
 MICRO_ROWS = 4  # in a micro-batch, on both sides
+LEARNING_RATE = 1e-6
 
 
 def random_model(spec: ModelSpec, dtype: str) -> tuple[Any, dict]:
@@ -62,6 +66,11 @@ def micro_batches(prompts: np.ndarray, responses: np.ndarray) -> list[tuple]:
     return [lay_out(x.bins[0], shape, responses.shape[1]) for part in parts for x in Packer(1, (shape,)).split(part)]
 
 
+def response_logp(model: Any, variables: dict, batch: tuple) -> Any:
+    pages, responses = batch
+    return model.score(model.forward(variables, pages), pages, responses)[0]
+
+
 def run_ours(spec: ModelSpec, folder: Path, prompts: np.ndarray, tokens: int) -> tuple[dict[str, float], np.ndarray]:
     """Also writes the model into `folder`, and returns the responses, for transformers to learn from."""
     import jax
@@ -70,12 +79,12 @@ def run_ours(spec: ModelSpec, folder: Path, prompts: np.ndarray, tokens: int) ->
     from pcsd_jax.hardware.cpu import compiler_options
     from pcsd_jax.model.saving import hf_config, save_model
 
-    (model, variables), optimizer = random_model(spec, "float32"), optax.adamw(1e-6)
+    (model, variables), optimizer = random_model(spec, "float32"), optax.adamw(LEARNING_RATE)
     save_model(folder, hf_config(spec), variables["params"])
 
     def accumulate(sums: Any, variables: dict, batch: tuple) -> Any:
         def loss(variables: dict) -> Any:
-            return -model.score(model.forward(variables, batch[0]), *batch)[0].sum() / (len(prompts) * tokens)
+            return -response_logp(model, variables, batch).sum() / (len(prompts) * tokens)
 
         return optax.tree.add(sums, jax.value_and_grad(loss)(variables))
 
@@ -101,7 +110,7 @@ def run_transformers(folder: Path, prompts: np.ndarray, responses: np.ndarray) -
 
     (device, clock), tokens = start_torch("cpu"), responses.shape[1]
     model, rows = load(folder, torch.float32, device), torch.tensor(np.c_[prompts, responses]).long()
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.0, fused=True)
 
     def backward(ids: torch.Tensor) -> float:
         logits = model(ids[:, :-1], logits_to_keep=tokens, use_cache=False).logits
@@ -109,9 +118,12 @@ def run_transformers(folder: Path, prompts: np.ndarray, responses: np.ndarray) -
         (summed / responses.size).backward()
         return summed.item() / responses.size
 
-    generate(model, prompts[:, :16], 3)  # This and the next line are a warm-up.
+    # A warm-up. Its step has a learning rate of 0, and allocates Adam's moments, which ours has in advance too.
+    generate(model, prompts[:, :16], 3)
     backward(rows[:1])
+    optimizer.step()
     optimizer.zero_grad()
+    optimizer.param_groups[0]["lr"] = LEARNING_RATE
     warm_heap()
     with clock.phase("sampling"):
         generate(model, prompts, tokens)
@@ -127,10 +139,10 @@ def mismatch(spec: ModelSpec, prompts: np.ndarray, tokens: int) -> dict[str, Any
     import jax
 
     (model, variables), differences = random_model(spec, "bfloat16"), []
-    score = jax.jit(model.score)
+    score = jax.jit(functools.partial(response_logp, model))
     for prompt, response in zip(prompts, sample(model, variables, prompts, tokens), strict=True):
         (batch,) = micro_batches(prompt[None], response.ids[None])
-        differences.append(np.abs(score(variables, *batch)[0][0] - response.logp))
+        differences.append(np.abs(score(variables, batch)[0] - response.logp))
     by_quarter = [float(x.mean()) for x in np.array_split(np.stack(differences), 4, axis=1)]
     return {"mean": float(np.mean(differences)), "largest": float(np.max(differences)), "by_quarter": by_quarter}
 
@@ -152,6 +164,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         ours, responses = in_new_process(run_ours, spec, Path(folder), prompts, flags.response_tokens)
         theirs = in_new_process(run_transformers, Path(folder), prompts, responses)
+    if not all(math.isclose(ours[name], theirs[name], rel_tol=1e-3) for name in ("loss", "grad_norm")):
+        raise RuntimeError(f"The two sides did not compute the same step: {ours} against {theirs}")
     speedups = {f"{phase}_speedup": theirs[phase] / ours[phase] for phase in ("sampling", "step")}
     print(json.dumps({"ours": ours, "transformers": theirs} | speedups))
 

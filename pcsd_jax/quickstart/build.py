@@ -24,13 +24,13 @@ TURNS = 10  # the most in one demonstration
 DETOUR_SHARE = 0.08  # The share of turns that play a random command, so that the script shows how to recover.
 
 
-def build(output: Path, steps: int = STEPS) -> list[float]:
+def build(output: Path, steps: int = STEPS, spec: ModelSpec = SPEC) -> list[float]:
     """Writes a Hugging Face folder, once training has ended. Returns each update's loss."""
     experiment = Experiment(get_config())
     turns = itertools.islice(demonstrations(experiment, _script, TURNS, DETOUR_SHARE), steps * BATCH_ROWS)
     with tempfile.TemporaryDirectory() as tokenizer:
         write_tokenizer(Path(tokenizer), experiment.skill_texts)
-        return train_from_scratch(SPEC, Path(tokenizer), turns, output, steps=steps, rows=BATCH_ROWS, micro_tokens=512)
+        return train_from_scratch(spec, Path(tokenizer), turns, output, steps=steps, rows=BATCH_ROWS, micro_tokens=512)
 
 
 def _script(seen: Observation, has_skills: bool, dice: random.Random) -> tuple[str, str]:

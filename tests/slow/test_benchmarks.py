@@ -1,12 +1,15 @@
-"""The update benchmark runs, and its two sides do the same work."""
+"""The benchmarks run, and their two sides do the same work."""
 
+import dataclasses
+import importlib
 import json
 import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
-from tiny import ROOT
+from tiny import ROOT, tiny_spec
 
 pytestmark = pytest.mark.slow
 
@@ -44,3 +47,10 @@ def test_the_baseline_finds_our_loss_and_gradient_norm(tiny_model, real_data):
     assert [phase for phase, seconds in ours["seconds"].items() if not seconds > 0] == ["old log-probs"]
     assert [phase for phase, seconds in baseline["seconds"].items() if not seconds > 0] == ["skills"]
     assert (result["speedup"] > 1) == (ours["seconds"]["total"] < baseline["seconds"]["total"])
+
+
+def test_qwen35s_sampler_and_trainer_differ_only_by_rounding_in_bfloat16(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    spec, prompts = dataclasses.replace(tiny_spec("qwen3_5"), layers=2), np.arange(40, dtype=np.int32).reshape(2, 20)
+    result = importlib.import_module("qwen35").mismatch(spec, prompts % spec.vocab, 24)
+    assert result["largest"] < 0.01  # The log-probs of different tokens differ by about 0.1.

@@ -254,7 +254,8 @@ def test_an_export_loads_as_the_originals_class_with_our_logp(request, tmp_path,
     theirs, report = type(original).from_pretrained(out, output_loading_info=True)
     assert not any(report.values()) and theirs.config.architectures == [type(original).__name__]
     model, (rows, batch) = LanguageModel(experiment.plan.spec, experiment.plan.compute, VOCAB), packed_rows()
-    assert_same_logp(theirs, rows, jax.jit(model.score)(experiment.load_frozen() | moved, *batch)[0])
+    score = jax.jit(lambda variables, batch: model.score(model.forward(variables, batch[0]), *batch)[0])
+    assert_same_logp(theirs, rows, score(experiment.load_frozen() | moved, batch))
     if checkpoint == "published":
         before, after = (safetensors.numpy.load_file(x / "model.safetensors") for x in (base, out))
         assert before.keys() == after.keys()
