@@ -15,6 +15,7 @@ from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.rollout.tasks import validation_jobs
 from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.episode_log import encode_episodes
+from pcsd_jax.runs.progress import printable
 from pcsd_jax.runs.scores import OVERALL, summarise_records
 from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.sampling.truncation import Truncation
@@ -114,6 +115,7 @@ def _outcome(experiment: Experiment, episodes: Sequence[Episode]) -> dict[str, A
         "type_labels": labels,
         "summary": summarise_records(records, labels),
         "turns": {name: means[name] for name in TURN_MEANS},
+        "metrics": {name.removeprefix("env/"): x for name, x in means.items() if name.startswith("env/")},
         "episodes": records,
         "episode_log": encode_episodes(saved, {}, experiment.chat),
     }
@@ -158,4 +160,5 @@ def format_result(result: Mapping[str, Any]) -> str:
             result["turns"]
         )
     )
+    lines += [f"Mean {printable(name)}: {value:.3g}" for name, value in result.get("metrics", {}).items()]
     return "\n".join(lines)

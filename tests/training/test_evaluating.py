@@ -19,6 +19,7 @@ from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.setup.experiment import set_up
 
 SOURCE = f"""
+from dataclasses import replace
 from pathlib import Path
 from pcsd_jax.import_paths import import_object
 
@@ -28,6 +29,12 @@ class FromFolder(import_object("{ROOT}/tests/corridor/environment.py:Corridor"))
 
     def fingerprint(self, split):
         return (self.folder / split).read_text()
+
+    def open(self, task):
+        game = super().open(task)
+        observe = game.observe
+        game.observe = lambda accepted: replace(observe(accepted), metrics=dict(number=int(task.id[-1]) ** 2))
+        return game
 """
 
 
@@ -71,7 +78,7 @@ def test_episodes_are_saved_for_the_viewer_and_other_games_are_kept_apart(run, t
     assert len(records) == 6 and 0 < sum(turn["response_cut"] for turn in turns) < len(turns)
     for words, field in (("valid format", "valid_format"), ("reply cut off", "response_cut")):
         assert f"{words} {sum(turn[field] for turn in turns) / len(turns):.1%}" in printed
-    assert "pass@2" in printed
+    assert "pass@2" in printed and "Mean number: 1.67" in printed  # of 0, 1 and 4
     main(["view", shlex.split(printed.splitlines()[-1])[-1]])
     page = (run.path / "episodes/evaluation-unseen-update0-x2.html").read_text()
     assert json.dumps(turns[0]["tokens"], separators=(",", ":")).replace("<", "\\u003c") in page
