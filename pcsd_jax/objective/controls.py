@@ -7,11 +7,14 @@ import dataclasses
 from collections.abc import Sequence
 
 from pcsd_jax.episodes import TEACHER, Group, turns_of
-from pcsd_jax.objective.interface import Method, Update, Views, placed_context
+from pcsd_jax.errors import UserError
+from pcsd_jax.objective.interface import Method, Update, Views, placed_context, skills_context
 from pcsd_jax.objective.methods import METHODS
 
 
 def with_other_context(method: Method) -> Method:
+    if method.views or method.context is not skills_context:
+        raise UserError("This method chooses its teacher's text itself. Write its control as a `views` of your own.")
     return dataclasses.replace(method, views=_other_tasks_text)
 
 
