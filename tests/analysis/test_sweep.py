@@ -102,6 +102,7 @@ def test_a_bad_setting_stops_the_sweep_before_its_first_run(
         ({"comparisons": [("a", "c")]}, "no setting 'c'"),
         ({"splits": "valid"}, "list of names"),
         ({"repeats": 0}, "above 0"),
+        ({"first_seed": -1}, "whole number from 0"),
         ({"untrained": ["vanilla"]}, "if it is shown skills"),
         ({"settings": {0.05: {}}}, "Name each with text"),
     ],
@@ -185,6 +186,9 @@ def test_names_stay_inside_the_folder_and_apart(tmp_path):
         ("study", 45, {"method", "pcsd.n_min", "pcsd.n_max", "pcsd.n_trend", "pcsd.gamma", "pcsd.alpha"}),
         ("alfworld_small", 12, {"method"}),
         ("reward_and_teacher", 132, {"method", "env.max_turns", "env.skills_dir", "pcsd.coef"}),
+        ("distil_search", 72, {"method", "pcsd.coef"}),
+        ("distil_quickstart", 130, {"method", "pcsd.coef", "env.skills_dir"}),
+        ("distil_reading", 21, {"method"}),
         ("table1_controlled", 120, {"method"}),
         ("table1_published", 120, {"method", "teacher", "advantage", "train.old_logp"}),
         ("table2", 15, {"pcsd.n_min", "pcsd.n_max", "pcsd.n_trend", "pcsd.gamma", "pcsd.alpha"}),
@@ -199,6 +203,14 @@ def test_bundled_sweeps_vary_only_what_they_say(tmp_path, name, count, varied):
         sweep_runner.check(runs, in_full=False)
         fields = [flatten(run.config) for run in runs]
         assert {key for x in fields for key in x if x[key] != fields[0][key]} == varied | {"seed"}
+
+
+def test_the_studys_search_has_seeds_of_its_own(tmp_path):
+    def seeds(name):
+        return {run.config.seed for runs in plan(load_sweep(name), str(tmp_path), {}) for run in runs}
+
+    assert seeds("distil_search") == {100, 101, 102}
+    assert seeds("distil_quickstart") | seeds("distil_reading") == set(range(10))
 
 
 def test_the_unreliable_teacher_has_the_quickstarts_skills_followed_by_another_tasks_goal():
