@@ -11,6 +11,7 @@ _BY_SOURCE = {
     "popqa": "entity_attribute_lookup",
     "hotpotqa": _MULTI_HOP,
 }
+QUESTION_KINDS = frozenset({*_BY_SOURCE.values(), "compare"})
 _COMPARISON = re.compile(r"\bwhich\b.*\bor\b", re.IGNORECASE | re.DOTALL)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from pcsd_jax.envs.keywords import Keywords, words
 from pcsd_jax.envs.protocol import Task
-from pcsd_jax.envs.question_kinds import question_kind
+from pcsd_jax.envs.question_kinds import QUESTION_KINDS, question_kind
 from pcsd_jax.envs.text_files import read_json_object, read_text
 from pcsd_jax.errors import UserError
 from pcsd_jax.paths import user_path
@@ -84,8 +84,9 @@ class SkillLibrary:
     def _procedure(self, task: Task) -> str:
         if prefixes := [key for key in self.by_type if task.type.startswith(key)]:
             return self.by_type[max(prefixes, key=len)]
-        if _ANY_TYPE not in self.by_type and (kind := question_kind(task)) in self.by_type:
-            return self.by_type[kind]
+        # One of the kinds alone, such as "compare", may be a type of any environment.
+        if _ANY_TYPE not in self.by_type and self.by_type.keys() >= QUESTION_KINDS:
+            return self.by_type[question_kind(task)]
         for keywords, text in self.by_keywords:
             if keywords.occur_in(task.text):
                 return text

@@ -119,6 +119,12 @@ def test_a_star_serves_all_other_types(tmp_path):
     assert [chosen(library, task_type)[1] for task_type in ("pick", "heat")] == ["short", "rest"]
 
 
+@pytest.mark.parametrize("kind", ["compare", "multi_hop_reasoning"])
+def test_a_type_that_is_named_like_a_kind_of_question_takes_no_other_types_tasks(tmp_path, kind):
+    library = SkillLibrary.load(write(tmp_path, task_to_skill=TYPES | {kind: "long"}, task_keywords=KEYWORDS))
+    assert chosen(library, "shop", "Which is c++, this or that?")[1] == chosen(library, "shop", "c++")[1] == "short"
+
+
 def test_tasks_are_counted_by_skill_and_an_unused_skill_shows(tmp_path):
     library = SkillLibrary.load(write(tmp_path, task_to_skill={"a": "short", "b": "short", "c": "general_skills"}))
     tasks = [Task(str(number), task_type) for number, task_type in enumerate("abac")]
