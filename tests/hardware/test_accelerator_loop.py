@@ -16,6 +16,7 @@ from tiny import ROOT, WORDS, tiny_config, write_model
 from pcsd_jax.episodes import turns_of
 from pcsd_jax.hardware.choices import CHOICES
 from pcsd_jax.model.spec import ModelSpec
+from pcsd_jax.runs.run_log import RunLog
 from pcsd_jax.settings.loading import load_config, override
 from pcsd_jax.setup.plan import Plan
 from pcsd_jax.training.loop import train
@@ -86,6 +87,7 @@ def one_update(config, workdir, devices, episodes=None):
         patch.setattr(Trainer, "play", playing)
         patch.setattr(Trainer, "step", stepping)
         patch.setattr(Trainer, "validate", validating)
+        patch.setattr(RunLog, "note_validation", lambda *_: None)  # It needs episodes.
         seen["metrics"] = train(config, workdir, devices)[1]
     return seen
 
