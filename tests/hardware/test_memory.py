@@ -53,6 +53,17 @@ def test_a_gpu_has_only_jaxs_share_and_says_how_to_raise_it_where_that_helps():
         memory.check_fit({"a step": 100 * memory.GIB}, h100(0.75))
 
 
+def test_7b_is_too_much_for_an_80_gb_gpu_unless_the_advice_is_taken(monkeypatch):
+    gib, model = 79.1 * GPU_SHARE, {"model.path": "Qwen/Qwen2.5-7B-Instruct"}
+    with pytest.raises(DoesNotFit, match=r"more devices.*lora_rank=32"):
+        plan_on_gpus(monkeypatch, gib, **model)
+    for plan in (
+        plan_on_gpus(monkeypatch, gib, 4, **model),
+        plan_on_gpus(monkeypatch, gib, **model | {"model.lora_rank": 32}),
+    ):
+        assert plan.resident_bytes < plan.usable_bytes / 2
+
+
 def test_weights_that_fsdp_cannot_split_are_counted_whole(monkeypatch):
     one, three, four = (plan_on_gpus(monkeypatch, 80, count).resident_bytes for count in (1, 3, 4))
     assert three == one and four == pytest.approx(one / 4, rel=0.04)
@@ -99,8 +110,10 @@ def test_a_bad_topology_is_answered_with_examples(topology):
         described_devices(topology)
 
 
-def test_a_jax_that_cannot_compile_for_an_absent_gpu_is_told_which_can(monkeypatch):
-    monkeypatch.setattr(jax, "__version__", "0.12.1")
+@pytest.mark.parametrize(("version", "has_plugin"), [("0.12.1", True), ("0.10.2", False)])
+def test_a_jax_that_cannot_compile_for_an_absent_gpu_is_told_which_can(monkeypatch, version, has_plugin):
+    monkeypatch.setattr(jax, "__version__", version)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: has_plugin)
     with pytest.raises(UserError, match=r'pip install "jax\[cuda12\]==0\.10\.2"'):
         described_devices("h100:1")
 

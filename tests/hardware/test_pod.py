@@ -203,6 +203,7 @@ def test_jax_hides_no_gpu_from_the_only_task_of_a_slurm_node():
 
 def test_slurms_tasks_use_every_gpu_or_are_refused():
     assert place_in_pod(slurm(2, 2))["local_device_ids"] == []
+    assert place_in_pod({"PCSD_COORDINATOR": "auto", "OMPI_COMM_WORLD_LOCAL_SIZE": "1"})["local_device_ids"] == []
     assert "local_device_ids" not in place_in_pod(slurm(16, 2))  # JAX gives each task its own.
     assert "local_device_ids" not in place_in_pod(slurm(4, 2) | {"JAX_LOCAL_DEVICE_IDS": "0,1,2,3"})
     with pytest.raises(UserError, match=r"only 2 of its 8 GPUs.*ntasks-per-node=1"):
