@@ -60,14 +60,14 @@ THINKING_TEMPLATE = """\
 {%- endif %}"""
 
 
-def write_chat_model(folder, template=TOOL_TEMPLATE, special=(), eos="<|im_end|>", bos=None):
+def write_chat_model(folder, template=TOOL_TEMPLATE, special=(), eos="<|im_end|>", bos=None, family="llama"):
     """One token for each byte, and one for a blank line, which real tokenizers merge too."""
     alphabet = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({x: i for i, x in enumerate(alphabet)}, [("Ċ", "Ċ")]))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>", *special])
-    spec = dataclasses.replace(tiny_spec("llama"), vocab=272)
+    spec = dataclasses.replace(tiny_spec(family), layers=2, vocab=272)
     save_model(folder, hf_config(spec) | {"eos_token_id": tokenizer.token_to_id(eos)}, noisy_params(spec))
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": eos, "chat_template": template}

@@ -10,6 +10,7 @@ import pytest
 from tiny import plain_scores, tiny_config, tiny_spec, write_model
 
 from pcsd_jax.episodes import turns_of
+from pcsd_jax.hardware.choices import CHOICES
 from pcsd_jax.setup.experiment import set_up
 from pcsd_jax.setup.initial_state import initial_snapshot
 from pcsd_jax.training.trainer import open_trainer
@@ -17,8 +18,9 @@ from pcsd_jax.training.trainer import open_trainer
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("parallel", "lora_rank"), [("fsdp", 0), ("pmap", 2)])
-def test_sampler_teacher_and_step_on_two_devices(tmp_path, parallel, lora_rank):
+@pytest.mark.parametrize(("parallel", "lora_rank", "choices"), [("fsdp", 0, "gpu"), ("pmap", 2, "cpu")])
+def test_sampler_teacher_and_step_on_two_devices(tmp_path, monkeypatch, parallel, lora_rank, choices):
+    monkeypatch.setitem(CHOICES, "cpu", dataclasses.replace(CHOICES[choices], dtype="float32"))
     folder = write_model(tmp_path, dataclasses.replace(tiny_spec("qwen3_5"), layers=2))
     config = tiny_config(folder, parallel=parallel, model__lora_rank=lora_rank, train__minibatch_rows=1000)
     experiment = set_up(config, jax.devices()[:2])

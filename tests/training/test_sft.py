@@ -73,9 +73,18 @@ def whole_chats(model):
     return ids, mask.astype(bool)
 
 
-@pytest.mark.parametrize(("parallel", "devices", "lora_rank"), [("pmap", 2, 0), ("fsdp", 4, 0), ("fsdp", 2, 2)])
-def test_loss_and_gradient_are_a_plain_cross_entropys(model, make_config, parallel, devices, lora_rank):
-    config = make_config(parallel=parallel, model__lora_rank=lora_rank, train__micro_tokens=128)
+@pytest.mark.parametrize(
+    ("family", "parallel", "devices", "lora_rank"),
+    [
+        ("llama", "pmap", 2, 0),
+        ("llama", "fsdp", 4, 0),
+        ("llama", "fsdp", 2, 2),
+        pytest.param("qwen3_5", "fsdp", 2, 2, marks=pytest.mark.slow),
+    ],
+)
+def test_loss_and_gradient_are_a_plain_cross_entropys(tmp_path, make_config, family, parallel, devices, lora_rank):
+    model = write_chat_model(tmp_path, family=family)
+    config = make_config(model__path=str(model), parallel=parallel, model__lora_rank=lora_rank, train__micro_tokens=128)
     plan, chat = make_plan(config, jax.devices()[:devices]), Chat(model)
     tensors, rows = TensorFiles(model, plan.spec), read_demonstrations(config, chat).rows
     learner, trained = (
