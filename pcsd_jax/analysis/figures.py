@@ -102,13 +102,14 @@ def bars(by_split: BySplit, spread: str = "interval") -> Picture:
 
 def radar(by_split: BySplit) -> Picture | None:
     """Success by task type. A split with fewer than three types has no polygon, and is left out."""
-    by_split = {title: settings for title, settings in by_split.items() if len(_task_types(settings)) >= 3}
+    kinds = {title: [x for x in next(iter(settings.values())) if x != OVERALL] for title, settings in by_split.items()}
+    by_split = {title: settings for title, settings in by_split.items() if len(kinds[title]) >= 3}
     if not by_split:
         return None
     colours = _colours(list({name: None for settings in by_split.values() for name in settings}))
     with _figure(1, len(by_split), (5, 4.6), projection="polar") as (figure, panels):
         for panel, (title, settings) in zip(panels, by_split.items(), strict=True):
-            types = _task_types(settings)
+            types = kinds[title]
             angles = np.linspace(0, 2 * np.pi, len(types) + 1)
             for name, by_type in settings.items():
                 panel.plot(angles, [by_type[kind].estimate.mean for kind in [*types, types[0]]], color=colours[name])
@@ -169,7 +170,7 @@ def _curve(panel: Any, points: np.ndarray, colour: Any, spread: str) -> None:
 def _grouped_bars(
     panel: Any, settings: Mapping[str, Mapping[str, Bar]], colours: Mapping[str, Any], spread: str
 ) -> None:
-    types, group_width = list(_first(settings)), 0.84
+    types, group_width = list(next(iter(settings.values()))), 0.84
     width = group_width / len(settings)
     for index, (name, by_type) in enumerate(settings.items()):
         mean, low, high = np.array([bar.estimate for bar in by_type.values()], float).T
@@ -187,14 +188,6 @@ def _grouped_bars(
 def _shows_spread(spread: str, seeds: int) -> bool:
     """The t interval of two seeds is so wide that it would fill the panel."""
     return not (spread == "interval" and seeds == 2)
-
-
-def _task_types(settings: Mapping[str, Mapping[str, Bar]]) -> list[str]:
-    return [label for label in _first(settings) if label != OVERALL]
-
-
-def _first(mapping: Mapping[str, Any]) -> Any:
-    return next(iter(mapping.values()))
 
 
 def _colours(names: Sequence[str]) -> dict[str, Any]:

@@ -90,12 +90,7 @@ def runs_in(path: str) -> list[Workdir]:
     candidates = [file.parent for pattern in patterns for file in sorted(Workdir(path).path.glob(pattern))]
     # A model's folder has a config.json too.
     runs = [Workdir(run) for run in candidates if (run / METRICS_FILE).exists() or (run / SWEEP_FILE).exists()]
-    return [run for run in runs if not _is_supervised(run)]
-
-
-def _is_supervised(run: Workdir) -> bool:
-    """Such a run has no method and plays no tasks, so there is nothing to compare."""
-    return bool(run.config().sft.data)
+    return [run for run in runs if not run.config().sft.data]  # A supervised run has no results to compare.
 
 
 def updates_to_read(workdir: Workdir, update: int | None) -> list[int]:

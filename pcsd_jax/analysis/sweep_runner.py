@@ -112,9 +112,8 @@ def conclude(runs: Sequence[PlannedRun]) -> None:
     """Writes the report and the analyses, once all runs have finished."""
     folder = runs[0].workdir.path.parent
     out = Workdir(folder / "report")
-    all_finished = _as_leader_decides(hosts.is_leader() and all(is_finished(run) for run in runs))
-    claim = _claimed(out) if all_finished else contextlib.nullcontext(False)
-    with claim as claimed:
+    all_finished = hosts.is_leader() and all(is_finished(run) for run in runs)
+    with _claimed(out) if all_finished else contextlib.nullcontext(False) as claimed:
         if not _as_leader_decides(claimed):
             log.info("Other processes have work left in %s. The one that ends last reports.", folder)
             return

@@ -56,16 +56,16 @@ class Table:
         return "\n".join(lines) + "\n"
 
 
-def cell(estimate: Estimate, scale: float = 100, form: str = "z.1f", seeds: int = 2) -> str:
+def cell(estimate: Estimate, scale: float = 100, form: str = "z.1f", seeds: int = 2, unit: str = "") -> str:
     """`mean ± spread` over seeds. One seed's interval is over its tasks, and is written `mean (low to high)`."""
     mean, low, high = estimate
     if math.isnan(mean):  # A constant has no correlation, for example.
         return "undefined"
     if low is None or high is None:
-        return f"{scale * mean:{form}}"
+        return f"{scale * mean:{form}}{unit}"
     if seeds == 1:
-        return f"{scale * mean:{form}} ({scale * low:{form}} to {scale * high:{form}})"
-    return f"{scale * mean:{form}} ± {scale * (high - mean):{form.lstrip('+')}}"
+        return f"{scale * mean:{form}}{unit} ({scale * low:{form}} to {scale * high:{form}})"
+    return f"{scale * mean:{form}}{unit} ± {scale * (high - mean):{form.lstrip('+')}}"
 
 
 def one_line(text: str) -> str:

@@ -116,7 +116,7 @@ class Report:
             for split in self.splits
             if Column(split, OVERALL, "score") in run
         )
-        self.columns = [column for column in self.episodes if self._is_shown(column)]
+        self.columns = [x for x in self.episodes if x.measure != "score" or (self.has_score and x.type == OVERALL)]
         self.overall_columns = [column for column in self.columns if column.type == OVERALL]
 
     def tables(self) -> list[Table]:
@@ -215,11 +215,6 @@ class Report:
 
     def _settings_with(self, split: str) -> list[Setting]:
         return [setting for setting in self.settings if values(setting, Column(split, OVERALL, "success"))]
-
-    def _is_shown(self, column: Column) -> bool:
-        if column.measure == "score":
-            return self.has_score and column.type == OVERALL
-        return True
 
     def _planned_pairs(self) -> list[Pair]:
         """The sweep's `comparisons`, as far as the report has both rows with a shared seed."""

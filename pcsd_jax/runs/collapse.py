@@ -8,9 +8,9 @@ gets stuck can fill an update with invalid turns. So those signs count only when
 """
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-Metrics = Mapping[str, float]
+from pcsd_jax.runs.metrics import Metrics
 
 WINDOW = 10  # A metric's usual value is its median over this many earlier updates.
 # Each pair is the least change from the usual value, and the multiple of that value which must be passed too.

@@ -3,6 +3,7 @@
 import dataclasses
 import gzip
 import json
+import operator
 import re
 import zlib
 from collections.abc import Mapping, Sequence
@@ -100,19 +101,13 @@ def read_episode_file(file: epath.Path) -> list[dict[str, Any]]:
 
 
 def _check_record(record: dict[str, Any]) -> None:
-    _require(record, EPISODE_FIELDS)
+    operator.itemgetter(*EPISODE_FIELDS)(record)  # A KeyError names the field that is missing.
     as_episode(record)
     for turn in record["turns"]:
-        _require(turn, TURN_FIELDS)
+        operator.itemgetter(*TURN_FIELDS)(turn)
         for name in ("tokens", "gap", "weight"):
             if turn[name] is not None and len(turn[name]) != len(turn["response_ids"]):
                 raise ValueError(f"a turn's {name} and response_ids differ in length")
-
-
-def _require(record: dict[str, Any], fields: Sequence[str]) -> None:
-    for field in fields:
-        if field not in record:
-            raise KeyError(field)
 
 
 def as_episode(record: dict[str, Any]) -> Episode:

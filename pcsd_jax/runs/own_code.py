@@ -143,7 +143,7 @@ def _origin_name(field: str) -> str:
 def _import_paths(config: ConfigDict) -> dict[str, str]:
     fields = flatten(config)
     paths = {name: fields.get(name, "") for name in CODE_FIELDS} | _reward_paths(config)
-    return {name: path for name, path in paths.items() if _is_users(path)}
+    return {name: path for name, path in paths.items() if ":" in path and not path.startswith("pcsd_jax.")}
 
 
 def _reward_paths(config: ConfigDict) -> dict[str, str]:
@@ -159,7 +159,3 @@ def _without_config(source: bytes) -> list[bytes]:
             if isinstance(node, ast.FunctionDef) and node.name == "get_config":
                 del lines[node.lineno - 1 : node.end_lineno]
     return lines
-
-
-def _is_users(path: str) -> bool:
-    return ":" in path and not path.startswith("pcsd_jax.")

@@ -124,11 +124,9 @@ class Workdir:
         """`config`, made to import the method and advantage that the run trained with, from whatever folder."""
         return own_code.with_stored_code(config, self.config(), self.path)
 
-    @contextlib.contextmanager
-    def claim(self) -> Iterator[None]:
+    def claim(self) -> contextlib.AbstractContextManager:
         """Keeps a second run out of the folder."""
-        with self._lease() if self.is_remote else self._lock():
-            yield
+        return self._lease() if self.is_remote else self._lock()
 
     def _lock(self) -> contextlib.AbstractContextManager:
         """The operating system releases this lock when its process dies."""

@@ -11,7 +11,7 @@ from pcsd_jax.episodes import Context, Episode
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.rollout.tasks import Job
 from pcsd_jax.runs.snapshot import Snapshot
-from pcsd_jax.sampling.sampler import Request, Sampler, Stream
+from pcsd_jax.sampling.sampler import Request, Sampler
 from pcsd_jax.training.trainer import Trainer
 
 _SPARE_TOKENS = 8  # Tokens may split differently where two texts meet.
@@ -39,35 +39,25 @@ def play_as_teacher(
         context = contexts[jobs[request.tag].group]
         return dataclasses.replace(request, prompt=np.concatenate(experiment.chat.in_context(request.prompt, context)))
 
-    player = dataclasses.replace(trainer.player, sampler=_RewritingSampler(sampler, in_context))  # type: ignore[arg-type]
+    player = dataclasses.replace(trainer.player, sampler=_Rewriting(sampler, in_context))  # type: ignore[arg-type]
     skills = experiment.skills_for if experiment.method.student_sees_skills else None
     return player.play(trainer.teacher_weights(snapshot), jobs, trainer.config.rollout.temperature, skills)[0]
 
 
 @dataclasses.dataclass(frozen=True)
-class _RewritingSampler:
-    """Changes each request on its way in. Every prompt passes here, whether a dialogue wrote it or a task."""
+class _Rewriting:
+    """A sampler, or its stream, that changes each request on its way in, whether a dialogue wrote it or a task."""
 
-    sampler: Sampler
+    inner: Any
     rewrite: Callable[[Request], Request]
-
-    @property
-    def slots(self) -> int:
-        return self.sampler.slots
 
     @contextlib.contextmanager
-    def open(self, variables: Variables, temperature: float) -> Iterator["_RewritingStream"]:
-        with self.sampler.open(variables, temperature) as stream:
-            yield _RewritingStream(stream, self.rewrite)
-
-
-@dataclasses.dataclass(frozen=True)
-class _RewritingStream:
-    stream: Stream
-    rewrite: Callable[[Request], Request]
+    def open(self, variables: Variables, temperature: float) -> Iterator["_Rewriting"]:
+        with self.inner.open(variables, temperature) as stream:
+            yield _Rewriting(stream, self.rewrite)
 
     def submit(self, request: Request) -> None:
-        self.stream.submit(self.rewrite(request))
+        self.inner.submit(self.rewrite(request))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.stream, name)
+        return getattr(self.inner, name)

@@ -6,6 +6,7 @@ import textwrap
 from pcsd_jax.analysis.intervals import Estimate
 from pcsd_jax.analysis.probe.findings import MISMATCHED, STUDENT, Findings
 from pcsd_jax.analysis.probe.gradients import POLICY, WHOLE
+from pcsd_jax.analysis.tables import cell
 from pcsd_jax.episodes import TEACHER
 
 FEWEST_TASKS = 6  # With fewer, even a lead on every task would come by chance more than one time in twenty.
@@ -49,7 +50,7 @@ def _gap_table(found: Findings) -> str:
         autocorrelation = _number(x.get("autocorrelation"), "z.2f")
         lines.append(f"{name:14}{x['tokens']:9}{x['mean']:z9.3f}{x['std']:9.3f}{autocorrelation:>23}")
     if difference := found.gap_difference():
-        lines.append(f"won − lost, within a task: {_with_interval(difference, 1, '+z.3f')}")
+        lines.append(f"won − lost, within a task: {cell(difference, 1, '+z.3f', seeds=1)}")
     return "\n".join(lines)
 
 
@@ -164,13 +165,8 @@ def _sign(difference: Estimate) -> int:
 
 def _lead(difference: Estimate, found: Findings) -> str:
     if found.config.reward.signal == "won":
-        return _with_interval(difference, 100, "+z.1f", " points")
-    return _with_interval(difference, 1, "+z.3f", " in score")
-
-
-def _with_interval(estimate: Estimate, scale: float, spec: str, unit: str = "") -> str:
-    mean, low, high = (None if x is None else format(scale * x, spec) for x in estimate)
-    return f"{mean}{unit} ({low} to {high})" if low else f"{mean}{unit}"
+        return cell(difference, 100, "+z.1f", seeds=1, unit=" points")
+    return cell(difference, 1, "+z.3f", seeds=1, unit=" in score")
 
 
 def _number(value: float | None, spec: str) -> str:
