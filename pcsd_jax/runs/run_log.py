@@ -61,7 +61,7 @@ class RunLog:
             kept = [episode for group in groups_of(episodes)[: settings.groups] for episode in group]
             self._write(episodes_file(update), encode_episodes(kept, reports, self._chat))
 
-        warnings = progress.warnings_for(metrics, self._config) + _teacher_warnings(episodes, self._config)
+        warnings = progress.warnings_for(metrics, self._config) + _teacher_warnings(metrics, episodes, self._config)
         warnings = [text for text in warnings if text not in self._warned]
         # These warnings blame the tasks or the template, which would mislead once the policy has collapsed.
         if warnings and not collapse.has_collapsed([*self.rows, metrics], self._first_kl):
@@ -109,8 +109,13 @@ class RunLog:
             self._workdir.write(name, content)
 
 
-def _teacher_warnings(episodes: Sequence[Episode], config: ConfigDict) -> list[str]:
+def _teacher_warnings(metrics: Metrics, episodes: Sequence[Episode], config: ConfigDict) -> list[str]:
     contexts = [view.context for turn in turns_of(episodes) for view in turn.views.values()]
+    if not contexts and "loss/distillation" in metrics:
+        return [
+            "The method gave the teacher no turn of this update, so distillation teaches nothing. sdpo, for one, needs "
+            "an episode that is won, or a last observation that is not empty."
+        ]
     if config.teacher_path or not contexts or not all(context.is_empty for context in contexts):
         return []
     return [
