@@ -1,5 +1,6 @@
 import gc
 import importlib.metadata
+import logging
 import os
 import platform
 import subprocess
@@ -61,3 +62,10 @@ def tiny_model(tmp_path_factory):
     from tiny import write_model
 
     return write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def warnings(caplog, monkeypatch):
+    """`caplog`, which gets the package's messages even after a command has set up the console."""
+    monkeypatch.setattr(logging.getLogger("pcsd_jax"), "propagate", True)
+    return caplog

@@ -1,10 +1,8 @@
 """Whole runs of the corridor game: what they write, and how they survive faults."""
 
-import collections
 import errno
 import itertools
 import json
-import logging
 import os
 import re
 import shutil
@@ -13,30 +11,26 @@ import subprocess
 import sys
 import time
 from types import SimpleNamespace
-from unittest.mock import Mock, patch
+from unittest.mock import Mock
 
 import jax
 import numpy as np
 import psutil
 import pytest
+from corridor_runs import UPDATES, train
 from etils import epath
 from tiny import ROOT, launch, reproducible, tiny_config, write_model
 
 from pcsd_jax.errors import Stopped, UserError
-from pcsd_jax.hardware.compiling import Program
 from pcsd_jax.inference.evaluation import evaluate, load_policy
 from pcsd_jax.learning.learner import Learner
 from pcsd_jax.runs.episode_log import as_episode, read_records, saved_updates
-from pcsd_jax.runs.history import best_checkpoint, checkpoint_updates
+from pcsd_jax.runs.history import checkpoint_updates
 from pcsd_jax.runs.metrics import read_metrics
 from pcsd_jax.runs.workdir import Workdir, default_workdir
 from pcsd_jax.setup.experiment import set_up
-from pcsd_jax.training import loop
 from pcsd_jax.training.trainer import Trainer
 from pcsd_jax.weighting import pcsd_weights
-
-UPDATES = 8
-COMPILED = collections.defaultdict(dict)  # A function's name → its compiled forms.
 
 
 def flags(model, workdir):
@@ -47,19 +41,6 @@ def flags(model, workdir):
         f"--config.train.updates={UPDATES}",
         f"--workdir={workdir}",
     ]
-
-
-def train(model, workdir, **overrides):
-    """No run in this file changes a setting that is compiled in, so all share their programs and trace them once."""
-    create = Program.__init__
-
-    def create_shared(program, function, options=None):
-        create(program, function, options)
-        program._compiled = COMPILED[function.__name__]
-
-    with patch.object(Program, "__init__", create_shared):
-        config = tiny_config(model, **{"train__updates": UPDATES} | overrides)
-        return loop.train(config, str(workdir), jax.devices()[:1])
 
 
 def weights(workdir, update=None):
@@ -86,12 +67,6 @@ def finished(tiny_model, tmp_path_factory):
 @pytest.fixture
 def copy(finished, tmp_path):
     return shutil.copytree(finished[0], tmp_path / "copy")
-
-
-@pytest.fixture
-def warnings(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("pcsd_jax"), "propagate", True)
-    return caplog
 
 
 def test_a_run_logs_saves_and_says_how_to_evaluate_it(finished):
@@ -310,17 +285,6 @@ def test_the_default_workdir_changes_only_with_what_a_resume_may_not_change(tiny
     assert name() == name(train__updates=99, parallel="pmap") != name(pcsd__coef=0.5)
 
 
-def test_divergence_stops_the_run_and_keeps_the_batch(tiny_model, tmp_path, warnings):
-    (tmp_path / "mine.py").write_text(
-        "def broken(group, config): return [[float('nan')] * len(x.turns) for x in group]"
-    )
-    with pytest.raises(UserError, match="3 steps in a row"):
-        train(tiny_model, tmp_path, advantage=f"{tmp_path}/mine.py:broken")
-    assert read_metrics(Workdir(tmp_path))[1]["steps/skipped"] == 2
-    assert np.isnan(np.load(tmp_path / "diverged/000002.npz")["advantage"]).all()
-    assert "valid format" in warnings.text and "difference in reward" in warnings.text
-
-
 def test_the_console_and_the_log_file_show_each_update_and_checkpoint(finished):
     workdir, printed = finished
     row, lines = read_metrics(Workdir(workdir))[3], printed.splitlines()
@@ -345,46 +309,6 @@ def test_the_docs_name_every_metric(finished):
     names = {name for row in read_metrics(Workdir(finished[0])) for name in row if "/success/" not in name}
     short = {name: re.sub("^(train|val|time|speed)/", "", name) for name in names}
     assert [name for name in names if f"`{name}`" not in page and f"`{short[name]}`" not in page] == []
-
-
-def test_a_collapse_is_named_in_its_update_and_all_of_its_episodes_are_kept(tiny_model, tmp_path, warnings):
-    train(tiny_model, tmp_path, train__updates=1, train__learning_rate=1.0, train__minibatch_rows=6, log__groups=0)
-    assert "Signs of a collapse in update 1: the KL" in warnings.text and "too hard" not in warnings.text
-    assert len(read_records(Workdir(tmp_path), 1)) == 3 * 4
-
-
-LOGGER = """
-class ToFile:
-    def __init__(self, config, workdir, run_id):
-        self.file, self.run_id = open(f"{workdir}/logged.txt", "a"), run_id
-
-    def log(self, metrics, update):
-        print(self.run_id, update, metrics["val/success"], file=self.file)
-
-    def close(self):
-        self.file.close()
-"""
-
-
-def test_the_best_checkpoint_a_logger_and_a_profile_across_a_resume(tiny_model, tmp_path, monkeypatch):
-    successes, validate = [1.0, 0.2, 0.6, 0.6, 0.4, 0.9], Trainer.validate
-
-    def scripted(self, now):
-        episodes, metrics = validate(self, now)
-        return episodes, metrics | {"val/success": successes[now.update]}
-
-    monkeypatch.setattr(Trainer, "validate", scripted)
-    (tmp_path / "mine.py").write_text(LOGGER)
-    run = Workdir(tmp_path / "run")
-    settings = {"eval__every": 1, "checkpoint__every": 0, "checkpoint__keep": 1, "checkpoint__keep_best": True}
-    settings |= {"log__loggers": f"{tmp_path}/mine.py:ToFile", "log__profile_update": 2}
-    for updates, kept in ((3, [2, 3]), (4, [2, 4]), (5, [5])):
-        train(tiny_model, run.path, train__updates=updates, **settings)
-        assert checkpoint_updates(run) == kept and best_checkpoint(run) == kept[0]
-    run_id = run.read_json("run_id.json")["id"]
-    assert (run.path / "logged.txt").read_text().splitlines() == [f"{run_id} {n} {x}" for n, x in enumerate(successes)]
-    (profile,) = (tmp_path / "run/profile").rglob("*.xplane.pb")
-    assert profile.stat().st_size > 0
 
 
 def test_a_branch_takes_the_weights_and_keeps_the_original_teacher(tiny_model, finished, copy, tmp_path, monkeypatch):
