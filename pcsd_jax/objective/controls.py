@@ -6,7 +6,7 @@ If the control gains as much as the method, the gain does not come from what the
 import dataclasses
 from collections.abc import Sequence
 
-from pcsd_jax.episodes import TEACHER, Group, turns_of
+from pcsd_jax.episodes import TEACHER, Context, Group, ScoredTurn, turns_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.objective.interface import Method, Update, Views, placed_context, skills_context
 from pcsd_jax.objective.methods import METHODS
@@ -21,7 +21,7 @@ def with_other_context(method: Method) -> Method:
 def _other_tasks_text(groups: Sequence[Group], update: Update) -> Views:
     """Each group gets the next group's text that differs from its own, or an empty one if none does."""
     texts = [update.skills_for(group[0].task) for group in groups]
-    views = {}
+    views: dict[ScoredTurn, dict[str, Context]] = {}
     for index, group in enumerate(groups):
         other = next((text for text in texts[index:] + texts[:index] if text != texts[index]), "")
         views |= {turn: {TEACHER: placed_context(other, update.config)} for turn in turns_of(group)}

@@ -20,7 +20,7 @@ OUTCOMES = {
 DETAILS = {
     "loss/total": "loss {:.4f}",
     "grad_norm": "grad {:.2f}",
-    "policy/kl": "KL {:.3f}",
+    "policy/kl": "KL {:z.3f}",
     "policy/entropy": "entropy {:.2f}",
     "distill/gap_mean": "gap {:.2f}",
     "train/valid_format": "valid format {:.0%}",

@@ -46,7 +46,7 @@ def prefill_states(
 
     chunks = prepare_chunks(convolve(sizes, windows, tokens, filters))
     with jax.named_scope("prefill_chunks"):
-        _, (states, outputs) = lax.scan(one_chunk, first.state[0], (follows, first.state, chunks))
+        states, outputs = lax.scan(one_chunk, first.state[0], (follows, first.state, chunks))[1]
     last = Recurrent(states, jax.vmap(window_after)(windows, tokens.qkv, length))
     return outputs.swapaxes(1, 2), LayerStates(*(_written(x, slot, is_last, last) for x in layer))
 
