@@ -13,7 +13,9 @@ pytestmark = pytest.mark.slow
 
 
 def test_trl_finds_our_loss_and_gradient(real_data, tmp_path):
-    fields = {"model.path": write_chat_model(tmp_path), "env.data_dir": real_data / "reading", "train.updates": 1}
+    # We give no probability to the embedding's rows beyond the tokenizer, and TRL does. So this model has none.
+    model = write_chat_model(tmp_path, special=[f"<|spare{number}|>" for number in range(12)])
+    fields = {"model.path": model, "env.data_dir": real_data / "reading", "train.updates": 1}
     fields |= {"rollout.tasks": 2, "rollout.max_prompt_tokens": 240, "rollout.too_long": "skip"}
     done = subprocess.run(
         [sys.executable, ROOT / "benchmarks/beside_trl.py", *(f"--config.{name}={x}" for name, x in fields.items())],
