@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 T = TypeVar("T")
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 
 
 class Clock:

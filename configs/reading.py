@@ -12,7 +12,7 @@ from pcsd_jax.configs import dataset
 
 def get_config() -> ConfigDict:
     config = dataset.get_config()
-    config.model.path = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    config.model.path = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
     with config.unlocked():
         del config.env.train_data, config.env.valid_data
         config.env.data_dir = ""  # where xquad.en.json is, or is downloaded to; empty for a folder under ~/.cache

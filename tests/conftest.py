@@ -47,7 +47,7 @@ def smollm2():
     """The folder of SmolLM2-135M-Instruct. The revision is fixed, so that a change on the hub changes no test."""
     from pcsd_jax.model.folder import find_folder
 
-    return find_folder("HuggingFaceTB/SmolLM2-135M-Instruct", revision="12fd25f77366fa6b3b4b768ec3050bf629380bac")
+    return find_folder("HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac")
 
 
 @pytest.fixture(scope="session")

@@ -29,23 +29,24 @@ log = logging.getLogger(__name__)
 
 
 def find_folder(path: str, files: list[str] = MODEL_FILES, revision: str | None = None) -> Path:
-    """`path` is a bundled model's name, a folder, or a hub name, whose `files` are then downloaded."""
+    """`path` is a bundled model's name, a folder, or a hub's NAME or NAME@REVISION, whose `files` are downloaded."""
     if folder := _local_folder(path):
         return folder
     if user_path(path).is_file():
         raise UserError(f"{path} is a file. Set model.path to the folder that holds the model.")
     if "://" in path:
         raise UserError(f"There is no model folder {path!r} on this machine. Copy the model here, or export the run.")
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", path):
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", path):
         raise UserError(f"There is no model folder {path!r}. Set model.path to a folder or a hub name.")
     import huggingface_hub
 
     from pcsd_jax.model.download_bar import DownloadBar
 
+    name, _, pinned = path.partition("@")
     try:
         snapshot = huggingface_hub.snapshot_download(
-            path,
-            revision=revision,
+            name,
+            revision=pinned or revision,
             allow_patterns=files,
             ignore_patterns=_subfolders_other_than(VERL_ADAPTER_FOLDER),
             tqdm_class=DownloadBar,
@@ -123,8 +124,10 @@ def _may_store_head(path: str, folder: Path) -> bool:
         return False
     import huggingface_hub
 
+    name, _, pinned = path.partition("@")
     try:
-        return HEAD in map(plain_name, huggingface_hub.get_safetensors_metadata(path).weight_map)
+        metadata = huggingface_hub.get_safetensors_metadata(name, revision=pinned or None)
+        return HEAD in map(plain_name, metadata.weight_map)
     except Exception:  # Not every mirror serves a file's header alone. The download then settles the question.
         return True
 

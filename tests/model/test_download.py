@@ -18,7 +18,7 @@ FETCH = "import sys; from pcsd_jax.model.folder import find_folder; print(find_f
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Has all of the model us/whole. For us/unlisted it names a revision but lacks the files, as a mirror may."""
+    """Has all of us/whole, and only the tag v1 of us/tagged. Of us/unlisted it lacks the files, as a mirror may."""
 
     def do_HEAD(self):
         self.send_headers()
@@ -37,11 +37,15 @@ class Hub(BaseHTTPRequestHandler):
 
     def pages(self):
         tree = [{"type": "file", "path": name, "size": len(body), "oid": COMMIT} for name, body in FILES.items()]
-        pages = {f"/us/whole/resolve/{COMMIT}/{name}": body for name, body in FILES.items()}
-        pages[f"/api/models/us/whole/tree/{COMMIT}"] = json.dumps(tree).encode()
-        for model in ("us/whole", "us/unlisted"):
+        pages = {}
+        for model in ("us/whole", "us/tagged"):
+            pages |= {f"/{model}/resolve/{COMMIT}/{name}": body for name, body in FILES.items()}
+            pages[f"/api/models/{model}/tree/{COMMIT}"] = json.dumps(tree).encode()
+        for model, revision in (("us/whole", "main"), ("us/unlisted", "main"), ("us/tagged", "v1")):
             summary = {"id": model, "sha": COMMIT, "siblings": [{"rfilename": name} for name in FILES]}
-            pages[f"/api/models/{model}"] = pages[f"/api/models/{model}/revision/main"] = json.dumps(summary).encode()
+            pages[f"/api/models/{model}/revision/{revision}"] = json.dumps(summary).encode()
+            if revision == "main":
+                pages[f"/api/models/{model}"] = json.dumps(summary).encode()
         return pages
 
     def log_message(self, *_):
@@ -66,6 +70,10 @@ def test_only_the_files_that_are_needed_are_downloaded(fetch, tmp_path):
     folder = tmp_path / "hub/models--us--whole/snapshots" / COMMIT
     assert result.stdout.strip() == str(folder)
     assert {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*.*")} == WANTED
+
+
+def test_a_name_can_pin_a_revision(fetch, tmp_path):
+    assert fetch("us/tagged@v1").stdout.strip() == str(tmp_path / "hub/models--us--tagged/snapshots" / COMMIT)
 
 
 def test_a_failed_download_names_the_cause_and_the_fix(fetch):
