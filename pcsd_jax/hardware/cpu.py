@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import platform as host
+from importlib.util import find_spec
 from pathlib import Path
 
 import jax
@@ -24,8 +25,16 @@ def compiler_options(platform: str) -> dict[str, str]:
     return options
 
 
+def has_only_cpus() -> bool:
+    """Whether JAX will find no accelerator. This does not start it."""
+    return jax.config.values["jax_platforms"] == "cpu" or not (find_spec("jax_plugins") or find_spec("libtpu"))
+
+
 def keep_freed_memory() -> None:
-    """Has glibc reuse large blocks. XLA frees its scratch space after every call, and fresh pages are slow."""
+    """Has glibc reuse large blocks. XLA frees its scratch space after every call, and fresh pages are slow.
+
+    It must come before JAX starts: a thread that already has an arena of its own still maps each large block anew.
+    """
     if host.libc_ver()[0] == "glibc":
         for option, value in ((M_TRIM_THRESHOLD, -1), (M_MMAP_MAX, 0), (M_ARENA_MAX, 1)):
             ctypes.CDLL(None).mallopt(option, value)

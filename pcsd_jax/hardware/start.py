@@ -8,7 +8,7 @@ import jax
 
 from pcsd_jax.errors import UserError, gist
 from pcsd_jax.hardware import pod
-from pcsd_jax.hardware.cpu import keep_freed_memory
+from pcsd_jax.hardware.cpu import has_only_cpus, keep_freed_memory
 from pcsd_jax.paths import cache_folder
 
 # launch/fit.py needs libtpu even without a TPU. There it prints errors unless it is told some TPU type and host name.
@@ -31,16 +31,16 @@ def start_jax() -> None:
             os.environ.setdefault(name, value)
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # This is the variable's newer name, and JAX refuses to have both.
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_SHARE))
+    if has_only_cpus():
+        keep_freed_memory()
     pod.join()
     try:
-        platform = jax.default_backend()
+        jax.default_backend()
     except RuntimeError as error:
         raise UserError(f"JAX cannot start ({gist(error)}). Check that no other run holds the accelerator.") from error
     if jax.process_count() > 1 and not jax.distributed.is_initialized():
         raise UserError("This TPU slice has several hosts. Set PCSD_COORDINATOR=auto on each, or use tpu_pod.py.")
     _set_up_compilation_cache()
-    if platform == "cpu":
-        keep_freed_memory()
 
 
 def running_jax() -> contextlib.AbstractContextManager:
