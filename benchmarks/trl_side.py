@@ -52,6 +52,8 @@ def run(fields: dict[str, Any], questions: list[dict], batch: list[dict], gradie
     model = trainer.model
     model.load_state_dict(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).state_dict())
     model.zero_grad()
+    # transformers drops the gradient of the padding token's embedding. In SmolLM2 that token also ends each message.
+    model.get_input_embeddings().padding_idx = None
     loss = trainer.compute_loss(model, as_inputs(batch))
     loss.backward()
     safetensors.torch.save_file({name: x.grad for name, x in model.named_parameters()}, gradient_file)
@@ -75,9 +77,8 @@ def same_settings(config: ConfigDict, folder: Path) -> GRPOConfig:
         lr_scheduler_type="constant",
         weight_decay=train.weight_decay,
         max_grad_norm=train.max_grad_norm,
-        # TRL's defaults for these two would only slow it down on a CPU.
-        bf16=False,
-        gradient_checkpointing=False,
+        bf16=False,  # Both sides use float32.
+        gradient_checkpointing=False,  # TRL's default would only slow it down here.
         use_cpu=True,
         seed=config.seed,
         logging_steps=1,
