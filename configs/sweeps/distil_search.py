@@ -1,29 +1,27 @@
 """The plan of the study in docs/results.md, and its first step: the same search for each method's coefficient.
 
-    python launch/sweep.py --sweep=distil_search --config=quickstart
-    python launch/sweep.py --sweep=distil_search --config=reading --seeds=1
+    python launch/sweep.py --sweep=distil_search
     python launch/sweep.py --sweep=distil_quickstart
     python launch/sweep.py --sweep=distil_reading
 
-This plan was committed before any of its runs. Only the chosen coefficients were filled in after the search.
+The plan for each task was committed before any run on it. Only the search's choices were filled in later.
 
 Questions
 1. With a good teacher, does each of `sdar`, `pcsd`, `opd` and `pcsd_full` beat `grpo`?
 2. Does `pcsd` beat each of the other three?
 3. What does a misleading teacher cost each method? This is asked on the quickstart only.
 4. Does the gain need the task's own context? The control is a teacher that reads another task's. On the reading task,
-   where a run costs far more, only `pcsd` and `opd` get one.
+   where a run costs far more, only `pcsd` gets one.
 
 Search
 Equal coefficients are not equal gradients, so each method tries all of GRID, with a good teacher, on seeds from 100.
-On each task it keeps the coefficient with the highest mean success at the end, or of two equal ones the smaller. The
-quickstart's choice goes by valid_seen, and its comparison by valid_unseen. The reading task has one held-out split,
-which serves both.
+It keeps the coefficient with the highest mean success on the quickstart's valid_seen, or of two equal ones the smaller.
+The reading task takes the same coefficients, since a search there would cost more than its comparison.
 
 Comparison
-The quickstart has seeds 0 to 9, and the reading task 0 to 2. The outcome is success on the whole held-out split after
-the last update. Each question is a list of differences, paired by seed, and one counts as found if its 95% t interval
-excludes 0. Every difference is reported, and no run is dropped.
+The quickstart has seeds 0 to 9, and the reading task 0 to 2. The outcome is success after the last update, on all of
+valid_unseen or of the held-out articles. Each question is a list of differences, paired by seed, and one counts as
+found if its 95% t interval excludes 0. Every difference is reported, and no run is dropped.
 
 Settings
 Both tasks stop early, since at their ceilings all methods would look alike. The quickstart has the sparse reward and
@@ -38,6 +36,7 @@ from pcsd_jax.configs.sweeps import Sweep
 
 METHODS = ("sdar", "pcsd", "opd", "pcsd_full")
 GRID = (0.2, 1.0, 5.0)
+CHOSEN = {"sdar": 1.0, "pcsd": 1.0, "opd": 5.0, "pcsd_full": 5.0}
 FOR_ALL_ROWS: dict[str, dict[str, Any]] = {
     quickstart.get_config().env.name: {
         "env.max_turns": 8,
@@ -51,12 +50,10 @@ FOR_ALL_ROWS: dict[str, dict[str, Any]] = {
 }
 
 
-def comparison(
-    config: str, coefficients: Mapping[str, float], other_teachers: Mapping[tuple[str, str], dict], **sweep_fields: Any
-) -> Sweep:
+def comparison(config: str, other_teachers: Mapping[tuple[str, str], dict], **sweep_fields: Any) -> Sweep:
     """The second step on one task. `other_teachers` has the fields of each (method, name of a teacher)."""
     settings: dict[str, dict[str, Any]] = {"grpo": {"method": "grpo"}}
-    settings |= {method: {"method": method, "pcsd.coef": coefficients[method]} for method in METHODS}
+    settings |= {method: {"method": method, "pcsd.coef": CHOSEN[method]} for method in METHODS}
     differences = [("pcsd", method) for method in METHODS if method != "pcsd"]
     for (method, teacher), fields in other_teachers.items():
         settings[f"{method} {teacher}"] = settings[method] | fields
@@ -71,7 +68,7 @@ def controls(*methods: str) -> dict[tuple[str, str], dict]:
 
 
 sweep = Sweep(
-    configs=["quickstart", "reading"],
+    configs=["quickstart"],
     by_environment=FOR_ALL_ROWS,
     settings={f"{method} {coef}": {"method": method, "pcsd.coef": coef} for method in METHODS for coef in GRID},
     seeds=3,
