@@ -1,7 +1,7 @@
 """Makes a small Qwen3.5 by the recipe of the quickstart's model, for the quickstart to train in its place.
 
 python benchmarks/qwen35_base.py DIR
-python launch/train.py --config=quickstart --config.model.path=DIR
+python launch/train.py --config=quickstart --config.model.path=DIR --config.train.learning_rate=1e-4
 """
 
 import argparse

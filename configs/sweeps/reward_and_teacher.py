@@ -1,4 +1,4 @@
-"""The study of docs/results.md: when does distillation help on the quickstart, and does PCSD's weighting matter?
+"""When does distillation help on the quickstart, and does PCSD's weighting matter?
 
     python launch/sweep.py --sweep=reward_and_teacher
 
