@@ -2,4 +2,4 @@
 
 from pcsd_jax.configs.sweeps.distil_search import comparison, controls
 
-sweep = comparison("reading", controls("pcsd"), seeds=3)
+sweep = comparison("reading", controls("pcsd"), seeds=8)

@@ -4,7 +4,8 @@
     python launch/sweep.py --sweep=distil_quickstart
     python launch/sweep.py --sweep=distil_reading
 
-The plan for each task was committed before any run on it. Only the search's choices were filled in later.
+The plan for each task was committed before any run on it. Only the search's choices were filled in later,
+and the reading task's seeds were raised from 3 to 8, in one step, since three gave intervals of ±20 points.
 
 Questions
 1. With a good teacher, does each of `sdar`, `pcsd`, `opd` and `pcsd_full` beat `grpo`?
@@ -19,7 +20,7 @@ It keeps the coefficient with the highest mean success on the quickstart's valid
 The reading task takes the same coefficients, since a search there would cost more than its comparison.
 
 Comparison
-The quickstart has seeds 0 to 9, and the reading task 0 to 2. The outcome is success after the last update, on all of
+The quickstart has seeds 0 to 9, and the reading task 0 to 7. The outcome is success after the last update, on all of
 valid_unseen or of the held-out articles. Each question is a list of differences, paired by seed, and one counts as
 found if its 95% t interval excludes 0. Every difference is reported, and no run is dropped.
 

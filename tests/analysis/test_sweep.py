@@ -188,7 +188,7 @@ def test_names_stay_inside_the_folder_and_apart(tmp_path):
         ("reward_and_teacher", 132, {"method", "env.max_turns", "env.skills_dir", "pcsd.coef"}),
         ("distil_search", 36, {"method", "pcsd.coef"}),
         ("distil_quickstart", 130, {"method", "pcsd.coef", "env.skills_dir"}),
-        ("distil_reading", 18, {"method", "pcsd.coef"}),
+        ("distil_reading", 48, {"method", "pcsd.coef"}),
         ("table1_controlled", 120, {"method"}),
         ("table1_published", 120, {"method", "teacher", "advantage", "train.old_logp"}),
         ("table2", 15, {"pcsd.n_min", "pcsd.n_max", "pcsd.n_trend", "pcsd.gamma", "pcsd.alpha"}),
