@@ -23,6 +23,7 @@ from pcsd_jax.model.spec import ATTENTION, STANDARD_SPECS, ModelSpec
 
 MICRO_ROWS = 4  # in a micro-batch, on both sides
 LEARNING_RATE = 1e-6
+STEPS = ("first_step", "step")  # The first also pays for touching its memory, which can take as long as computing.
 
 
 def random_model(spec: ModelSpec, dtype: str) -> tuple[Any, dict]:
@@ -93,14 +94,18 @@ def run_ours(spec: ModelSpec, folder: Path, prompts: np.ndarray, tokens: int) ->
         return optax.apply_updates(variables, changes), state, optax.tree.norm(grads)
 
     add = jax.jit(accumulate, donate_argnums=0, compiler_options=compiler_options("cpu"))
-    state, sums, clock = optimizer.init(variables), optax.tree.zeros_like((np.float32(0), variables)), jax_clock()
+    clear = jax.jit(optax.tree.zeros_like, donate_argnums=0, keep_unused=True)
+    finish, state, clock = jax.jit(apply, donate_argnums=(0, 1)), optimizer.init(variables), jax_clock()
+    sums = optax.tree.zeros_like((np.float32(0), variables))
     warm_heap()
     with clock.phase("sampling"):
         responses = np.stack([response.ids for response in sample(model, variables, prompts, tokens)])
-    with clock.phase("step"):
-        for batch in micro_batches(prompts, responses):
-            sums = add(sums, variables, batch)
-        variables, state, norm = jax.jit(apply, donate_argnums=(0, 1))(variables, state, sums[1])
+    for phase in STEPS:
+        with clock.phase(phase):
+            sums = clear(sums)
+            for batch in micro_batches(prompts, responses):
+                sums = add(sums, variables, batch)
+            variables, state, norm = finish(variables, state, sums[1])
     return dict(clock.seconds, loss=float(sums[0]), grad_norm=float(norm)), responses
 
 
@@ -110,7 +115,7 @@ def run_transformers(folder: Path, prompts: np.ndarray, responses: np.ndarray) -
 
     (device, clock), tokens = start_torch("cpu"), responses.shape[1]
     model, rows = load(folder, torch.float32, device), torch.tensor(np.c_[prompts, responses]).long()
-    optimizer = torch.optim.AdamW(model.parameters(), 0.0, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
 
     def backward(ids: torch.Tensor) -> float:
         logits = model(ids[:, :-1], logits_to_keep=tokens, use_cache=False).logits
@@ -118,19 +123,16 @@ def run_transformers(folder: Path, prompts: np.ndarray, responses: np.ndarray) -
         (summed / responses.size).backward()
         return summed.item() / responses.size
 
-    # A warm-up. Its step has a learning rate of 0, and allocates Adam's moments, which ours has in advance too.
-    generate(model, prompts[:, :16], 3)
-    backward(rows[:1])
-    optimizer.step()
-    optimizer.zero_grad()
-    optimizer.param_groups[0]["lr"] = LEARNING_RATE
+    generate(model, prompts[:, :16], 3)  # a warm-up
     warm_heap()
     with clock.phase("sampling"):
         generate(model, prompts, tokens)
-    with clock.phase("step"):
-        loss = sum(map(backward, rows.split(MICRO_ROWS)))
-        norm = torch.nn.utils.get_total_norm([x.grad for x in model.parameters()])
-        optimizer.step()
+    for phase in STEPS:
+        with clock.phase(phase):
+            optimizer.zero_grad()
+            loss = sum(map(backward, rows.split(MICRO_ROWS)))
+            norm = torch.nn.utils.get_total_norm([x.grad for x in model.parameters()])
+            optimizer.step()
     return dict(clock.seconds, loss=loss, grad_norm=float(norm))
 
 
@@ -166,7 +168,7 @@ def main() -> None:
         theirs = in_new_process(run_transformers, Path(folder), prompts, responses)
     if not all(math.isclose(ours[name], theirs[name], rel_tol=1e-3) for name in ("loss", "grad_norm")):
         raise RuntimeError(f"The two sides did not compute the same step: {ours} against {theirs}")
-    speedups = {f"{phase}_speedup": theirs[phase] / ours[phase] for phase in ("sampling", "step")}
+    speedups = {f"{phase}_speedup": theirs[phase] / ours[phase] for phase in ("sampling", *STEPS)}
     print(json.dumps({"ours": ours, "transformers": theirs} | speedups))
 
 
