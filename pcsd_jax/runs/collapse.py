@@ -4,7 +4,7 @@ The tests are relative, because a healthy run may start with few valid replies, 
 drift. Each also needs a least absolute change, so that noise around a small value counts for nothing.
 
 Learning also brings sudden changes: replies get short, entropy falls and the KL jumps. And one task on which the agent
-gets stuck can fill an update with invalid turns. So those signs count only when the score is not improving.
+gets stuck can fill an update with invalid turns. So those signs count only when the score does not excuse them.
 """
 
 import statistics
@@ -20,7 +20,8 @@ ENTROPY_RISE, ENTROPY_FACTOR = 0.5, 2.0
 ENTROPY_FALL, ENTROPY_FRACTION = 0.1, 0.2
 LENGTH_CHANGE, LENGTH_FACTOR = 4.0, 2.0  # Up or down.
 CUT_RISE = 0.5  # Of the share of replies that are cut off.
-SCORE_FRACTION = 1 / 3  # The score of a few tasks is noisy, so only a fall to this share of the usual one is real.
+GAIN_FRACTION = 1 / 3  # The score of a few tasks is noisy, so only a fall to this share of its gain so far is real.
+BROKEN_FORMAT_FRACTION = 1 / 3  # No score excuses a fall of valid format to this share of the usual one.
 
 
 def new_signs(earlier: Sequence[Metrics], row: Metrics, first_kl: float | None = 0.0) -> list[str]:
@@ -44,8 +45,9 @@ def _signs(earlier: Sequence[Metrics], row: Metrics, first_kl: float | None) -> 
         usual = statistics.median(values)
         return usual, row.get(name, usual)
 
-    signs, is_learning = {}, _is_learning(earlier, row)
+    signs = {}
     usual, now = usual_and_now("train/valid_format")
+    is_learning = _keeps_a_gain(earlier, row) and now >= BROKEN_FORMAT_FRACTION * usual
     if now < min(usual - FORMAT_FALL, FORMAT_FRACTION * usual) and not is_learning:
         signs["format"] = f"valid format fell from {usual:.0%} to {now:.0%}"
 
@@ -71,13 +73,15 @@ def _signs(earlier: Sequence[Metrics], row: Metrics, first_kl: float | None) -> 
     return signs
 
 
-def _is_learning(earlier: Sequence[Metrics], row: Metrics) -> bool:
-    """Whether the last few scores are above the first, and this update's has not fallen far below the usual one."""
+def _keeps_a_gain(earlier: Sequence[Metrics], row: Metrics) -> bool:
+    """Whether the last few scores are above the first, and this update's has not lost most of the usual gain."""
     scores = [x["train/score"] for x in (*earlier, row) if "train/score" in x]
     if len(scores) < 2:
         return False
+    lowest = min(scores[:-1])  # Rewards may be negative, so 0 is no floor.
+    gains = [score - lowest for score in scores]
     has_risen = statistics.mean(scores[1:][-3:]) > scores[0]
-    return has_risen and scores[-1] >= SCORE_FRACTION * statistics.median(scores[:-1][-WINDOW:])
+    return has_risen and gains[-1] >= GAIN_FRACTION * statistics.median(gains[:-1][-WINDOW:])
 
 
 def has_collapsed(rows: Sequence[Metrics], first_kl: float | None = 0.0) -> bool:

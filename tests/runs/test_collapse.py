@@ -114,3 +114,18 @@ def test_a_spike_in_a_long_run_is_a_collapse_only_if_the_score_falls_far(score, 
     assert warnings(rows) == {}
     rows[59] |= {"policy/kl": 1.2, "train/valid_format": 0.55, "train/score": score}
     assert list(warnings(rows)) == named
+
+
+@pytest.mark.parametrize("offset", [-10.0, 10.0])
+def test_a_constant_added_to_the_reward_changes_no_warning(offset):
+    for scores in ([0.0, 0.03, 0.06, 0.22, 0.12, 0.34, 0.19, 0.4], [0.0, 0.5, 0.6, 0.6, 0.6, 0.6, 0.05, 0.05]):
+        assert warnings(reading_run([x + offset for x in scores])) == warnings(reading_run(scores))
+
+
+@pytest.mark.parametrize(("score", "valid_format"), [(0.3, 1.0), (0.6, 0.1)])
+def test_a_run_that_is_still_above_its_start_can_collapse(score, valid_format):
+    healthy = {"train/score": 0.8, "train/valid_format": 1.0, "train/response_tokens": 100}
+    fallen = {"train/score": score, "train/valid_format": valid_format, "train/response_tokens": 5}
+    rows = [healthy | {"train/score": 0.1}] + [healthy] * 19 + [fallen] * 3
+    found = warnings([row | {"update": n + 1} for n, row in enumerate(rows)])
+    assert list(found) == [21] and "length went" in found[21]
