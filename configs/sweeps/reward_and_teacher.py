@@ -23,7 +23,7 @@ task can be won in 8 turns, though `pick_two` only without a wasted one.
 
 The unreliable teacher reads the right skills, followed by the goal of another task, as if a retrieved example had been
 pasted in. On the untrained model's turns, its gaps have a standard deviation of 2.1 against the good teacher's 0.24,
-and a correlation of 0.06 with them. Another type's skills would not do: the base model treats those as no skills.
+and a correlation of 0.06 with them. Another type's skills would not do: they only help the base model less.
 
 In the gradient, coefficient × weight plays the part of an advantage. At the paper's 0.01 it is at most a hundredth of
 a usual one, which a hundred optimiser steps are unlikely to show. At 0.3 the reward is still the larger term in a
