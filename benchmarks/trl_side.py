@@ -13,6 +13,7 @@ import torch
 from datasets import Dataset
 from measuring import peak_host_bytes
 from ml_collections import ConfigDict
+from torch_model import start_torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import pad
@@ -35,6 +36,7 @@ class UpdateClock(TrainerCallback):
 
 def run(fields: dict[str, Any], questions: list[dict], batch: list[dict], gradient_file: Path) -> dict[str, Any]:
     """Trains on the questions in their order. Then writes the untrained model's gradient for `batch`."""
+    start_torch("cpu")  # It gets the allocator's settings that ours has.
     config, clock = ConfigDict(fields), UpdateClock()
     folder = find_folder(config.model.path)
     trainer = GRPOTrainer(
@@ -65,7 +67,8 @@ def same_settings(config: ConfigDict, folder: Path) -> GRPOConfig:
     return GRPOConfig(
         output_dir=str(folder),
         max_steps=train.updates,
-        per_device_train_batch_size=rollout.tasks * rollout.group_size,
+        per_device_train_batch_size=rollout.tasks,  # Micro-batches are faster than one batch, in half the memory.
+        gradient_accumulation_steps=rollout.group_size,
         num_generations=rollout.group_size,
         max_completion_length=rollout.max_response_tokens,
         temperature=rollout.temperature,
