@@ -37,9 +37,7 @@ def set_up(config: ConfigDict, devices: Sequence[Any] | None = None, trains: boo
     experiment = Experiment(config)
     experiment.plan = make_plan(config, devices, trains, experiment.method)
     if trains:
-        experiment.tasks(experiment.validation_split)  # This fetches the data if need be, and refuses an empty split.
-        experiment.library_texts(experiment.tasks("train"))  # This refuses a task that has no skills.
-        experiment.check_splits(("train", experiment.validation_split))
+        experiment.check_tasks_and_skills()
     experiment.load_tokenizer()
     if experiment.plan.teacher_spec:
         _check_same_tokenizer(config, experiment.chat)
@@ -94,18 +92,24 @@ class Experiment:
     @functools.cached_property
     def skill_texts(self) -> list[str]:
         """The library's distinct texts for the training tasks, and for validation if the student sees them."""
-        return self.library_texts(self.played_tasks() if self.method.student_sees_skills else self.tasks("train"))
+        return self._library_texts(self.played_tasks() if self.method.student_sees_skills else self.tasks("train"))
 
     def longest_shown(self, tasks: Sequence[Task]) -> list[str]:
         """The texts that size the prompts of a student who is shown these tasks' skills or privileged texts."""
         privileged = (task.privileged for task in tasks if task.privileged)
-        return self.library_texts(tasks) + heapq.nlargest(
+        return self._library_texts(tasks) + heapq.nlargest(
             CHECKED_AHEAD, privileged, key=lambda x: len(x.encode(errors="replace"))
         )
 
     def max_prompt(self, shown_skills: Sequence[str] = ()) -> int:
         """The longest prompt of a student that may be shown any of these skills."""
         return max(self.dialogue.room_for(text) for text in ("", *shown_skills))
+
+    def check_tasks_and_skills(self) -> None:
+        """Fetches the data if need be, and raises if a split is empty or a task has no skills."""
+        self.tasks(self.validation_split)
+        self._library_texts(self.tasks("train"))
+        self.check_splits(("train", self.validation_split))
 
     def check_splits(self, splits: Sequence[str]) -> None:
         """Lets the environment say now what would otherwise show only when a task is drawn."""
@@ -119,6 +123,12 @@ class Experiment:
 
     def fingerprints(self) -> dict[str, str]:
         """Hashes of what a resumed run must find unchanged, though the config would not show the change."""
+        fingerprints = self.task_fingerprints() | {"model": self.tensors.fingerprint()}
+        if self.teacher_tensors:
+            fingerprints["teacher"] = self.teacher_tensors.fingerprint()
+        return fingerprints
+
+    def task_fingerprints(self) -> dict[str, str]:
         splits = ("train", self.validation_split)
         tasks = [[task.id for task in self.tasks(split)] for split in splits]
         digests = {"tasks": digest(tasks), "skills": digest(self.skill_texts), "template": self.template_fingerprint}
@@ -126,9 +136,6 @@ class Experiment:
             digests["privileged texts"] = digest([zlib.crc32(text.encode(errors="replace")) for text in privileged])
         if callable(fingerprint := getattr(self.environment, "fingerprint", None)):
             digests["games"] = digest([fingerprint(split) for split in splits])
-        digests["model"] = self.tensors.fingerprint()
-        if self.teacher_tensors:
-            digests["teacher"] = self.teacher_tensors.fingerprint()
         return digests
 
     def load_frozen(self) -> Variables:
@@ -156,7 +163,7 @@ class Experiment:
             check_stop=check_stop,
         )
 
-    def library_texts(self, tasks: Iterable[Task]) -> list[str]:
+    def _library_texts(self, tasks: Iterable[Task]) -> list[str]:
         """Privileged texts are left out, since there can be as many as tasks."""
         return sorted({self.skills_for(task) for task in tasks if not task.privileged}) if self.library else []
 

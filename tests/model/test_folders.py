@@ -249,7 +249,7 @@ def hub(tmp_path, monkeypatch):
                 shutil.copy(source / file, target / file)
         return target
 
-    def metadata(name):
+    def metadata(name, revision):
         weight_map = dict.fromkeys(load_file(served.parent / name / "model.safetensors"), "model.safetensors")
         return huggingface_hub.utils.SafetensorsRepoMetadata(None, False, weight_map, {})
 
