@@ -16,7 +16,7 @@ quickstart: install
 test: install
 	$(CPU) $(PYTEST)
 
-# Parity with PyTorch, the real benchmarks, pods and the wheel.
+# Parity with PyTorch, the real benchmarks, pods, killed runs, the notebook and the wheel.
 test-slow: install-dev
 	$(CPU) $(PYTEST) -m 'slow and not accelerator and not tpu'
 

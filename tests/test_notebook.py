@@ -45,6 +45,7 @@ def notebook(tmp_path, monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_it_trains_plots_shows_and_exports(notebook):
     flags = "--config.train.updates=1 --config.eval.episodes=4"
     notebook.run(SOURCE=str(ROOT), CONFIG="quickstart", FLAGS=flags, ALLOW_CPU=True)

@@ -53,6 +53,7 @@ class SkillsFirst(Dialogue):
         return np.concatenate([self.chat.prefix(skills), ids]), cut
 
 
+@pytest.mark.slow
 def test_the_base_model_plays_poorly_alone_and_better_with_skills_in_either_place(experiment):
     weights = experiment.load_frozen()
     jobs = validation_jobs(experiment.tasks("valid_unseen"), seed=0, episodes=48)
@@ -116,6 +117,7 @@ def test_the_builder_overwrites_no_other_model(tmp_path, monkeypatch, capsys):
     assert "is not empty" in capsys.readouterr().err and (tmp_path / "model.safetensors").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_the_builder_learns_and_writes_a_model_like_the_bundled_one(tmp_path, experiment):
     losses = build(tmp_path, steps=8)
     assert losses[-1] < losses[0] - 1

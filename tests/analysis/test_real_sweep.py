@@ -24,6 +24,8 @@ from pcsd_jax.runs.workdir import Workdir
 from pcsd_jax.settings.loading import override
 from pcsd_jax.setup.experiment import Experiment
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "docs/examples"
 
 

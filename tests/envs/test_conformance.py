@@ -63,6 +63,7 @@ def test_the_pages_check_runs(monkeypatch):
     exec(check, {})
 
 
+@pytest.mark.slow
 def test_the_pages_command_trains(tmp_path):
     (config,) = re.findall(r"^python launch/train.py (\S+)$", (DOCS / "environments.md").read_text(), re.MULTILINE)
     smaller = ["train.updates=1", "rollout.tasks=1", "rollout.group_size=2", "env.max_turns=1", "eval.episodes=2"]

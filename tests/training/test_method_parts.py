@@ -30,6 +30,7 @@ def finished(tiny_model, tmp_path_factory):
     return workdir
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bits(tiny_model, finished, tmp_path):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "KILL_IN_UPDATE": "4"}
     killed = launch("train", *flags(tiny_model, tmp_path), env=environment, timeout=900)

@@ -130,6 +130,7 @@ def interrupt(model, workdir, when, number):
     return status
 
 
+@pytest.mark.slow
 def test_killed_during_a_save_then_terminated_a_run_ends_exactly_as_if_left_alone(tiny_model, finished, tmp_path):
     def saving():
         return any((tmp_path / "checkpoints").glob("[2-9].*tmp*"))
@@ -151,6 +152,7 @@ def without_nohup():
     signal.signal(signal.SIGHUP, before)
 
 
+@pytest.mark.slow
 def test_a_signal_in_any_phase_keeps_the_last_finished_update(
     tiny_model, finished, tmp_path, monkeypatch, without_nohup
 ):
@@ -207,6 +209,7 @@ def test_an_error_between_checkpoints_keeps_the_last_finished_update(tiny_model,
     assert_same_run(tmp_path, finished[0])
 
 
+@pytest.mark.slow
 def test_slow_and_crashing_actors_change_nothing(tiny_model, finished, tmp_path, monkeypatch, warnings):
     monkeypatch.setenv("CORRIDOR_CRASH_MARKER", str(tmp_path / "crashed"))
     train(tiny_model, tmp_path, env__actors=3)
