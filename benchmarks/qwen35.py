@@ -23,7 +23,7 @@ from pcsd_jax.model.spec import ATTENTION, STANDARD_SPECS, ModelSpec
 
 MICRO_ROWS = 4  # in a micro-batch, on both sides
 LEARNING_RATE = 1e-6
-STEPS = ("first_step", "step")  # The first also pays for touching its memory, which can take as long as computing.
+STEPS = ("first_step", "step")  # The first also waits for fresh memory, which can take as long as computing.
 
 
 def random_model(spec: ModelSpec, dtype: str) -> tuple[Any, dict]:

@@ -36,7 +36,7 @@ class UpdateClock(TrainerCallback):
 
 def run(fields: dict[str, Any], questions: list[dict], batch: list[dict], gradient_file: Path) -> dict[str, Any]:
     """Trains on the questions in their order. Then writes the untrained model's gradient for `batch`."""
-    start_torch("cpu")  # It gets the allocator's settings that ours has.
+    start_torch("cpu")  # For a fair race, this sets the memory allocator as it is set on our side.
     config, clock = ConfigDict(fields), UpdateClock()
     folder = find_folder(config.model.path)
     trainer = GRPOTrainer(

@@ -4,7 +4,7 @@ The tests are relative, because a healthy run may start with few valid replies, 
 drift. Each also needs a least absolute change, so that noise around a small value counts for nothing.
 
 Learning also brings sudden changes: replies get short, entropy falls and the KL jumps. And one task on which the agent
-gets stuck can fill an update with invalid turns. So those signs count only when the score does not excuse them.
+gets stuck can fill an update with invalid turns. So those signs are ignored while the score keeps its gain.
 """
 
 import statistics
@@ -21,7 +21,7 @@ ENTROPY_FALL, ENTROPY_FRACTION = 0.1, 0.2
 LENGTH_CHANGE, LENGTH_FACTOR = 4.0, 2.0  # Up or down.
 CUT_RISE = 0.5  # Of the share of replies that are cut off.
 GAIN_FRACTION = 1 / 3  # The score of a few tasks is noisy, so only a fall to this share of its gain so far is real.
-BROKEN_FORMAT_FRACTION = 1 / 3  # No score excuses a fall of valid format to this share of the usual one.
+BROKEN_FORMAT_FRACTION = 1 / 3  # Valid format below this share of the usual one is a collapse at any score.
 
 
 def new_signs(earlier: Sequence[Metrics], row: Metrics, first_kl: float | None = 0.0) -> list[str]:
@@ -78,7 +78,7 @@ def _keeps_a_gain(earlier: Sequence[Metrics], row: Metrics) -> bool:
     scores = [x["train/score"] for x in (*earlier, row) if "train/score" in x]
     if len(scores) < 2:
         return False
-    lowest = min(scores[:-1])  # Rewards may be negative, so 0 is no floor.
+    lowest = min(scores[:-1])  # Gains count from here and not from 0, since rewards may be negative.
     gains = [score - lowest for score in scores]
     has_risen = statistics.mean(scores[1:][-3:]) > scores[0]
     return has_risen and gains[-1] >= GAIN_FRACTION * statistics.median(gains[:-1][-WINDOW:])
