@@ -18,27 +18,23 @@ import jax.numpy as jnp
 from measuring import Clock, jax_clock, matmul_rate
 from ml_collections import ConfigDict
 
+from pcsd_jax.analysis.forecast import SKILLS_TOKENS, Workload, play, synthetic_workload
 from pcsd_jax.commands.flags import positive
 from pcsd_jax.episodes import TEACHER, Context, ScoredTurn, View
 from pcsd_jax.errors import UserError
-from pcsd_jax.fit.workload import SKILLS_TOKENS, Workload, play, synthetic_workload
 from pcsd_jax.hardware.compiling import compile_all
-from pcsd_jax.hardware.cpu import compiler_options
-from pcsd_jax.hardware.peaks import PEAKS
-from pcsd_jax.hardware.start import start_jax
+from pcsd_jax.hardware.devices import PEAKS, compiler_options, start_jax
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.learning.samples import sample_of
 from pcsd_jax.learning.scoring import Scores
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.model.weights import random_params
-from pcsd_jax.objective.interface import Credit
-from pcsd_jax.settings.loading import load_config
-from pcsd_jax.setup.initial_state import initial_snapshot
-from pcsd_jax.setup.kernel_check import check_kernels
-from pcsd_jax.setup.memory import GIB
-from pcsd_jax.setup.method import load_method
-from pcsd_jax.setup.plan import Plan, make_plan
-from pcsd_jax.setup.programs import Programs, build_programs
+from pcsd_jax.objective.methods import Credit
+from pcsd_jax.settings import load_config
+from pcsd_jax.training.experiment import load_method
+from pcsd_jax.training.kernel_check import check_kernels
+from pcsd_jax.training.plan import GIB, Plan, make_plan
+from pcsd_jax.training.programs import Programs, build_programs, initial_snapshot
 from pcsd_jax.training.speed import model_flops
 
 FIRST_TURN = 3  # Earlier turns share more of their prompts than most do.

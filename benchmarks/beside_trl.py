@@ -20,7 +20,7 @@ from measuring import in_new_process, peak_host_bytes
 from ml_collections import ConfigDict
 
 from pcsd_jax.errors import UserError
-from pcsd_jax.settings.loading import load_config, parse_overrides
+from pcsd_jax.settings import load_config, parse_overrides
 
 SETTINGS = {"method": "grpo", "train.updates": 5, "eval.episodes": 1, "eval.every": 0, "checkpoint.every": 0}
 PHASES = ("rollout", "scoring", "optimising")
@@ -28,7 +28,7 @@ PHASES = ("rollout", "scoring", "optimising")
 
 def run_ours(fields: dict[str, Any], scratch: Path) -> dict[str, Any]:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(scratch / "compiled")  # It is empty, so all compiling is counted.
-    from pcsd_jax.hardware.start import start_jax
+    from pcsd_jax.hardware.devices import start_jax
     from pcsd_jax.training.loop import train
 
     start_jax()
@@ -47,12 +47,12 @@ def our_gradient(fields: dict[str, Any], scratch: Path) -> tuple[float, list[dic
     """Writes the gradient of the first update's batch. Returns the loss, that batch, and all updates' questions."""
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(scratch / "compiled")
     from pcsd_jax.episodes import turns_of
-    from pcsd_jax.hardware.start import start_jax
+    from pcsd_jax.hardware.devices import start_jax
     from pcsd_jax.learning.samples import Sample
-    from pcsd_jax.model.saving import hf_config, save_model
-    from pcsd_jax.rollout.tasks import training_tasks
-    from pcsd_jax.setup.branching import first_snapshot
-    from pcsd_jax.setup.experiment import set_up
+    from pcsd_jax.model.weights import hf_config, save_model
+    from pcsd_jax.rollout.task_source import training_tasks
+    from pcsd_jax.training.branching import first_snapshot
+    from pcsd_jax.training.experiment import set_up
     from pcsd_jax.training.trainer import open_trainer
 
     start_jax()

@@ -17,9 +17,9 @@ import psutil
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.rollout.actors import Actors
 from pcsd_jax.rollout.game_server import Move
-from pcsd_jax.rollout.tasks import training_tasks
-from pcsd_jax.settings.loading import load_config
-from pcsd_jax.setup.experiment import Experiment, set_up
+from pcsd_jax.rollout.task_source import training_tasks
+from pcsd_jax.settings import load_config
+from pcsd_jax.training.experiment import Experiment, set_up
 
 EXAMPLE = Path(__file__).parents[1] / "docs/examples/capitals.py"
 

@@ -103,9 +103,8 @@ def write_model(folder: Path, tokenizer: str) -> list[np.ndarray]:
 
     from pcsd_jax.model.chat import Chat
     from pcsd_jax.model.folder import TOKENIZER_FILES, find_folder
-    from pcsd_jax.model.saving import copy_tokenizer, hf_config, save_model
     from pcsd_jax.model.spec import ModelSpec
-    from pcsd_jax.model.weights import param_shapes
+    from pcsd_jax.model.weights import copy_tokenizer, hf_config, param_shapes, save_model
 
     source = find_folder(tokenizer, TOKENIZER_FILES)
     chat = Chat(source)
@@ -154,7 +153,7 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 1)
     import pcsd_jax.configs.alfworld
-    from pcsd_jax.settings.loading import load_config
+    from pcsd_jax.settings import load_config
     from pcsd_jax.training.loop import train
 
     with tempfile.TemporaryDirectory() as scratch:

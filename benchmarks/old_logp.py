@@ -15,13 +15,13 @@ from measuring import SMALL_MODEL
 
 from pcsd_jax.episodes import turns_of
 from pcsd_jax.errors import UserError
-from pcsd_jax.hardware.start import start_jax
+from pcsd_jax.hardware.devices import start_jax
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.objective.losses import clip_range
-from pcsd_jax.rollout.tasks import training_jobs
-from pcsd_jax.settings.loading import load_config, parse_overrides
-from pcsd_jax.setup.experiment import set_up
-from pcsd_jax.setup.playing import open_player
+from pcsd_jax.rollout.task_source import training_jobs
+from pcsd_jax.settings import load_config, parse_overrides
+from pcsd_jax.training.experiment import set_up
+from pcsd_jax.training.playing import open_player
 
 DEFAULTS = {
     "model.path": SMALL_MODEL,

@@ -17,10 +17,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from pcsd_jax.hardware.start import start_jax
-from pcsd_jax.inference.evaluation import evaluate
+from pcsd_jax.hardware.devices import start_jax
+from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import read_metrics
-from pcsd_jax.runs.workdir import Workdir
+from pcsd_jax.training.agent import evaluate
 
 ROOT = Path(__file__).resolve().parents[1]
 REPEATS = 4  # of each of the 128 unseen games

@@ -29,7 +29,7 @@ STEPS = ("first_step", "step")  # The first also waits for fresh memory, which c
 def random_model(spec: ModelSpec, dtype: str) -> tuple[Any, dict]:
     import jax
 
-    from pcsd_jax.hardware.start import start_jax
+    from pcsd_jax.hardware.devices import start_jax
     from pcsd_jax.model.layers import Compute
     from pcsd_jax.model.logprobs import LanguageModel
     from pcsd_jax.model.weights import random_params
@@ -57,8 +57,7 @@ def sample(model: Any, variables: dict, prompts: np.ndarray, tokens: int) -> lis
 
 
 def micro_batches(prompts: np.ndarray, responses: np.ndarray) -> list[tuple]:
-    from pcsd_jax.learning.feeding import lay_out
-    from pcsd_jax.learning.packing import Packer, Row, Shape
+    from pcsd_jax.learning.packing import Packer, Row, Shape, lay_out
 
     rows, length = list(map(Row, prompts, responses)), prompts.shape[1] + responses.shape[1]
     length += -length % 16
@@ -77,8 +76,8 @@ def run_ours(spec: ModelSpec, folder: Path, prompts: np.ndarray, tokens: int) ->
     import jax
     import optax
 
-    from pcsd_jax.hardware.cpu import compiler_options
-    from pcsd_jax.model.saving import hf_config, save_model
+    from pcsd_jax.hardware.devices import compiler_options
+    from pcsd_jax.model.weights import hf_config, save_model
 
     (model, variables), optimizer = random_model(spec, "float32"), optax.adamw(LEARNING_RATE)
     save_model(folder, hf_config(spec), variables["params"])

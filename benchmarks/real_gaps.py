@@ -20,13 +20,13 @@ from pcsd_jax.analysis.spikes import spike_correlations, spike_table, summarise_
 from pcsd_jax.analysis.teacher_quality import NO_SKILLS, OTHER_SKILLS, summarise_changes, teacher_table, weight_changes
 from pcsd_jax.episodes import TEACHER, Context, Episode, turns_of
 from pcsd_jax.errors import UserError
-from pcsd_jax.hardware.start import start_jax
-from pcsd_jax.learning.teacher import Teacher
-from pcsd_jax.rollout.tasks import Job, training_jobs
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.loading import load_config, parse_overrides
-from pcsd_jax.setup.experiment import Experiment, set_up
-from pcsd_jax.setup.playing import open_player
+from pcsd_jax.hardware.devices import start_jax
+from pcsd_jax.learning.scoring import Teacher
+from pcsd_jax.rollout.task_source import Job, training_jobs
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.settings import load_config, parse_overrides
+from pcsd_jax.training.experiment import Experiment, set_up
+from pcsd_jax.training.playing import open_player
 
 # On a CPU, prompts cost more than responses. So there are few prompts, and each is answered several times.
 DEFAULTS = {

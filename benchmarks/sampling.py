@@ -17,7 +17,7 @@ from measuring import SMALL_MODEL, in_new_process, jax_clock, response_lengths, 
 
 from pcsd_jax.errors import UserError
 from pcsd_jax.model.folder import find_folder, read_spec
-from pcsd_jax.settings.loading import load_config, parse_overrides, restore_config
+from pcsd_jax.settings import load_config, parse_overrides, restore_config
 
 Batches = list[tuple[list[list[int]], int]]  # each batch's prompts, and its longest response
 
@@ -26,9 +26,9 @@ def run_ours(fields: dict, prompts: np.ndarray, lengths: np.ndarray) -> tuple[di
     """Seconds by phase, and the platform. Making the sampler's copy of the weights counts as sampling."""
     import jax
 
-    from pcsd_jax.hardware.start import start_jax
+    from pcsd_jax.hardware.devices import start_jax
     from pcsd_jax.sampling.sampler import Request
-    from pcsd_jax.setup.experiment import set_up
+    from pcsd_jax.training.experiment import set_up
 
     start_jax()
     experiment = set_up(restore_config(fields), jax.devices()[:1], trains=False)

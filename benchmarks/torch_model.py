@@ -11,7 +11,7 @@ from measuring import Clock
 from torch.nn.utils.rnn import pad_sequence
 
 from pcsd_jax.errors import UserError
-from pcsd_jax.hardware.cpu import keep_freed_memory
+from pcsd_jax.hardware.devices import keep_freed_memory
 
 
 def start_torch(platform: str) -> tuple[torch.device, Clock]:

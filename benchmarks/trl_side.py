@@ -19,8 +19,8 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import pad
 
 from pcsd_jax.envs.dataset.rewards import load_rewards
-from pcsd_jax.import_paths import import_object
 from pcsd_jax.model.folder import find_folder
+from pcsd_jax.user_code import import_object
 
 
 class UpdateClock(TrainerCallback):

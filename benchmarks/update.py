@@ -22,7 +22,7 @@ from update_work import PHASES, Side, Work, useful_flops
 from pcsd_jax.errors import UserError
 from pcsd_jax.model.folder import TOKENIZER_FILES, find_folder
 from pcsd_jax.model.spec import STANDARD_SPECS, ModelSpec
-from pcsd_jax.settings.loading import load_config, parse_overrides
+from pcsd_jax.settings import load_config, parse_overrides
 
 TURNS = [2, 3, 4, 5]
 PAPER_TURNS = [20, 40, 50, 50, 50, 50, 50, 50]  # the published logs begin at a mean of 45
@@ -31,8 +31,7 @@ PAPER_TURNS = [20, 40, 50, 50, 50, 50, 50, 50]  # the published logs begin at a 
 def write_random_model(folder: Path, spec: ModelSpec, tokenizer: Path) -> None:
     import jax
 
-    from pcsd_jax.model.saving import hf_config, save_model
-    from pcsd_jax.model.weights import param_shapes
+    from pcsd_jax.model.weights import hf_config, param_shapes, save_model
 
     rng = np.random.default_rng(0)
 

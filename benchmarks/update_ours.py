@@ -13,16 +13,15 @@ from measuring import jax_clock, matmul_rate, response_lengths, warm_heap
 from update_work import Side, Work
 
 from pcsd_jax.episodes import turns_of
-from pcsd_jax.hardware.cpu import compiler_options
-from pcsd_jax.hardware.start import start_jax
+from pcsd_jax.hardware.devices import compiler_options, start_jax
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.learning.samples import minibatches
 from pcsd_jax.model.folder import find_folder
-from pcsd_jax.rollout.tasks import ROW_ORDER
-from pcsd_jax.settings.loading import restore_config
-from pcsd_jax.setup.experiment import set_up
-from pcsd_jax.setup.initial_state import initial_snapshot
-from pcsd_jax.setup.plan import Plan
+from pcsd_jax.rollout.task_source import ROW_ORDER
+from pcsd_jax.settings import restore_config
+from pcsd_jax.training.experiment import set_up
+from pcsd_jax.training.plan import Plan
+from pcsd_jax.training.programs import initial_snapshot
 from pcsd_jax.training.trainer import open_trainer
 
 BASELINE_CPU_TOKENS = 2048  # PyTorch's micro-batch on a CPU, unless train.micro_tokens is set.

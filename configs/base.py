@@ -75,6 +75,7 @@ def fields() -> list[Field]:
         Field("loss.entry_clip", 0.05, "The most that one entry of the vocabulary adds to `opsd_full`'s divergence.", POSITIVE),
         Field("loss.kl_coef", 0.01, "The weight of the KL penalty against the initial model.", NOT_NEGATIVE),
         Field("loss.entropy_coef", 0.001, "The weight of the entropy bonus."),
+        Field("loss.skip_cut_replies", False, "Leave replies that were cut off out of the loss, as DAPO does."),
         # PCSD's weighting. pcsd_jax/weighting.py explains and checks these.
         Field("pcsd.coef", 0.01, "λ, the weight of the distillation loss, also in `sdar`.", NOT_NEGATIVE),
         Field("pcsd.n_min", 1, "The short window, in tokens.", limit=10_000),

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from pcsd_jax.errors import UserError
-from pcsd_jax.import_paths import import_object
+from pcsd_jax.user_code import import_object
 
 # Messages, each a role and its text, or else plain text that gets no chat template.
 Prompt = tuple[tuple[str, str], ...] | str
@@ -24,6 +24,7 @@ class Task:
     data: Any = dataclasses.field(default=None, compare=False, repr=False)
     # The whole first prompt, in place of the template's. It is never cut.
     prompt: Prompt = dataclasses.field(default="", compare=False, repr=False)
+    source: str = ""  # the name of the mixture's part that the task comes from; the trainer sets it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,10 +34,11 @@ class Observation:
     admissible: tuple[str, ...]  # the actions that the prompt lists
     accepted: bool = True  # whether the action that led here was admissible
     done: bool = False
-    won: bool = False
-    score: float = 0.0  # usually from 0 to 1: the episode's score if it ended here
+    won: bool | None = False  # None if the environment has a score but no notion of success
+    score: float | None = 0.0  # the episode's score if it ended here, usually from 0 to 1; None if it has none
     # Named numbers for the log. An episode keeps each name's last value, and the log has the mean over those with one.
     metrics: Mapping[str, float] = dataclasses.field(default_factory=dict, hash=False)
+    reward: float = 0.0  # for the action that led here; it adds to the episode's reward
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,8 +127,9 @@ def plain_observation(observation: Observation, task: Task) -> Observation:
             admissible=tuple(map(valid_unicode, observation.admissible)),
             accepted=bool(observation.accepted),
             done=bool(observation.done),
-            won=bool(observation.won),
-            score=float(observation.score),
+            won=None if observation.won is None else bool(observation.won),
+            score=None if observation.score is None else float(observation.score),
+            reward=float(observation.reward),
             metrics={valid_unicode(name): float(value) for name, value in observation.metrics.items()},
         )
     except (AttributeError, TypeError, ValueError) as error:
@@ -134,7 +137,7 @@ def plain_observation(observation: Observation, task: Task) -> Observation:
             f"The task {task.id} gave {observation!r:.200}. Make its game return an Observation whose goal, text "
             "and admissible actions are strings, whose score is a number, and whose metrics map names to numbers."
         ) from error
-    for name, value in (("score", plain.score), *plain.metrics.items()):
+    for name, value in (("score", plain.score or 0.0), ("reward", plain.reward), *plain.metrics.items()):
         if not math.isfinite(value):
             raise UserError(f"The task {task.id} gave the {name} {value}. Make its game return a finite {name}.")
     return plain

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pcsd_jax.envs.text_files import read_lines
-from pcsd_jax.errors import UserError, gist
-from pcsd_jax.paths import user_path
+from pcsd_jax.errors import UserError, gist, user_path
 
 MAX_CELL_CHARACTERS = 1 << 26
 _SEPARATORS = ",;\t"
@@ -77,7 +76,7 @@ def _json_rows(path: Path, lines: Iterator[str], decoder: json.JSONDecoder) -> P
 
     for place, value in values():
         if not isinstance(value, dict):
-            raise UserError(f"{path}, {place}: it is not a JSON object ({{...}}). Mend or remove that row.")
+            raise UserError(f"{path}, {place}: it is not a JSON object ({{...}}). Fix or remove that row.")
         yield place, value
 
 

@@ -11,8 +11,7 @@ from pcsd_jax.envs.keywords import Keywords, words
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.envs.question_kinds import QUESTION_KINDS, question_kind
 from pcsd_jax.envs.text_files import read_json_object, read_text
-from pcsd_jax.errors import UserError
-from pcsd_jax.paths import user_path
+from pcsd_jax.errors import UserError, user_path
 
 MAPPING_FILE = "skill_mapping.json"
 _GENERAL = "general_skills"

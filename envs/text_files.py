@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pcsd_jax.envs.protocol import valid_unicode
-from pcsd_jax.errors import UserError
-from pcsd_jax.paths import user_path
+from pcsd_jax.errors import UserError, user_path
 
 MAX_BYTES = 1 << 20
 # A zero byte marks a binary file. The surrogates are what "surrogateescape" makes of bytes that it cannot decode.
@@ -77,7 +76,7 @@ def read_json_object(path: str | Path, what: str, max_bytes: int = MAX_BYTES) ->
     try:
         content = json.loads(read_text(path, what, max_bytes), object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
-        raise UserError(f"The {what} {path} is not valid JSON: {error}. Mend or replace it.") from error
+        raise UserError(f"The {what} {path} is not valid JSON: {error}. Fix or replace it.") from error
     if not isinstance(content, dict):
-        raise UserError(f"The {what} {path} holds no JSON object ({{...}}). Mend or replace it.")
+        raise UserError(f"The {what} {path} holds no JSON object ({{...}}). Fix or replace it.")
     return content

@@ -36,6 +36,7 @@ class Turn:
     gap: np.ndarray | None = None  # [response]
     weight: np.ndarray | None = None  # [response]
     entropy: np.ndarray | None = None  # [response] of the distribution that each token was sampled from
+    reward: float = 0.0  # what the environment gave for this turn's action; the episode's reward includes it
 
     @property
     def length(self) -> int:
@@ -91,10 +92,13 @@ class Episode:
     goal: str = ""
     turns: Sequence[Any] = ()  # Turns in order, which are ScoredTurns once the episode is scored.
     last_observation: str = ""
-    won: bool = False
+    won: bool | None = False  # None if the environment has a score but no notion of success
     score: float = 0.0
     reward: float = 0.0
     metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)  # the game's named numbers
+    # An episode that no reward could score is trained on with advantage 0, and stays out of its group's baseline.
+    unscored: bool = False
+    failure: str = ""  # Why the episode could not be played. It is then not trained on, and is lost in validation.
 
     def map_turns(self, change: Callable[[Any], Turn]) -> Self:
         """The same episode with `change(turn)` in place of each turn."""

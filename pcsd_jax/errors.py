@@ -1,11 +1,14 @@
-"""The exceptions that end a command without a traceback."""
+"""The errors that end a command without a traceback, and paths as users write them."""
 
 import errno
+import os
+import sys
 import traceback
+from pathlib import Path
 
 
 class UserError(Exception):
-    """A problem that the user can mend. The message names the cause and the fix."""
+    """A problem that the user can fix. The message names the cause and the fix."""
 
     exit_status = 2
 
@@ -29,7 +32,7 @@ class Stopped(Exception):
 
 
 def as_user_error(error: BaseException) -> UserError | None:
-    """The message for an error that the user can mend, or None for a bug.
+    """The message for an error that the user can fix, or None for a bug.
 
     Besides a UserError, these can come from almost any line: a full memory, a full disk, and a bucket that refuses.
     """
@@ -70,3 +73,20 @@ def gist(error: BaseException) -> str:
     """A library's message, as one short line."""
     line = " ".join(str(error).split())
     return line if len(line) <= 200 else f"{line[:197]}..."
+
+
+def user_path(path: str | os.PathLike) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError as error:
+        raise UserError(f"{path} starts with an unknown home folder. Give the full path.") from error
+
+
+def cache_folder(name: str) -> Path:
+    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "pcsd-jax" / name
+
+
+def command_line(name: str) -> str:
+    """How the user calls the command `name`: as a script in launch/ if this process began as one, or through `pcsd`."""
+    script = Path(sys.argv[0])
+    return f"python {script.with_name(name + '.py')}" if script.parent.name == "launch" else f"pcsd {name}"

@@ -8,8 +8,8 @@ import numpy as np
 import tokenizers
 from tiny import noisy_params, tiny_spec
 
-from pcsd_jax.model.saving import hf_config, save_model
-from pcsd_jax.sampling.requests import Response, Statistics
+from pcsd_jax.model.weights import hf_config, save_model
+from pcsd_jax.sampling.work import Response, Statistics
 
 # ChatML with Qwen2.5's markup for tools, and with sentences of our own.
 TOOL_TEMPLATE = """\

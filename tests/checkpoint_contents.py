@@ -7,11 +7,11 @@ import numpy as np
 from tiny import reproducible
 
 from pcsd_jax.runs.checkpoints import Checkpoints
+from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import read_metrics
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.setup.initial_state import snapshot_shapes
-from pcsd_jax.setup.method import load_method
-from pcsd_jax.setup.plan import make_plan
+from pcsd_jax.training.experiment import load_method
+from pcsd_jax.training.plan import make_plan
+from pcsd_jax.training.programs import snapshot_shapes
 
 
 def contents(workdir):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import optax
 
-from pcsd_jax.import_paths import import_object
+from pcsd_jax.user_code import import_object
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "docs/examples"
 gate = import_object(f"{EXAMPLES}/learned_gate.py:method")

@@ -17,9 +17,9 @@ from pcsd_jax.envs.conformance import check_environment
 from pcsd_jax.envs.prompts import parse_response
 from pcsd_jax.envs.protocol import Observation
 from pcsd_jax.model.folder import find_folder, read_spec
-from pcsd_jax.rollout.tasks import validation_jobs
-from pcsd_jax.setup.experiment import Experiment, set_up
-from pcsd_jax.setup.playing import open_player, playing_sampler
+from pcsd_jax.rollout.task_source import validation_jobs
+from pcsd_jax.training.experiment import Experiment, set_up
+from pcsd_jax.training.playing import open_player, playing_sampler
 
 
 @pytest.fixture(scope="module")

@@ -11,9 +11,9 @@ import pytest
 from tiny import ROOT
 
 from pcsd_jax.commands import COMMANDS, launch, main
-from pcsd_jax.hardware.hosts import StopRequest
+from pcsd_jax.hardware.pod import StopRequest
 from pcsd_jax.runs.run_log import RunLog
-from pcsd_jax.settings.loading import load_config, parse_overrides
+from pcsd_jax.settings import load_config, parse_overrides
 
 CORRIDOR = f"--config={ROOT}/tests/corridor/config.py"
 

@@ -17,9 +17,9 @@ from pcsd_jax.quickstart.demonstrator import next_moves
 from pcsd_jax.quickstart.environment import Quickstart
 from pcsd_jax.quickstart.imitation import build_from_flags
 from pcsd_jax.rollout.dialogue import Dialogue
-from pcsd_jax.rollout.tasks import validation_jobs
-from pcsd_jax.setup.experiment import set_up
-from pcsd_jax.setup.playing import open_player, playing_sampler
+from pcsd_jax.rollout.task_source import validation_jobs
+from pcsd_jax.training.experiment import set_up
+from pcsd_jax.training.playing import open_player, playing_sampler
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -63,7 +63,9 @@ def test_the_base_model_plays_poorly_alone_and_better_with_skills_in_either_plac
 
     with open_player(experiment, playing_sampler(experiment, experiment.skill_texts)) as student:
         own = student.dialogue
-        teacher = dataclasses.replace(student, dialogue=SkillsFirst(own.chat, own.wording, own.history, own.max_tokens))
+        teacher = dataclasses.replace(
+            student, dialogue=SkillsFirst(own.chat, own.prompt_format, own.history, own.max_tokens)
+        )
         assert 0.1 < success(student, None) < 0.45
         assert success(student, experiment.skills_for) > 0.6
         assert success(teacher, experiment.skills_for) > 0.6

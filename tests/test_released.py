@@ -23,15 +23,14 @@ from ml_collections import ConfigDict
 import pcsd_jax.quickstart
 from pcsd_jax.analysis.results import compare
 from pcsd_jax.commands import main
-from pcsd_jax.objective.methods import METHODS
+from pcsd_jax.objective.builtin import METHODS
 from pcsd_jax.quickstart.environment import Quickstart
 from pcsd_jax.runs.episode_log import read_records
+from pcsd_jax.runs.folder import Workdir, default_workdir
 from pcsd_jax.runs.metrics import read_metrics
-from pcsd_jax.runs.workdir import Workdir, default_workdir
-from pcsd_jax.settings.checks import fixed_fields, flatten
-from pcsd_jax.settings.loading import load_config
-from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.settings import fixed_fields, flatten, load_config
 from pcsd_jax.training.agent import load_agent
+from pcsd_jax.training.experiment import set_up
 from pcsd_jax.training.loop import train
 
 RELEASED = Path(__file__).with_name("released")
@@ -177,7 +176,7 @@ def test_the_run_exports_the_weights_of_its_checkpoint(released):
 @pytest.mark.slow
 def test_a_config_that_a_program_read_from_the_run_trains_with_the_examples(released):
     Path("all_four.py").write_text(
-        "from pcsd_jax.import_paths import import_object\n"
+        "from pcsd_jax.user_code import import_object\n"
         "from pcsd_jax.objective.methods import Method\n"
         "part = lambda name: getattr(import_object(f'examples/own_{name}.py:method'), name)\n"
         "method = Method(loss=part('loss'), weighting=part('weighting'), context=part('context'))\n"

@@ -6,9 +6,8 @@ import pytest
 
 from pcsd_jax.configs import base
 from pcsd_jax.errors import UserError
-from pcsd_jax.import_paths import split_paths
-from pcsd_jax.settings.checks import check_config
-from pcsd_jax.settings.loading import load_config, override, restore_config
+from pcsd_jax.settings import check_config, load_config, override, restore_config
+from pcsd_jax.user_code import split_paths
 
 
 @pytest.mark.parametrize(

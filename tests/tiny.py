@@ -14,11 +14,9 @@ import tokenizers
 
 from pcsd_jax.model.decoder import Decoder
 from pcsd_jax.model.delta_net import convolve
-from pcsd_jax.model.memory import delta_net_memory
-from pcsd_jax.model.saving import hf_config, save_model
-from pcsd_jax.model.spec import ATTENTION, DELTA_NET, DeltaNetSpec, ModelSpec
-from pcsd_jax.model.weights import param_shapes
-from pcsd_jax.settings.loading import load_config
+from pcsd_jax.model.spec import ATTENTION, DELTA_NET, DeltaNetSpec, ModelSpec, delta_net_memory
+from pcsd_jax.model.weights import hf_config, param_shapes, save_model
+from pcsd_jax.settings import load_config
 
 ROOT = Path(__file__).resolve().parents[1]
 CONTROLS = ["<|end|>", "<|user|>", "<|assistant|>"]

@@ -7,8 +7,8 @@ import re
 import pytest
 
 from pcsd_jax.runs.episode_log import episodes_file
-from pcsd_jax.runs.workdir import FORMAT, Workdir
-from pcsd_jax.settings.loading import load_config
+from pcsd_jax.runs.folder import FORMAT, Workdir
+from pcsd_jax.settings import load_config
 
 TOKENS = ["<think>", "</script>", "<script>document.title = 'ran'</script>", "<!--<script>", "<img src=x> EPISODE_DATA"]
 GAP = [0.8, 0.7, 0.6, -0.2, 0.9]

@@ -19,8 +19,7 @@ from pcsd_jax.envs.alfworld.splits import (
     list_tasks,
 )
 from pcsd_jax.envs.protocol import Game, Observation, Task
-from pcsd_jax.errors import UserError
-from pcsd_jax.paths import command_line
+from pcsd_jax.errors import UserError, command_line
 
 _BANNER = "-= Welcome to TextWorld, ALFRED! =-"
 _GOAL_MARK = "Your task is to:"
@@ -143,7 +142,7 @@ class _Episode:
         state = self._game.reset()
         scene, mark, goal = state.text.partition(_GOAL_MARK)
         if not mark:
-            raise UserError(f"The game {self._task.id} never says {_GOAL_MARK!r}. Mend or replace it.")
+            raise UserError(f"The game {self._task.id} never says {_GOAL_MARK!r}. Fix or replace it.")
         self._goal = goal.strip()
         return self._observe(state, scene.replace(_BANNER, ""), accepted=True)
 

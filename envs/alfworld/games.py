@@ -39,7 +39,7 @@ def read_game(path: str | Path) -> dict[str, Any]:
     rules = ("dialect", "task") if names_its_dialect(game) else ("pddl_domain", "grammar")
     for part in (*rules, "pddl_problem"):
         if not isinstance(game.get(part), str):
-            raise UserError(f"The ALFWorld game {path} has no text under {part!r}. Mend or replace it.")
+            raise UserError(f"The ALFWorld game {path} has no text under {part!r}. Fix or replace it.")
     if names_its_dialect(game) and game["dialect"] != PACKAGE_DIALECT:
         raise UserError(f"The ALFWorld game {path} names the unknown dialect {game['dialect']!r}. Generate it again.")
     return game

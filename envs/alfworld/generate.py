@@ -11,8 +11,7 @@ from pcsd_jax.envs.alfworld.games import GAME_FILE, PACKAGE_DIALECT, package_fol
 from pcsd_jax.envs.alfworld.household import APPLIANCES, FURNITURE, Household, possible_tasks
 from pcsd_jax.envs.alfworld.scene import Dice, Scene
 from pcsd_jax.envs.alfworld.splits import GAMES_FOLDER, GENERATED_FILE, TRAJECTORY_FILE
-from pcsd_jax.errors import UserError
-from pcsd_jax.paths import user_path
+from pcsd_jax.errors import UserError, user_path
 
 FORMAT_VERSION = 1  # Raise this whenever the same settings would give other games.
 SPLITS = ("train", "valid_seen", "valid_unseen")

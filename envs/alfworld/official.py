@@ -65,7 +65,7 @@ class OfficialGame:
             raise
         except (Exception, SystemExit) as error:  # Its PDDL translator exits on some faults.
             cause = f"{type(error).__name__}: {str(error)[:300]}"
-            raise UserError(f"TextWorld cannot load {self._path} ({cause}). Mend or replace it.") from error
+            raise UserError(f"TextWorld cannot load {self._path} ({cause}). Fix or replace it.") from error
         finally:
             sys.argv = arguments
 

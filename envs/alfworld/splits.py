@@ -9,8 +9,7 @@ from typing import Any
 from pcsd_jax.envs.alfworld.games import GAME_FILE, MAX_GAME_BYTES
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.envs.text_files import read_json_object
-from pcsd_jax.errors import UserError
-from pcsd_jax.paths import user_path
+from pcsd_jax.errors import UserError, user_path
 
 GAMES_FOLDER = "json_2.1.1"
 TRAJECTORY_FILE = "traj_data.json"
@@ -42,7 +41,7 @@ def list_tasks(folder: Path, split: str) -> list[Task]:
             continue
         task_type = _read_short_value(game.with_name(TRAJECTORY_FILE), "task_type")
         if not isinstance(task_type, str):
-            raise UserError(f"{game.with_name(TRAJECTORY_FILE)} has no task_type. Mend or replace it.")
+            raise UserError(f"{game.with_name(TRAJECTORY_FILE)} has no task_type. Fix or replace it.")
         if task_type in TYPE_LABELS and _read_short_value(game, "solvable"):
             tasks.append(Task(task_id, task_type))
     return sorted(tasks, key=lambda task: task.id)

@@ -17,8 +17,7 @@ from pcsd_jax.envs.dataset.texts import RowTemplate, prompt_in_column
 from pcsd_jax.envs.overlap import warn_of_shared_questions
 from pcsd_jax.envs.protocol import Observation, Prompt, Task
 from pcsd_jax.envs.rows import PlacedRows, read_rows
-from pcsd_jax.errors import UserError
-from pcsd_jax.paths import user_path
+from pcsd_jax.errors import UserError, user_path
 
 MOST_HELD_OUT = 500  # Without a file for validation, a tenth of the prompts are held out, but no more than this.
 
@@ -87,7 +86,7 @@ class Dataset:
             try:
                 tasks.append(self._task(f"{split}/{len(tasks) + 1}", row))
             except ValueError as error:
-                raise UserError(f"{path}, {place}: {error}. Mend or remove that row.") from error
+                raise UserError(f"{path}, {place}: {error}. Fix or remove that row.") from error
         if split == "train" and isinstance(tasks[0].prompt, str):
             log.info("As in TRL, prompts that are plain text get no chat template. For one, set env.prompt={prompt}.")
         return tasks

@@ -14,8 +14,7 @@ from pcsd_jax.envs.downloads import download
 from pcsd_jax.envs.rows import PlacedRows
 from pcsd_jax.envs.search_qa.game import exact_match, normalised
 from pcsd_jax.envs.text_files import read_json_object
-from pcsd_jax.errors import UserError
-from pcsd_jax.paths import cache_folder, user_path
+from pcsd_jax.errors import UserError, cache_folder, user_path
 
 URL = "https://raw.githubusercontent.com/google-deepmind/xquad/7d30520c717524000f0d9d2f9c10a069acd9d285/xquad.en.json"
 SHA256 = "e4c57d1c9143aaa1c5d265ba5987a65f4e69528d2a98f29d6e75019b10344f29"

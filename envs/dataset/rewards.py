@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pcsd_jax.errors import UserError
-from pcsd_jax.import_paths import import_object, split_paths
+from pcsd_jax.user_code import import_object, split_paths
 
 # What every function is offered besides the columns.
 ARGUMENTS = ("prompts", "completions", "completion_ids", "log_metric", "log_extra")

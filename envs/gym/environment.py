@@ -10,7 +10,7 @@ from pcsd_jax.envs.gym.game import GymGame
 from pcsd_jax.envs.gym.overlap import warn_of_overlap
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.errors import UserError, gist
-from pcsd_jax.import_paths import import_object
+from pcsd_jax.user_code import import_object
 
 FIRST_VALID_SEED = 1_000_000_000
 MAX_SEEDS = 10_000_000

@@ -10,8 +10,7 @@ from pcsd_jax.envs.downloads import download, hub_url
 from pcsd_jax.envs.search_qa.index import PassageIndex
 from pcsd_jax.envs.search_qa.questions import as_json_line, read_questions
 from pcsd_jax.envs.search_qa.records import find_file
-from pcsd_jax.errors import UserError
-from pcsd_jax.paths import cache_folder, command_line, user_path
+from pcsd_jax.errors import UserError, cache_folder, command_line, user_path
 
 DATASET = "PeterJinGo/nq_hotpotqa_train"
 REVISION = "b7d80abfee334a7a91cb377544f09180d58b34f6"

@@ -16,8 +16,7 @@ from tqdm import tqdm
 
 from pcsd_jax.envs.search_qa.records import read_records
 from pcsd_jax.envs.text_files import clean_text
-from pcsd_jax.errors import UserError, gist
-from pcsd_jax.paths import cache_folder
+from pcsd_jax.errors import UserError, cache_folder, gist
 
 MAX_QUERY_TERMS = 256  # Later words of a query are ignored, which bounds the time of a search.
 _FORMAT = 1  # Raise this when the schema or the analyser changes, so that old indexes are built again.

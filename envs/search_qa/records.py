@@ -43,7 +43,7 @@ def read_records(path: Path, fields: Sequence[str], convert: Callable[[dict[str,
         try:
             yield convert(_as_json_would_be(row) if is_table else row)
         except ValueError as error:
-            raise UserError(f"{path}, {place}: {error}. Mend or remove that row.") from error
+            raise UserError(f"{path}, {place}: {error}. Fix or remove that row.") from error
 
 
 def first_field(record: dict[str, Any], names: Sequence[str]) -> Any:

@@ -56,7 +56,7 @@ class RetrievalServer:
         try:
             reply = response.json()
             if errors := _reported_errors(reply):
-                raise self._error(f"reported an error: {errors!r:.200}", "Mend it, and run the same command again.")
+                raise self._error(f"reported an error: {errors!r:.200}", "Fix it, and run the same command again.")
             (hits,) = reply["result"]
             if not isinstance(hits, list):
                 raise TypeError

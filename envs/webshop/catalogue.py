@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 
 from pcsd_jax.envs.text_files import read_text
 from pcsd_jax.envs.webshop.draws import uniform
-from pcsd_jax.errors import UserError
-from pcsd_jax.paths import command_line
+from pcsd_jax.errors import UserError, command_line
 
 PRODUCTS_FILE = "items_shuffle_1000.json"
 INSTRUCTIONS_FILE = "items_ins_v2_1000.json"
@@ -67,7 +66,7 @@ def read_products(folder: Path) -> dict[str, Product]:
         except ValueError as error:
             raise UserError(
                 f"Product {number} in {folder / PRODUCTS_FILE} and {INSTRUCTIONS_FILE} is damaged: {error}. "
-                f"Mend it, or delete both and run {prepare_command(folder)}."
+                f"Fix it, or delete both and run {prepare_command(folder)}."
             ) from error
     if not products:
         raise UserError(f"{folder / PRODUCTS_FILE} has no products. {how_to_replace(folder / PRODUCTS_FILE)}")

@@ -21,8 +21,7 @@ from pcsd_jax.envs.webshop.catalogue import (
     read_products,
     strings,
 )
-from pcsd_jax.errors import UserError
-from pcsd_jax.paths import cache_folder, user_path
+from pcsd_jax.errors import UserError, cache_folder, user_path
 
 NOUNS_FILE = "title_nouns.json"
 SPACY_MODEL = "en_core_web_sm"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from pcsd_jax.envs.reference_prompts import ReferenceLayout
+from pcsd_jax.envs.prompts import ReferenceLayout
 from pcsd_jax.envs.webshop.game import SEPARATOR
 
 

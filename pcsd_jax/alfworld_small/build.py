@@ -14,10 +14,10 @@ from pcsd_jax.alfworld_small.demonstrator import WITH_SKILLS, WITHOUT_SKILLS, ne
 from pcsd_jax.configs.alfworld_small import get_config
 from pcsd_jax.envs.protocol import Observation
 from pcsd_jax.model.spec import ModelSpec
+from pcsd_jax.quickstart.from_scratch import train_from_scratch
 from pcsd_jax.quickstart.imitation import Demonstration, build_from_flags, demonstrations
 from pcsd_jax.quickstart.vocabulary import write_word_tokenizer
-from pcsd_jax.setup.experiment import Experiment
-from pcsd_jax.supervised.from_scratch import train_from_scratch
+from pcsd_jax.training.experiment import Experiment
 
 SPEC = ModelSpec("qwen3", layers=3, width=64, mlp_width=128, heads=4, kv_heads=2, head_size=16, rope_base=1e5)
 STEPS = 3000

@@ -15,8 +15,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from pcsd_jax.analysis.intervals import SPREADS, Estimate
 from pcsd_jax.analysis.tables import one_line
+from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.scores import OVERALL
-from pcsd_jax.runs.workdir import Workdir
 
 STYLE: Any = {
     "text.parse_math": False,  # A name may hold a $.

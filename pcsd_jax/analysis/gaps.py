@@ -9,7 +9,7 @@ import numpy as np
 from ml_collections import ConfigDict
 from scipy import stats
 
-from pcsd_jax.learning.step_metrics import gap_statistics
+from pcsd_jax.learning.samples import gap_statistics
 from pcsd_jax.objective.methods import persistent_gate, token_gate
 
 WEIGHTINGS: dict[str, Callable] = {"PCSD": persistent_gate, "SDAR": token_gate}

@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.checks import differing_keys
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.settings import differing_keys
 
 
 @dataclasses.dataclass(frozen=True)

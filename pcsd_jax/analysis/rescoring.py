@@ -18,10 +18,10 @@ from pcsd_jax.analysis.teacher_quality import (
 )
 from pcsd_jax.episodes import TEACHER, Context, Episode, Turn
 from pcsd_jax.errors import UserError
-from pcsd_jax.learning.teacher import Teacher
-from pcsd_jax.objective.interface import placed_context
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.learning.scoring import Teacher
+from pcsd_jax.objective.methods import placed_context
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.training.experiment import set_up
 
 T = TypeVar("T")
 Contexts = dict[Turn, Context]  # What the teacher reads for each turn.

@@ -12,11 +12,10 @@ from scipy.integrate import trapezoid
 from pcsd_jax.analysis.loose_evaluations import LooseEvaluation, evaluation_names, find_loose_evaluations
 from pcsd_jax.analysis.row_names import named_settings, shown_update
 from pcsd_jax.analysis.stored_runs import StoredRun, find_runs, fingerprint_values, read_run, runs_in
-from pcsd_jax.errors import UserError
-from pcsd_jax.paths import command_line
-from pcsd_jax.runs.history import Choice
+from pcsd_jax.errors import UserError, command_line
+from pcsd_jax.runs.metrics import Choice
 from pcsd_jax.runs.scores import OVERALL, by_type
-from pcsd_jax.settings.checks import differing_keys
+from pcsd_jax.settings import differing_keys
 
 # The validations made in training, which stand in for a split if no run has an evaluation. Scripts that read
 # report.csv know them by this label.

@@ -18,13 +18,12 @@ from pcsd_jax.analysis.tables import Table, cell
 from pcsd_jax.analysis.teacher_quality import Changes, summarise_changes, teacher_table
 from pcsd_jax.episodes import groups_of
 from pcsd_jax.errors import UserError
-from pcsd_jax.hardware import hosts
+from pcsd_jax.hardware import pod
 from pcsd_jax.objective.methods import Method
 from pcsd_jax.runs.episode_log import as_episode, read_records
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.checks import FREE_ON_RESUME, check_config, differing_keys, fixed_fields
-from pcsd_jax.settings.loading import override
-from pcsd_jax.setup.method import load_method
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.settings import FREE_ON_RESUME, check_config, differing_keys, fixed_fields, override
+from pcsd_jax.training.experiment import load_method
 
 MOVABLE = ("model.path", "env.skills_dir", "env.template")  # Paths whose contents may have moved since the run.
 
@@ -82,7 +81,7 @@ def write_analyses(
     else:
         text += "Teacher quality is not analysed: this teacher followed the policy, and its weights were not kept.\n"
 
-    if hosts.is_leader():
+    if pod.is_leader():
         out.write_json("robustness.json", numbers)
         out.write("robustness.md", (text + figures.save(pictures, out)).encode())
     return text

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pcsd_jax.analysis.stored_runs import StoredRun, fingerprint_values
-from pcsd_jax.runs.history import Choice
-from pcsd_jax.settings.checks import differing_keys
+from pcsd_jax.runs.metrics import Choice
+from pcsd_jax.settings import differing_keys
 
 
 class _Identity(NamedTuple):

@@ -12,8 +12,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from pcsd_jax.settings.checks import FREE_ON_RESUME
-from pcsd_jax.settings.loading import override
+from pcsd_jax.settings import FREE_ON_RESUME, override
 
 log = logging.getLogger(__name__)
 

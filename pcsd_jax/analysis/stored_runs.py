@@ -7,10 +7,9 @@ from typing import Any
 from pcsd_jax.analysis.spending import with_spending
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.episode_log import saved_updates
-from pcsd_jax.runs.history import Choice, best_checkpoint, last_update, read_start
-from pcsd_jax.runs.metrics import METRICS_FILE, read_metrics
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.checks import fixed_fields
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.runs.metrics import METRICS_FILE, Choice, best_checkpoint, last_update, read_metrics, read_start
+from pcsd_jax.settings import fixed_fields
 
 SWEEP_FILE = "sweep.json"
 

@@ -13,13 +13,12 @@ from pcsd_jax.analysis.stored_runs import SWEEP_FILE
 from pcsd_jax.analysis.sweeps import PlannedRun
 from pcsd_jax.analysis.write_report import write_report
 from pcsd_jax.errors import UserError
-from pcsd_jax.hardware import hosts
-from pcsd_jax.inference.evaluation import evaluate, save_result
-from pcsd_jax.runs.history import last_update
-from pcsd_jax.runs.own_code import own_code
-from pcsd_jax.runs.workdir import Busy, Workdir
-from pcsd_jax.setup.experiment import set_up
-from pcsd_jax.setup.method import load_advantage, load_method
+from pcsd_jax.hardware import pod
+from pcsd_jax.runs.folder import Busy, Workdir
+from pcsd_jax.runs.identity import own_code
+from pcsd_jax.runs.metrics import last_update
+from pcsd_jax.training.agent import evaluate, save_result
+from pcsd_jax.training.experiment import load_advantage, load_method, set_up
 from pcsd_jax.training.loop import train
 
 log = logging.getLogger(__name__)
@@ -112,12 +111,12 @@ def conclude(runs: Sequence[PlannedRun]) -> None:
     """Writes the report and the analyses, once all runs have finished."""
     folder = runs[0].workdir.path.parent
     out = Workdir(folder / "report")
-    all_finished = hosts.is_leader() and all(is_finished(run) for run in runs)
+    all_finished = pod.is_leader() and all(is_finished(run) for run in runs)
     with _claimed(out) if all_finished else contextlib.nullcontext(False) as claimed:
         if not _as_leader_decides(claimed):
             log.info("Other processes have work left in %s. The one that ends last reports.", folder)
             return
-        if hosts.is_leader():
+        if pod.is_leader():
             for run in runs:  # The sweep's order or baselines may have been edited since a run finished.
                 _note(run, run.update)
             log.info("\n%s", write_report([str(folder)], out))
@@ -169,7 +168,7 @@ def _finish(run: PlannedRun) -> None:
     if run.trains:
         train(run.config, str(run.workdir.path))
         _free_memory()
-    elif hosts.is_leader():
+    elif pod.is_leader():
         run.workdir.record(run.config, set_up(run.config, trains=False).fingerprints(), "")
     results = evaluate(run.config, run.workdir, run.splits, run.repeats, run.skills, run.update)
     for result in results:
@@ -192,7 +191,7 @@ def _note(run: PlannedRun, finished_update: int | None) -> None:
         "repeats": run.repeats,
         "finished_update": finished_update,
     }
-    if hosts.is_leader():
+    if pod.is_leader():
         run.workdir.write_json(SWEEP_FILE, facts)
 
 
@@ -204,7 +203,7 @@ def _free_memory() -> None:
 
 def _as_leader_decides(decision: bool) -> bool:
     """Host 0's decision, on every host."""
-    return hosts.exchange(decision)[0]
+    return pod.exchange(decision)[0]
 
 
 @contextlib.contextmanager
@@ -213,7 +212,7 @@ def _claimed(workdir: Workdir) -> Iterator[bool]:
 
     Training takes the folder's own lock, so the sweep holds the lock of a folder inside it.
     """
-    if not hosts.is_leader():
+    if not pod.is_leader():
         yield False
         return
     with contextlib.ExitStack() as stack:

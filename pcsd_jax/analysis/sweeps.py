@@ -14,10 +14,18 @@ from ml_collections import ConfigDict
 from pcsd_jax.analysis.started_sweeps import RowConfig, as_started
 from pcsd_jax.configs.sweeps import Sweep as Sweep  # sweep files may import it from here
 from pcsd_jax.errors import UserError
-from pcsd_jax.import_paths import import_file
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.checks import check_config, flatten, suggestion
-from pcsd_jax.settings.loading import BUNDLED, find_file, is_bundled_file, load_config, override
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.settings import (
+    BUNDLED,
+    check_config,
+    find_file,
+    flatten,
+    is_bundled_file,
+    load_config,
+    override,
+    suggestion,
+)
+from pcsd_jax.user_code import import_file
 
 MAX_SEEDS = 10_000
 
@@ -50,7 +58,7 @@ def load_sweep(name: str) -> Sweep:
     try:
         sweep = getattr(import_file(file.resolve()), "sweep", None)
     except TypeError as error:  # how the dataclass rejects a field
-        raise UserError(f"Mend {file}: {error}") from error
+        raise UserError(f"Fix {file}: {error}") from error
     if not isinstance(sweep, Sweep):
         raise UserError(f"{file} does not define sweep = Sweep(...). See {BUNDLED / 'sweeps/table2.py'} for one.")
     return sweep

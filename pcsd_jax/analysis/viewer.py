@@ -13,7 +13,7 @@ from pcsd_jax.analysis.gaps import padded
 from pcsd_jax.analysis.stored_runs import updates_to_read
 from pcsd_jax.objective.methods import pcsd_config, token_gate
 from pcsd_jax.runs.episode_log import read_records
-from pcsd_jax.runs.workdir import Workdir
+from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.weighting import weight_parts
 
 EPISODE_FIELDS = ("group", "goal", "last_observation", "won", "reward")

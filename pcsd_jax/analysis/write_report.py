@@ -10,10 +10,10 @@ from pcsd_jax.analysis.intervals import SPREADS, Estimate, mean_interval, succes
 from pcsd_jax.analysis.results import AREA, IN_TRAINING, Column, Comparison, Setting, compare
 from pcsd_jax.analysis.tables import Table, cell, csv_text, latex_text, markdown_text
 from pcsd_jax.errors import UserError
-from pcsd_jax.runs.history import Choice
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.runs.metrics import Choice
 from pcsd_jax.runs.scores import OVERALL
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.checks import suggestion
+from pcsd_jax.settings import suggestion
 
 BySeed = Mapping[int, np.ndarray]  # One column's outcomes, or their differences. Each is [tasks, repeats].
 Pair = tuple[Setting, Setting]  # The report gives the first minus the second.

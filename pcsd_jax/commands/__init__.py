@@ -7,8 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from pcsd_jax.commands.console import flush_or_discard, set_up_console
-from pcsd_jax.errors import Stopped, as_user_error
-from pcsd_jax.paths import command_line
+from pcsd_jax.errors import Stopped, as_user_error, command_line
 
 COMMANDS = (
     "train",

@@ -14,12 +14,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     from pcsd_jax.analysis.stored_runs import find_runs, output_folder
-    from pcsd_jax.settings.loading import parse_overrides
+    from pcsd_jax.settings import parse_overrides
 
     overrides, runs, out = parse_overrides(flags.overrides), find_runs(flags.runs), output_folder(flags.runs, flags.out)
 
     from pcsd_jax.analysis.robustness import write_analyses
-    from pcsd_jax.hardware.start import running_jax
+    from pcsd_jax.hardware.devices import running_jax
 
     with running_jax():
         print(write_analyses(runs, out, flags.update, overrides))

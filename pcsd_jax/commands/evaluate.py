@@ -10,13 +10,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from pcsd_jax.commands.flags import add_config_flags, config_from, positive, update_or_best
-from pcsd_jax.errors import UserError
-from pcsd_jax.paths import command_line
+from pcsd_jax.errors import UserError, command_line
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
 
-    from pcsd_jax.runs.workdir import Workdir
+    from pcsd_jax.runs.folder import Workdir
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -39,10 +38,10 @@ def run(flags: argparse.Namespace) -> None:
         raise UserError("--update chooses one of a run's checkpoints. Give that run as --workdir=RUN.")
     config = config_from(flags)
 
-    from pcsd_jax.hardware.start import running_jax
-    from pcsd_jax.inference.evaluation import episode_log_file, evaluate, format_result, save_result
-    from pcsd_jax.runs.history import best_checkpoint
-    from pcsd_jax.runs.workdir import Workdir
+    from pcsd_jax.hardware.devices import running_jax
+    from pcsd_jax.runs.folder import Workdir
+    from pcsd_jax.runs.metrics import best_checkpoint
+    from pcsd_jax.training.agent import episode_log_file, evaluate, format_result, save_result
 
     skills = () if flags.skills is None else (flags.skills,)
     with running_jax():
@@ -65,8 +64,8 @@ def run(flags: argparse.Namespace) -> None:
 
 def _folder_for(result: Mapping[str, Any], config: "ConfigDict", workdir: "Workdir | None") -> "Workdir":
     """The run's folder for its own results. Any other goes into a folder that is named for its settings and data."""
-    from pcsd_jax.inference.provenance import digest
-    from pcsd_jax.runs.workdir import Workdir
+    from pcsd_jax.runs.folder import Workdir
+    from pcsd_jax.training.agent import digest
 
     if workdir and not result["changes"]:
         return workdir

@@ -17,8 +17,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     import jax
 
-    from pcsd_jax.inference.export import export
-    from pcsd_jax.runs.workdir import Workdir
+    from pcsd_jax.runs.export import export
+    from pcsd_jax.runs.folder import Workdir
 
     jax.config.update("jax_platforms", "cpu")  # the run may still hold the accelerator
     update = export(Workdir(flags.workdir), flags.out, flags.update, flags.dtype, flags.base)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from pcsd_jax.commands.flags import add_config_flags, config_from, positive
 
 if TYPE_CHECKING:
-    from pcsd_jax.fit.compile_ahead import AbstractRun
+    from pcsd_jax.analysis.fit import AbstractRun
 
 # libtpu must not look for chips or ask a cloud metadata server, and warns unless it is told some TPU and host.
 COMPILE_ONLY = {
@@ -38,9 +38,8 @@ def run(flags: argparse.Namespace) -> None:
     os.environ.update(COMPILE_ONLY)
     config = config_from(flags)
 
-    from pcsd_jax.fit.compile_ahead import abstract_run
-    from pcsd_jax.fit.topologies import described_devices
-    from pcsd_jax.setup.memory import SKILLS_TOKENS
+    from pcsd_jax.analysis.fit import abstract_run, described_devices
+    from pcsd_jax.training.plan import SKILLS_TOKENS
 
     flags.skills_tokens = flags.skills_tokens or SKILLS_TOKENS
     abstract = abstract_run(config, described_devices(flags.topology), flags.skills_tokens)
@@ -56,7 +55,7 @@ def run(flags: argparse.Namespace) -> None:
 
 
 def _report_memory(abstract: "AbstractRun") -> dict:
-    from pcsd_jax.setup.memory import GIB, check_fit, device_memory
+    from pcsd_jax.training.plan import GIB, check_fit, device_memory
 
     device = abstract.plan.local.devices[0]
     limit, peaks = device_memory(device), dict[str, float]()
@@ -71,10 +70,8 @@ def _report_memory(abstract: "AbstractRun") -> dict:
 
 
 def _report_time(abstract: "AbstractRun", flags: argparse.Namespace) -> dict:
-    from pcsd_jax.fit.costs import count_costs
-    from pcsd_jax.fit.forecast import hours_of_run, seconds_by_limit
-    from pcsd_jax.fit.workload import synthetic_workload
-    from pcsd_jax.hardware.peaks import PEAKS
+    from pcsd_jax.analysis.forecast import count_costs, hours_of_run, seconds_by_limit, synthetic_workload
+    from pcsd_jax.hardware.devices import PEAKS
 
     plan, seconds = abstract.plan, dict[str, float]()
     lengths = flags.prompt_tokens, flags.response_tokens, flags.skills_tokens

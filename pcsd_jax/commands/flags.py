@@ -19,8 +19,9 @@ def add_config_flags(parser: argparse.ArgumentParser, required: bool = True) -> 
 
 def config_from(flags: argparse.Namespace) -> "ConfigDict":
     """The config that --config names, or else the one stored in --workdir, with the overrides."""
-    from pcsd_jax.runs.workdir import Workdir
-    from pcsd_jax.settings import checks, loading
+    from pcsd_jax import settings as checks
+    from pcsd_jax import settings as loading
+    from pcsd_jax.runs.folder import Workdir
 
     overrides = loading.parse_overrides(flags.overrides)
     config = loading.load_config(flags.config) if flags.config else Workdir(flags.workdir).config()

@@ -18,9 +18,9 @@ def run(flags: argparse.Namespace) -> None:
         raise UserError("Give either --config or --workdir.")
     config = config_from(flags)
 
-    from pcsd_jax.inference.by_hand import play_by_hand
-    from pcsd_jax.runs.workdir import Workdir
-    from pcsd_jax.setup.experiment import Experiment
+    from pcsd_jax.analysis.play import play_by_hand
+    from pcsd_jax.runs.folder import Workdir
+    from pcsd_jax.training.experiment import Experiment
 
     workdir = Workdir(flags.workdir) if flags.workdir else None
     experiment = Experiment(workdir.with_stored_code(config) if workdir else config)

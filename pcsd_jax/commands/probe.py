@@ -26,7 +26,7 @@ def run(flags: argparse.Namespace) -> None:
 
     from pcsd_jax.analysis.probe.measure import probe
     from pcsd_jax.analysis.probe.verdict import format_findings, verdict
-    from pcsd_jax.hardware.start import running_jax
+    from pcsd_jax.hardware.devices import running_jax
 
     with running_jax():
         found = probe(config, flags.tasks)

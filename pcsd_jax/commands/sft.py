@@ -8,15 +8,15 @@ import shlex
 
 from pcsd_jax.commands.flags import config_from
 from pcsd_jax.commands.train import add_flags as add_flags
-from pcsd_jax.paths import command_line
+from pcsd_jax.errors import command_line
 
 
 def run(flags: argparse.Namespace) -> None:
     config = config_from(flags)
 
-    from pcsd_jax.hardware.start import running_jax
-    from pcsd_jax.runs.workdir import default_workdir
-    from pcsd_jax.supervised.loop import train
+    from pcsd_jax.hardware.devices import running_jax
+    from pcsd_jax.runs.folder import default_workdir
+    from pcsd_jax.training.sft import train
 
     workdir = flags.workdir or default_workdir(flags.config, config)
     with running_jax():

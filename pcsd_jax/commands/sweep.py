@@ -25,7 +25,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     from pcsd_jax.analysis.sweeps import is_bundled_sweep, load_sweep, plan
-    from pcsd_jax.settings.loading import parse_overrides
+    from pcsd_jax.settings import parse_overrides
 
     sweep = load_sweep(flags.sweep)
     configs = [flags.config] if flags.config else sweep.configs
@@ -38,7 +38,7 @@ def run(flags: argparse.Namespace) -> None:
             raise UserError(f"The sweep has seeds {first} to {last}, not {seed}. Choose one, or raise --seeds.")
 
     from pcsd_jax.analysis import sweep_runner
-    from pcsd_jax.hardware.start import running_jax
+    from pcsd_jax.hardware.devices import running_jax
 
     if flags.dry_run:
         for runs in by_config:

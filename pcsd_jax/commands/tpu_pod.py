@@ -17,9 +17,8 @@ from typing import TYPE_CHECKING
 
 from pcsd_jax.commands import pod_scripts
 from pcsd_jax.commands.flags import add_config_flags, config_from, positive
-from pcsd_jax.errors import UserError
-from pcsd_jax.import_paths import split_paths
-from pcsd_jax.paths import user_path
+from pcsd_jax.errors import UserError, user_path
+from pcsd_jax.user_code import split_paths
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -53,7 +52,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from pcsd_jax.runs.workdir import source_commit
+    from pcsd_jax.runs.folder import source_commit
 
     if not re.fullmatch(r"\w[\w-]*", flags.tpu):
         raise UserError(f"{flags.tpu!r} is not a TPU's name. `gcloud compute tpus tpu-vm list` shows them.")
@@ -112,7 +111,7 @@ def _wait_until_begun(flags: argparse.Namespace) -> None:
             raise UserError("Training was started, but gcloud then failed. Follow the run as shown above.") from error
         if pod_scripts.FAILED in lines:
             print("\n".join(x for x in lines if x not in (pod_scripts.FAILED, pod_scripts.BEGUN)), file=sys.stderr)
-            raise UserError("Training stopped on a worker, as its log above shows. Mend that, then run this again.")
+            raise UserError("Training stopped on a worker, as its log above shows. Fix that, then run this again.")
         if pod_scripts.BEGUN in lines:
             print("# Training has begun.")
             return
@@ -164,7 +163,7 @@ def _pack(files: list[Path], variables: dict[str, str], archive: Path) -> None:
 
 def _check_own_files(config: "ConfigDict", flags: argparse.Namespace, files: list[Path]) -> None:
     """Raises if the config names code or prompts that are on this machine, but will not be at that path on a worker."""
-    from pcsd_jax.settings.checks import flatten
+    from pcsd_jax.settings import flatten
 
     for field, value in flatten(config).items():
         for name in _named_files(field, value):
@@ -206,4 +205,4 @@ def _call(command: list[str], capture: bool = False) -> str:
     except FileNotFoundError as error:
         raise UserError(f"{command[0]} was not found. Install it, then run this again.") from error
     except subprocess.CalledProcessError as error:
-        raise UserError(f"{command[0]} failed, as it says above. Mend that, then run this again.") from error
+        raise UserError(f"{command[0]} failed, as it says above. Fix that, then run this again.") from error

@@ -13,8 +13,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     config = config_from(flags)
 
-    from pcsd_jax.hardware.start import running_jax
-    from pcsd_jax.runs.workdir import default_workdir
+    from pcsd_jax.hardware.devices import running_jax
+    from pcsd_jax.runs.folder import default_workdir
     from pcsd_jax.training.loop import train
 
     with running_jax():

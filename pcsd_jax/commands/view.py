@@ -18,7 +18,7 @@ def run(flags: argparse.Namespace) -> None:
 
     from pcsd_jax.analysis.viewer import episode_page, records_page
     from pcsd_jax.runs.episode_log import read_episode_file
-    from pcsd_jax.runs.workdir import Workdir
+    from pcsd_jax.runs.folder import Workdir
 
     jax.config.update("jax_platforms", "cpu")  # The run may still hold the accelerator.
     path = Workdir(flags.run).path

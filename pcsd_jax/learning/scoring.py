@@ -1,8 +1,9 @@
 """Log-probs of sampled responses without gradients: the reference's, the teacher's and the old policy's."""
 
+import collections
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,16 +11,61 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pcsd_jax.episodes import Context, Turn, View
 from pcsd_jax.hardware.compiling import Call, Program
-from pcsd_jax.hardware.layout import AXIS, EACH, SAME, placed, weight_path
-from pcsd_jax.hardware.weight_roles import STACK, role_of
-from pcsd_jax.learning.feeding import Feeder
-from pcsd_jax.learning.packing import Row
-from pcsd_jax.learning.teacher_targets import HiddenStates
+from pcsd_jax.hardware.layout import AXIS, EACH, SAME, STACK, Layout, placed, role_of, weight_path
+from pcsd_jax.learning.packing import Collator, Row, Shape
 from pcsd_jax.model.attention import TILE
-from pcsd_jax.model.logprobs import LanguageModel, Prefix, Variables
-from pcsd_jax.model.memory import memory_shapes
+from pcsd_jax.model.chat import Chat
+from pcsd_jax.model.logprobs import LanguageModel, LastLayer, Prefix, Variables
 from pcsd_jax.model.pages import Pages, Responses
+from pcsd_jax.model.spec import memory_shapes
+
+
+@dataclasses.dataclass(frozen=True)
+class HiddenStates:
+    """A scored micro-batch's, which can be indexed as if they were [devices, rows, T, width]."""
+
+    distinct: np.ndarray  # [devices, tokens, width]
+    place: np.ndarray  # [devices, rows, T] as in `Responses`
+
+    def __getitem__(self, index: tuple) -> np.ndarray:
+        return self.distinct[index[0], self.place[index]]
+
+
+class TeacherTargets:
+    """`teacher` is the teacher's model, which may be wider than the student."""
+
+    def __init__(self, teacher: LanguageModel, layout: Layout, max_response: int) -> None:
+        self._teacher, self._layout, self._max_response = teacher, layout, max_response
+        self._copy = Program(jax.jit(lambda x: jnp.copy(x).astype(teacher.compute.dtype), out_shardings=layout.same))
+
+    def head(self, weights: Variables) -> jax.Array:
+        """A whole copy on each device. The step overwrites the weights of a live teacher."""
+        return self._copy(weights["params"]["embed_tokens" if self._teacher.spec.tied else "lm_head"]["weight"])
+
+    def hidden(self, bins: Sequence[Any], shape: Shape) -> jax.Array:
+        """[devices, padded tokens, width] for bins of samples. A host gathers only those of its own devices."""
+        by_device = [[x.teacher_hidden for x in samples if x.teacher_hidden is not None] for samples in bins]
+        wanted = self.shapes(shape, max(sum(map(len, arrays)) for arrays in by_device)).hidden
+
+        def on_device(index: Any) -> np.ndarray:
+            arrays = by_device[index[0].start or 0]
+            padding = np.zeros((wanted.shape[1] - sum(map(len, arrays)), wanted.shape[2]), wanted.dtype)
+            return np.concatenate([*arrays, padding])[None]
+
+        return jax.make_array_from_callback(wanted.shape, self._layout.each, on_device)
+
+    def shapes(self, shape: Shape, response_tokens: int = 0) -> Any:
+        """What the step is given. Rows that share their responses can have more of those tokens than a bin holds."""
+        spec, compute, layout = self._teacher.spec, self._teacher.compute, self._layout
+        tokens = min(shape.tokens, shape.rows * self._max_response)
+        tokens += -tokens % compute.logit_chunk
+        while tokens < response_tokens:
+            tokens *= 2
+        hidden = jax.ShapeDtypeStruct((len(layout.devices), tokens, spec.width), compute.dtype, sharding=layout.each)
+        head = jax.ShapeDtypeStruct((spec.vocab, spec.width), compute.dtype, sharding=layout.same)
+        return LastLayer(hidden, head)  # type: ignore[arg-type]
 
 
 class Scores(NamedTuple):
@@ -38,14 +84,14 @@ class Scorer:
     def __init__(
         self,
         model: LanguageModel,
-        feeder: Feeder,
+        collator: Collator,
         variables: Variables,
         whole: bool,
         usual_prefix: int,
         keeps_hidden: bool = False,
     ) -> None:
-        layout, dtype = feeder.layout, model.compute.dtype
-        self.model, self.feeder, self._usual_prefix = model, feeder, usual_prefix
+        layout, dtype = collator.layout, model.compute.dtype
+        self.model, self.collator, self._usual_prefix = model, collator, usual_prefix
         self.weight_shapes = layout.sharded_shapes(variables, dtype)
         if whole:
             model = dataclasses.replace(model, compute=dataclasses.replace(model.compute, sharded=False))
@@ -86,28 +132,28 @@ class Scorer:
         if not len(ids):
             return None
         padded = np.pad(ids, (0, self._padded_length(len(ids)) - len(ids))).astype(np.int32)
-        inputs = self.feeder.distribute([(padded, np.int32(len(ids)))] * len(self.feeder.layout.devices))
+        inputs = self.collator.distribute([(padded, np.int32(len(ids)))] * len(self.collator.layout.devices))
         return self._read_prefix(weights, *inputs)[0]
 
     def score(self, weights: Variables, rows: Sequence[Row], prefix: Prefix | None = None) -> dict[Row, Scores]:
         def by_row(scores: Scores) -> Scores:
             return scores._replace(hidden=HiddenStates(*scores.hidden)) if scores.hidden else scores
 
-        return self.feeder.run(rows, lambda _, *batch: self._score(weights, *batch, prefix)[0], by_row)
+        return self.collator.run(rows, lambda _, *batch: self._score(weights, *batch, prefix)[0], by_row)
 
     def prefix_shapes(self) -> Prefix:
         memory = memory_shapes(self.model.spec, self._padded_length(self._usual_prefix), self.model.compute.dtype)
-        return placed(Prefix(memory, jax.ShapeDtypeStruct((), jnp.int32)), self.feeder.layout.same)  # type: ignore[arg-type]
+        return placed(Prefix(memory, jax.ShapeDtypeStruct((), jnp.int32)), self.collator.layout.same)  # type: ignore[arg-type]
 
     def calls(self, name: str, variables: Variables, with_prefix: bool) -> list[Call]:
         """The programs that scoring with weights like `variables` runs. Those called `name` follow `packer.shapes`."""
         prefix = self.prefix_shapes() if with_prefix else None
         calls = [
-            Call(name, self._score, (self.weight_shapes, *self.feeder.abstract_batch(shape), prefix))
-            for shape in self.feeder.packer.shapes
+            Call(name, self._score, (self.weight_shapes, *self.collator.abstract_batch(shape), prefix))
+            for shape in self.collator.packer.shapes
         ]
         if with_prefix:
-            ids = self.feeder.abstract((np.zeros(self._padded_length(self._usual_prefix), np.int32), np.int32(0)))
+            ids = self.collator.abstract((np.zeros(self._padded_length(self._usual_prefix), np.int32), np.int32(0)))
             calls.append(Call("read prefix", self._read_prefix, (self.weight_shapes, *ids)))
         if self._needs_copy(variables):
             calls.append(Call("copy weights", self._convert, (variables,), has_layers=False))
@@ -123,3 +169,58 @@ class Scorer:
         while padded < length:
             padded *= 2
         return padded
+
+
+class Teacher:
+    """Scores turns in contexts. It keeps its last `kept_prefixes` of `skills`, so give 0 if its weights change."""
+
+    def __init__(self, scorer: Scorer, chat: Chat, skills: Collection[str], kept_prefixes: int) -> None:
+        self._scorer, self._chat, self._skills, self._kept_prefixes = scorer, chat, frozenset(skills), kept_prefixes
+        self._prefixes: collections.OrderedDict[str, Prefix | None] = collections.OrderedDict()
+
+    def score(
+        self, variables: Variables, contexts: Mapping[Turn, Mapping[str, Context]]
+    ) -> dict[Turn, dict[str, View]]:
+        weights = self._scorer.prepare(variables)
+        views: dict[Turn, dict[str, View]] = {turn: {} for turn in contexts}
+        for text, rows in self._by_prefix(contexts).items():
+            scores = self._scorer.score(weights, list(rows), self._prefix(weights, text))
+            for row, (turn, name) in rows.items():
+                views[turn][name] = View(contexts[turn][name], *scores[row])
+        return views
+
+    def _by_prefix(self, contexts: Mapping[Turn, Mapping[str, Context]]) -> dict[str, dict[Row, tuple[Turn, str]]]:
+        """The rows to score, by the text that is read once in front of them.
+
+        Each such text takes calls of its own. That pays for the library's skills, and for a text whose copies would
+        fill a micro-batch. Any other text becomes part of its rows, which are all scored together.
+        """
+        row_tokens = collections.Counter[str]()
+        for turn, named in contexts.items():
+            for context in named.values():
+                row_tokens[context.before_template] += turn.length
+        devices, bin_tokens = self._scorer.collator.packer.devices, self._scorer.collator.packer.shapes[0].tokens
+        # The rows in a bin share their beginning, so a text is copied once for each bin.
+        copied = {text: len(self._chat.prefix(text)) * tokens / bin_tokens for text, tokens in row_tokens.items()}
+        shared = self._skills | {text for text, tokens in copied.items() if tokens >= devices * bin_tokens}
+
+        by_prefix: dict[str, dict[Row, tuple[Turn, str]]] = collections.defaultdict(dict)
+        for turn, named in contexts.items():
+            for name, context in named.items():
+                text = context.before_template
+                prefix_ids, prompt_ids = self._chat.in_context(turn.prompt_ids, context)
+                if text not in shared:
+                    text, prompt_ids = "", np.concatenate([prefix_ids, prompt_ids])
+                by_prefix[text][Row(prompt_ids, turn.response_ids)] = turn, name
+        return by_prefix
+
+    def _prefix(self, weights: Variables, text: str) -> Prefix | None:
+        if text in self._prefixes:
+            prefix = self._prefixes.pop(text)
+        else:
+            prefix = self._scorer.read_prefix(weights, self._chat.prefix(text))
+        if text in self._skills:  # Another text may be of any length, and seldom comes again.
+            self._prefixes[text] = prefix
+        if len(self._prefixes) > self._kept_prefixes:
+            self._prefixes.popitem(last=False)
+        return prefix

@@ -7,22 +7,38 @@ that is split over micro-batches and devices.
 
 import dataclasses
 import functools
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 from ml_collections import ConfigDict
+from tqdm.auto import tqdm
 
-from pcsd_jax.hardware.layout import AXIS, SAME, weight_path
-from pcsd_jax.hardware.weight_roles import role_of
-from pcsd_jax.model.divergence import LastLayer, divergences
-from pcsd_jax.model.logprobs import LanguageModel, Variables
+from pcsd_jax.hardware.compiling import Call, Program
+from pcsd_jax.hardware.layout import AXIS, EACH, SAME, placed, role_of, weight_path
+from pcsd_jax.learning.packing import Collator, MicroBatch, Shape
+from pcsd_jax.learning.samples import (
+    Sample,
+    StepMetrics,
+    StepResult,
+    TokenValues,
+    minibatches,
+    padded_columns,
+    summarise_steps,
+)
+from pcsd_jax.learning.scoring import TeacherTargets
+from pcsd_jax.model.logprobs import LanguageModel, LastLayer, Variables, divergences
+from pcsd_jax.model.pages import Pages, Responses
 from pcsd_jax.objective import in_step
-from pcsd_jax.objective.interface import Method
+from pcsd_jax.objective.in_step import mean_of
 from pcsd_jax.objective.losses import Tokens
-from pcsd_jax.objective.means import mean_of
+from pcsd_jax.objective.methods import Method
+from pcsd_jax.rollout.task_source import ROW_ORDER
 
 
 class State(NamedTuple):
@@ -141,3 +157,121 @@ class TrainStep:
 def _total_count(sums: Sums) -> Array:
     """Where a method counts no token of a mini-batch, the gradient is 0 and not 0 / 0."""
     return jnp.maximum(lax.psum(sums.divisor, AXIS), 1)
+
+
+FLOOR = 0.1  # The share of the learning rate that is left once it has decayed.
+
+
+def learning_rate(train: ConfigDict, update: int) -> float:
+    """Rises linearly over the warm-up, then decays until update `train.decay_updates`. Updates count from 1."""
+    if update <= train.warmup_updates:
+        return train.learning_rate * update / train.warmup_updates
+    if train.decay == "constant":
+        return train.learning_rate
+    done = min((update - train.warmup_updates) / (train.decay_updates - train.warmup_updates), 1)
+    left = 1 - done if train.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
+    return train.learning_rate * (FLOOR + (1 - FLOOR) * left)
+
+
+class Diverged(Exception):
+    """Too many steps in a row had a gradient that was not finite."""
+
+    def __init__(self, samples: Sequence[Sample], rows: np.ndarray) -> None:
+        self.samples, self.rows = samples, rows  # all of the update's, and the numbers of the last mini-batch's
+
+
+class Learner:
+    """The step on all devices. `base` is LoRA's frozen weights, or empty. `state` and `columns` give only shapes."""
+
+    def __init__(
+        self,
+        step: TrainStep,
+        collator: Collator,
+        state: State,
+        base: Variables,
+        columns: Mapping[str, jax.ShapeDtypeStruct],
+        targets: TeacherTargets | None = None,
+    ) -> None:
+        self.step, self.collator, self.columns, self.targets = step, collator, columns, targets
+        self._state_shapes, self._base = state, base
+        layout = collator.layout
+        specs = jax.tree.map(lambda x: x.sharding.spec, state)
+
+        def zero_sums() -> Sums:
+            def zeros(x: Any) -> jax.Array:
+                return jnp.zeros((len(layout.devices), *x.sharding.shard_shape(x.shape)))
+
+            grads, learned_grads = jax.tree.map(zeros, (state.trained, state.learned))
+            return Sums(grads, learned_grads, jnp.zeros(len(layout.devices)))
+
+        def apply(state: State, sums: Sums, rate: jax.Array) -> tuple[State, jax.Array]:
+            return step.apply(state, sums, rate, specs.trained)
+
+        inputs = specs.trained, layout.specs(base), SAME, EACH, EACH, SAME
+        self._zero_sums = Program(jax.jit(zero_sums, out_shardings=layout.each))
+        self._accumulate = layout.map(step.accumulate, inputs, (EACH, SAME), donate=(3,))
+        self._apply = layout.map(apply, (specs, EACH, EACH), (specs, SAME), donate=(0,))
+        self._sum_shapes = placed(jax.eval_shape(zero_sums), layout.each)
+
+    def optimise(
+        self, state: State, samples: Sequence[Sample], update: int, teacher: Any = None
+    ) -> tuple[State, StepMetrics]:
+        """The new state reuses the memory of the given one. Only a `divergence` reads the teacher's weights."""
+        config, batches = self.step.config, []
+        for epoch in range(config.train.epochs):
+            seed = (ROW_ORDER, config.seed, update, epoch) if epoch else (ROW_ORDER, config.seed, update)
+            batches += minibatches(samples, config.train.minibatch_rows, seed)
+        return self.take_steps(state, samples, batches, update, self.targets.head(teacher) if self.targets else None)
+
+    def take_steps(
+        self,
+        state: State,
+        samples: Sequence[Sample],
+        batches: Sequence[np.ndarray],
+        update: int,
+        teacher_head: Any = None,
+    ) -> tuple[State, StepMetrics]:
+        """Like `optimise`, for mini-batches that the caller has chosen. Each lists numbers of samples."""
+        config, devices = self.step.config, len(self.collator.layout.devices)
+        rate = learning_rate(config.train, update)
+        steps, tokens_before = [], self.collator.tokens.copy()
+        for rows in tqdm(batches, "learning", unit="step", leave=False, disable=None):
+            sums, values = self.accumulate(state, [samples[row] for row in rows], update, teacher_head)
+            state, norm = self._apply(state, sums, self.collator.distribute([np.float32(rate)] * devices))
+            del sums  # It is as large as the weights, and the next mini-batch makes its own.
+            steps.append(StepResult(values, float(norm)))
+            if int(state.skipped_in_a_row) >= config.train.max_skipped_steps:
+                raise Diverged(samples, rows)
+        tokens = self.collator.tokens - tokens_before
+        return state, summarise_steps(steps, self.step.method, rate, tokens)
+
+    def accumulate(
+        self, state: State, samples: Sequence[Sample], update: int, teacher_head: Any = None
+    ) -> tuple[Sums, TokenValues]:
+        """A mini-batch's summed gradients, and each sample's per-token values."""
+        sums = self._zero_sums()
+
+        def add(batch: MicroBatch, pages: Pages, responses: Responses) -> Mapping[str, jax.Array]:
+            nonlocal sums
+            columns = self.collator.distribute([self._padded(rows, batch.shape, update) for rows in batch.bins])
+            inputs = pages, responses, columns, self.targets.hidden(batch.bins, batch.shape) if self.targets else None
+            sums, values = self._accumulate(state.trained, self._base, state.learned, sums, inputs, teacher_head)
+            return values
+
+        values = self.collator.run(samples, add)
+        return sums, {sample: values[sample] for sample in samples}
+
+    def calls(self) -> list[Call]:
+        """The step's programs. Those called "accumulate" follow `packer.shapes`."""
+        state, sums, collator = self._state_shapes, self._sum_shapes, self.collator
+        calls = []
+        for shape in collator.packer.shapes:
+            hidden, head = self.targets.shapes(shape) if self.targets else (None, None)
+            batch = *collator.abstract_batch(shape), collator.abstract(self._padded([], shape, 0)), hidden
+            arguments = state.trained, self._base, state.learned, sums, batch, head
+            calls.append(Call("accumulate", self._accumulate, arguments))
+        apply = Call("apply", self._apply, (state, sums, collator.abstract(np.float32(0))), has_layers=False)
+        return [*calls, apply, Call("zero sums", self._zero_sums, (), has_layers=False)]
+
+    def _padded(self, samples: Any, shape: Shape, update: int) -> dict[str, Any]:
+        return padded_columns(samples, self.columns, shape.rows) | {"update": np.int32(update)}

@@ -64,7 +64,7 @@ class ChatTemplate:
             raise self._cannot("show a system prompt", "Use another model, or no system prompt")
         if text.count(_USER) != 1:
             what = "a user message after a system prompt" if system else "a lone user message once"
-            raise self._cannot(f"show {what}", "Mend it, or use another model")
+            raise self._cannot(f"show {what}", "Fix it, or use another model")
         if tools and text == self._render(messages):
             raise self._cannot("show tools", "Use a model that was trained with tools, or describe them in the prompt")
         before, _, after = self._render([*system, ("user", _USER)], tools).partition(_USER)
@@ -161,7 +161,7 @@ class ChatTemplate:
             )
         except Exception as error:  # A template can raise anything.
             roles = ", ".join(message["role"] for message in messages)
-            raise self._cannot(f"render the messages [{roles}] ({gist(error)})", "Mend it") from error
+            raise self._cannot(f"render the messages [{roles}] ({gist(error)})", "Fix it") from error
 
     def _cannot(self, what: str, fix: str) -> UserError:
         return UserError(f"The chat template in {self._folder} does not {what}. {fix}.")

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pcsd_jax.hardware.layout import AXIS
-from pcsd_jax.hardware.weight_roles import STACK
+from pcsd_jax.hardware.layout import AXIS, STACK
 from pcsd_jax.model.attention import KEPT
 from pcsd_jax.model.attention.cudnn import keeps_cudnn_output
 from pcsd_jax.model.delta_net import GatedDeltaNet, Recur

@@ -1,23 +1,78 @@
-"""Finds a model's Hugging Face folder, on disk or on the hub, and works out what is in it.
-
-A folder holds a model, a PEFT adapter, or both. An adapter on its own takes whatever it lacks (the weights, the
-config, the tokenizer) from the base model that it names.
-"""
+"""Finds a model's Hugging Face folder, on disk or on the hub, and works out what is in it."""
 
 import dataclasses
 import json
 import logging
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.utils import tqdm
+
 from pcsd_jax.envs.text_files import read_text
-from pcsd_jax.errors import UserError, gist
+from pcsd_jax.errors import UserError, command_line, gist, user_path
 from pcsd_jax.model.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, apply_adapter
 from pcsd_jax.model.spec import STANDARD_SPECS, ModelSpec, text_config
 from pcsd_jax.model.tensors import EMBEDDING, HEAD, Tensors, has_own_head, open_file, plain_name
-from pcsd_jax.model.wrong_folder import advice_for_missing, advice_for_run
-from pcsd_jax.paths import user_path
+
+
+class DownloadBar(tqdm):
+    """The hub draws a bar that counts files, and bars of 0 bytes, even when every file is in its cache."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"leave": False})
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        has_bytes_to_fetch = self.unit == "B" and bool(self.total)
+        return has_bytes_to_fetch and super().display(msg, pos)
+
+
+_CONVERT = (
+    'python -c "import sys, transformers; '
+    'transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[1])"'
+)
+
+
+def advice_for_run(run: Path) -> str:
+    return (
+        f"{run} is the folder of a run, not of a model. Write its weights as a model with "
+        f"`{command_line('export')} --workdir={shlex.quote(str(run))} --out=FOLDER`, and give that folder."
+    )
+
+
+def advice_for_missing(folder: Path, name: str) -> str:
+    """For a folder that lacks the file `name`, which is its config or its weights."""
+    # A run keeps its checkpoints in checkpoints/UPDATE/.
+    for checkpoints in (folder.resolve(), *folder.resolve().parents):
+        if checkpoints.name == "checkpoints" and (checkpoints.parent / "metrics.jsonl").is_file():
+            return advice_for_run(checkpoints.parent)
+    problem = f"The model folder {folder} has no {name}."
+    verl_folders = (folder, folder / "actor", folder.parent)  # verl saves the config in actor/huggingface/.
+    if any(any(place.glob("model_world_size_*.pt")) for place in verl_folders):
+        return f"{problem} It belongs to a verl checkpoint: merge that first, with `python -m verl.model_merger merge`."
+    if any(folder.glob("*.gguf")):
+        return f"{problem} GGUF files cannot be trained. Give the model's original Hugging Face folder or name."
+    if name != "config.json" and any(folder.glob("pytorch_model*.bin*")):
+        return (
+            f"{problem} Its weights are in PyTorch's .bin format. Convert them to safetensors, where PyTorch is "
+            f"installed, with: {_CONVERT} {shlex.quote(str(folder))}"
+        )
+    inner = [
+        *folder.glob("*/config.json"),
+        *folder.glob("*/adapter_config.json"),
+        *folder.glob("snapshots/*/config.json"),
+    ]
+    if inner:
+        return f"{problem} Did you mean {max(inner).parent}?"
+    return f"{problem} Copy the model again, whole. If it exists only as .bin files, convert those to safetensors."
+
+
+# Finds a model's Hugging Face folder, on disk or on the hub, and works out what is in it.
+#
+# A folder holds a model, a PEFT adapter, or both. An adapter on its own takes whatever it lacks (the weights, the
+# config, the tokenizer) from the base model that it names.
+
 
 BUNDLED = {name: Path(__file__).parents[1] / name / "base" for name in ("quickstart", "alfworld_small")}
 TOKENIZER_FILES = ["*.json", "*.jinja", "merges.txt"]
@@ -39,8 +94,6 @@ def find_folder(path: str, files: list[str] = MODEL_FILES, revision: str | None 
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", path):
         raise UserError(f"There is no model folder {path!r}. Set model.path to a folder or a hub name.")
     import huggingface_hub
-
-    from pcsd_jax.model.download_bar import DownloadBar
 
     name, _, pinned = path.partition("@")
     try:

@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pcsd_jax.hardware.layout import AXIS
-from pcsd_jax.hardware.weight_roles import role_of
+from pcsd_jax.hardware.layout import AXIS, role_of
 
 FEW_ROWS = 64  # Up to this many, as in decoding, a CPU multiplies faster with the operands swapped.
 

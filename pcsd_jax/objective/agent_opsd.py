@@ -6,8 +6,7 @@ The teacher reads the skills, as PCSD's does. The constants are the paper's, whi
 import numpy as np
 
 from pcsd_jax.episodes import Episode, Group
-from pcsd_jax.objective.interface import Update
-from pcsd_jax.objective.scaling import Factors, scaled_advantages
+from pcsd_jax.objective.methods import Factors, Update, scaled_advantages
 
 DISCOUNT = 0.95  # γ, of the earlier turns' evidence
 SHARE = 0.5  # λ, the part of the advantage that is scaled

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from pcsd_jax.episodes import TEACHER, Context, Group, ScoredTurn, turns_of
 from pcsd_jax.errors import UserError
-from pcsd_jax.objective.interface import Method, Update, Views, placed_context, skills_context
-from pcsd_jax.objective.methods import METHODS
+from pcsd_jax.objective.builtin import METHODS
+from pcsd_jax.objective.methods import Method, Update, Views, placed_context, skills_context
 
 
 def with_other_context(method: Method) -> Method:

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pcsd_jax.episodes import TEACHER, Context, Episode, Group, turns_of
-from pcsd_jax.objective.interface import Update, Views
-from pcsd_jax.objective.scaling import Factors, scaled_advantages
+from pcsd_jax.objective.methods import Factors, Update, Views, scaled_advantages
 
 # The published limits. A run whose own prompts or responses are shorter than the paper's gets lower ones.
 MESSAGE_TOKENS, REPLY_TOKENS, TEACHER_TOKENS = 8096, 512, 4096

@@ -11,8 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pcsd_jax.episodes import TEACHER, Context, Episode, Group, ScoredTurn, turns_of
-from pcsd_jax.objective.interface import Update, Views
-from pcsd_jax.objective.scaling import Factors, scaled_advantages
+from pcsd_jax.objective.methods import Factors, Update, Views, scaled_advantages
 
 ABLATED = "ablated"  # The name of the view without observations. The one with them is the teacher's usual view.
 PLACEHOLDER = "(withheld)"

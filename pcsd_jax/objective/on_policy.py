@@ -8,8 +8,8 @@ from ml_collections import ConfigDict
 
 from pcsd_jax.episodes import TEACHER, Episode, Group, turns_of
 from pcsd_jax.objective.divergences import forward_kl, jensen_shannon, reverse_kl, top_k, with_tail
-from pcsd_jax.objective.interface import Credit, Method, Update, Views, placed_context
 from pcsd_jax.objective.losses import Sum, Tokens, base_loss, policy_loss, probability_ratio, regularisers
+from pcsd_jax.objective.methods import Credit, Method, Update, Views, placed_context
 
 divergence_alone = Sum(distillation=lambda tokens, config: tokens.divergence)
 

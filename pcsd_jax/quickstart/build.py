@@ -12,10 +12,10 @@ from pcsd_jax.configs.quickstart import get_config
 from pcsd_jax.envs.protocol import Observation
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.quickstart.demonstrator import WITH_SKILLS, next_moves
+from pcsd_jax.quickstart.from_scratch import train_from_scratch
 from pcsd_jax.quickstart.imitation import build_from_flags, demonstrations
 from pcsd_jax.quickstart.vocabulary import write_tokenizer
-from pcsd_jax.setup.experiment import Experiment
-from pcsd_jax.supervised.from_scratch import train_from_scratch
+from pcsd_jax.training.experiment import Experiment
 
 SPEC = ModelSpec("qwen3", layers=2, width=64, mlp_width=128, heads=4, kv_heads=2, head_size=16, rope_base=1e4)
 STEPS = 800

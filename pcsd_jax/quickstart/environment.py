@@ -8,7 +8,7 @@ from pathlib import Path
 from pcsd_jax.envs.alfworld.environment import AlfWorld
 from pcsd_jax.envs.alfworld.generate import FORMAT_VERSION, Household, generate_games
 from pcsd_jax.envs.protocol import Game, Observation, Task
-from pcsd_jax.paths import cache_folder
+from pcsd_jax.errors import cache_folder
 from pcsd_jax.quickstart.hands import ADJECTIVES, Hands
 
 SEED = 0

@@ -12,10 +12,10 @@ from pcsd_jax.commands.console import set_up_console
 from pcsd_jax.commands.flags import positive
 from pcsd_jax.envs.protocol import Observation
 from pcsd_jax.errors import Stopped, UserError
-from pcsd_jax.hardware.start import start_jax
+from pcsd_jax.hardware.devices import start_jax
 from pcsd_jax.model.folder import BUNDLED
-from pcsd_jax.rollout.wording import load_wording
-from pcsd_jax.setup.experiment import Experiment
+from pcsd_jax.rollout.dialogue import load_prompt_format
+from pcsd_jax.training.experiment import Experiment
 
 Demonstration = dict[str, Any]  # one turn, as a line of sft.py's data holds it
 # (what the agent sees, whether it has its task's skills, dice) → the reply, and the command in it
@@ -28,7 +28,7 @@ def demonstrations(experiment: Experiment, script: Script, turns: int, detour_sh
     Only a task's own skills make the script careful; another type's do not. In `detour_share` of the turns, a random
     command is played in place of the script's, so that the script shows how to recover.
     """
-    wording, dice = load_wording(experiment.config, experiment.environment), random.Random(0)
+    prompt_format, dice = load_prompt_format(experiment.config, experiment.environment), random.Random(0)
     while True:
         task = dice.choice(experiment.tasks("train"))
         own = experiment.skills_for(task)
@@ -37,7 +37,7 @@ def demonstrations(experiment: Experiment, script: Script, turns: int, detour_sh
             seen = game.reset()
             for _ in range(turns):
                 reply, command = script(seen, skills == own, dice)
-                message = wording.message(0, [], seen)
+                message = prompt_format.message(0, [], seen)
                 if skills and dice.random() < 0.5:  # where a student reads skills
                     prefix, message = "", f"{skills.lstrip()}\n\n{message}"
                 else:  # where a teacher does

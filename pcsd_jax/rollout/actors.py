@@ -183,7 +183,7 @@ def _check_failures(failures: int, work: str, failure: str) -> None:
     if failures >= MAX_FAILURES:
         summary = failure.splitlines()[0]  # The warnings have shown any traceback.
         raise UserError(
-            f"An actor failed {failures} times while {work}. Mend the environment or its data, "
+            f"An actor failed {failures} times while {work}. Fix the environment or its data, "
             f"or raise the actors' timeout if it is only slow. The last time, it {summary}."
         )
 

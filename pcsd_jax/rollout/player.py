@@ -14,13 +14,12 @@ from tqdm.auto import tqdm
 from pcsd_jax.envs.protocol import Observation, Task
 from pcsd_jax.episodes import Episode, Turn
 from pcsd_jax.errors import Stopped
-from pcsd_jax.hardware import hosts
+from pcsd_jax.hardware import pod
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.rollout.actors import Actors, GameRestarted
-from pcsd_jax.rollout.dialogue import Dialogue
+from pcsd_jax.rollout.dialogue import Dialogue, TaskPrompts
 from pcsd_jax.rollout.game_server import Move
-from pcsd_jax.rollout.task_prompts import TaskPrompts
-from pcsd_jax.rollout.tasks import Job
+from pcsd_jax.rollout.task_source import Job
 from pcsd_jax.sampling.sampler import Request, Response, Sampler, Stream
 
 _IDLE_SECONDS = 0.01  # The longest wait for any actor. On a pod, the other hosts wait with this one.
@@ -32,7 +31,7 @@ class Player:
     dialogue: Dialogue
     sampler: Sampler
     actors: Actors
-    stop: hosts.StopRequest = dataclasses.field(default_factory=hosts.StopRequest)
+    stop: pod.StopRequest = dataclasses.field(default_factory=pod.StopRequest)
 
     def play(
         self,
@@ -49,7 +48,7 @@ class Player:
                 rollout.play(mine)
         self.stop.check()
         own = dataclasses.asdict(stream.statistics) | {"waiting_seconds": rollout.waiting_seconds}
-        shares, restarts, by_host = zip(*hosts.exchange((rollout.finished, rollout.restarts, own)), strict=True)
+        shares, restarts, by_host = zip(*pod.exchange((rollout.finished, rollout.restarts, own)), strict=True)
         busiest = {name: max(host[name] for host in by_host) for name in own}  # Hosts work side by side.
         episodes = collections.ChainMap(*shares)
         return [episodes[index] for index in range(len(jobs))], busiest | {"restarted_episodes": sum(restarts)}
@@ -148,7 +147,7 @@ class _Rollout:
         skills = self._skills(live.job.task) if self._skills else ""
         live.prompt_ids, live.prompt_cut = self._prompts.prompt(live.job.task, live.turns, seen, skills)
         seed, max_tokens = (*live.job.seed, len(live.turns)), self._config.rollout.max_response_tokens
-        stop = self._dialogue.stop_length if self._dialogue.wording.stop_strings else None
+        stop = self._dialogue.stop_length if self._dialogue.prompt_format.stop_strings else None
         self._stream.submit(Request(index, live.prompt_ids, seed, max_tokens, stop=stop))
 
     def _act(self, response: Response) -> None:

@@ -1,18 +1,86 @@
-"""A user's own choice of the training tasks, such as a curriculum."""
+"""Chooses the episodes to play, and their randomness. Nothing here depends on hardware or batch sizes."""
 
+import collections
+import dataclasses
+import functools
+import itertools
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+import time
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from pcsd_jax.envs.protocol import Task
-from pcsd_jax.episodes import Group
+from pcsd_jax.episodes import Episode, Group, groups_of, turns_of
 from pcsd_jax.errors import UserError
-from pcsd_jax.hardware import hosts
-from pcsd_jax.import_paths import import_object
-from pcsd_jax.rollout.tasks import TASK_SOURCE
+from pcsd_jax.hardware import pod
+from pcsd_jax.user_code import import_object
+
+# Every seed tuple starts with one of these, so that different uses never draw the same numbers.
+TASK_ORDER, TRAINING, VALIDATION_ORDER, VALIDATION, ROW_ORDER, GENERATION, SPARE_ORDER, TASK_SOURCE = range(1, 9)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """An episode to play."""
+
+    task: Task
+    group: int
+    seed: tuple[int, ...]  # With the turn and the position, it decides each token's randomness.
+
+
+def training_tasks(tasks: Sequence[Task], seed: int, update: int, count: int) -> list[Task]:
+    """Updates, counted from 1, go through the tasks in an order that is shuffled again for each epoch."""
+    order = functools.cache(lambda epoch: shuffled(len(tasks), (TASK_ORDER, seed, epoch)))
+    places = (divmod(index, len(tasks)) for index in range((update - 1) * count, update * count))
+    return [tasks[order(epoch)[place]] for epoch, place in places]
+
+
+def spare_tasks(tasks: Sequence[Task], seed: int, update: int, count: int, drawn: Sequence[Task]) -> list[Task]:
+    """Tasks to refill an update with: others than those `drawn` in it, for as long as there are any.
+
+    They have an order of their own, so that refilling needs no state and leaves every update's first draw as it is.
+    """
+    order = shuffled(len(tasks), (SPARE_ORDER, seed, update))[: len(drawn) + count]
+    times_drawn = collections.Counter(task.id for task in drawn)
+    candidates = sorted((tasks[index] for index in order), key=lambda task: times_drawn[task.id])
+    return list(itertools.islice(itertools.cycle(candidates), count))
+
+
+def group_jobs(tasks: Sequence[Task], seed: int, update: int, group_size: int, first_group: int = 0) -> list[Job]:
+    """A group of episodes for each task."""
+    return [
+        Job(task, group, (TRAINING, seed, update, group, member))
+        for group, task in enumerate(tasks, first_group)
+        for member in range(group_size)
+    ]
+
+
+def training_jobs(tasks: Sequence[Task], seed: int, update: int, count: int, group_size: int) -> list[Job]:
+    """An update's episodes, without a task source or refilling."""
+    return group_jobs(training_tasks(tasks, seed, update, count), seed, update, group_size)
+
+
+def validation_jobs(tasks: Sequence[Task], seed: int, episodes: int) -> list[Job]:
+    """Every run validates on the same tasks in the same order. Beyond the split's size, tasks repeat evenly."""
+    order, jobs = shuffled(len(tasks), (VALIDATION_ORDER,)), []
+    for index in range(episodes):
+        repeat, place = divmod(index, len(tasks))
+        jobs.append(validation_job(tasks[order[place]], place, seed, repeat))
+    return jobs
+
+
+def validation_job(task: Task, group: int, seed: int, repeat: int) -> Job:
+    """Its randomness follows the task's id, so it is the same whichever tasks are played beside it."""
+    return Job(task, group, (VALIDATION, seed, zlib.crc32(task.id.encode(errors="surrogatepass")), repeat))
+
+
+def shuffled(count: int, seed: tuple[int, ...]) -> np.ndarray:
+    """A permutation. NumPy promises to keep a generator's raw bits the same, but not its `permutation`."""
+    return np.argsort(np.random.PCG64(seed).random_raw(count), kind="stable")
 
 
 class TaskSource(Protocol):
@@ -43,14 +111,14 @@ class CheckedSource:
         self._source.state = json.loads(state or self._initial_state)
 
     def saved_state(self) -> str:
-        return hosts.exchange(self._encoded_state())[0]
+        return pod.exchange(self._encoded_state())[0]
 
     def choose(self, count: int, update: int, refill_round: int) -> Sequence[Task]:
         tasks = self._source.choose(count, np.random.default_rng((TASK_SOURCE, self._seed, update, refill_round)))
         is_list = isinstance(tasks, Sequence | np.ndarray)
         if not (is_list and len(tasks) == count and all(isinstance(task, Task) for task in tasks)):
             raise UserError(f"{self._name} chose {tasks!r:.200}. Make `choose` return a list of {count} Tasks.")
-        return hosts.exchange(list(tasks))[0]
+        return pod.exchange(list(tasks))[0]
 
     def observe(self, groups: Sequence[Group]) -> dict[str, float]:
         metrics = self._source.observe(groups) or {}
@@ -82,3 +150,63 @@ def _check_keys(state: Any) -> None:
     if isinstance(state, list | tuple):
         for part in state:
             _check_keys(part)
+
+
+Metrics = dict[str, float]
+Play = Callable[[Sequence[Job]], tuple[list[Episode], Metrics]]
+
+
+class Played(NamedTuple):
+    episodes: list[Episode]  # those to train on
+    metrics: Metrics  # Those of `play` describe the first draw, since refilling favours middling tasks.
+    task_state: str | None  # of the task source, if there is one
+
+
+def play_update(
+    play: Play, tasks: Sequence[Task], source: CheckedSource | None, state: str | None, config: ConfigDict, update: int
+) -> Played:
+    """A group that is still uniform after the last round stays, so every update has `rollout.tasks` groups."""
+    rollout, drawn, observed = config.rollout, list[Task](), Metrics()
+
+    def draw(count: int, refill_round: int) -> tuple[list[list[Episode]], Metrics]:
+        if source:
+            chosen = source.choose(count, update, refill_round)
+        elif refill_round:
+            chosen = spare_tasks(tasks, config.seed, update, count, drawn)
+        else:
+            chosen = training_tasks(tasks, config.seed, update, count)
+        episodes, metrics = play(group_jobs(chosen, config.seed, update, rollout.group_size, first_group=len(drawn)))
+        drawn.extend(chosen)
+        if source:
+            observed.update(source.observe(groups_of(episodes)))
+        return groups_of(episodes), metrics
+
+    if source:
+        source.restore(state or "")
+    groups, metrics = draw(rollout.tasks, 0)
+    metrics["train/mixed_groups"] = _mixed_share(groups)
+
+    start, rounds, extra = time.perf_counter(), 0, list[Episode]()
+    while rounds < rollout.refill_rounds and (uniform := [i for i, x in enumerate(groups) if not _is_mixed(x)]):
+        rounds += 1
+        for place, group in zip(uniform, draw(len(uniform), rounds)[0], strict=True):
+            extra += group
+            groups[place] = [dataclasses.replace(episode, group=place) for episode in group]
+    if rollout.refill_rounds:
+        metrics |= {
+            "refill/rounds": rounds,
+            "refill/extra_episodes": len(extra),
+            "refill/extra_tokens": sum(len(turn.response_ids) for turn in turns_of(extra)),
+            "refill/mixed_groups": _mixed_share(groups),
+            "speed/refill_seconds": time.perf_counter() - start,
+        }
+    episodes = [episode for group in groups for episode in group]
+    return Played(episodes, metrics | observed, source.saved_state() if source else None)
+
+
+def _is_mixed(group: Group) -> bool:
+    return len({episode.reward for episode in group}) > 1
+
+
+def _mixed_share(groups: Sequence[Group]) -> float:
+    return sum(map(_is_mixed, groups)) / len(groups)

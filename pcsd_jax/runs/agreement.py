@@ -7,9 +7,9 @@ import jax
 from ml_collections import ConfigDict
 
 from pcsd_jax.errors import UserError
-from pcsd_jax.hardware import hosts
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.checks import differing_keys, flatten
+from pcsd_jax.hardware import pod
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.settings import differing_keys, flatten
 
 MAY_DIFFER_BETWEEN_HOSTS = ("env.data_dir", "env.actors")
 
@@ -20,7 +20,7 @@ def check_hosts_agree(workdir: Workdir, config: ConfigDict, fingerprints: Mappin
         return
     _check_folder_is_shared(workdir)
     settings = {name: value for name, value in flatten(config).items() if name not in MAY_DIFFER_BETWEEN_HOSTS}
-    leaders, *others = hosts.exchange((settings, dict(fingerprints)))
+    leaders, *others = pod.exchange((settings, dict(fingerprints)))
     for host, theirs in enumerate(others, 1):
         if differing := differing_keys([leaders[0], theirs[0]]) + differing_keys([leaders[1], theirs[1]]):
             names = ", ".join(sorted(set(differing)))
@@ -29,12 +29,12 @@ def check_hosts_agree(workdir: Workdir, config: ConfigDict, fingerprints: Mappin
 
 def _check_folder_is_shared(workdir: Workdir) -> None:
     """Host 0 writes a file with a random name, and every host looks for it."""
-    name = hosts.exchange(f".shared-{secrets.token_hex(8)}")[0]
-    if hosts.is_leader():
+    name = pod.exchange(f".shared-{secrets.token_hex(8)}")[0]
+    if pod.is_leader():
         workdir.write(name, b"")
-    hosts.exchange(None)  # The other hosts wait here until the file is written.
-    seen = hosts.exchange((workdir.path / name).exists())
-    if hosts.is_leader():
+    pod.exchange(None)  # The other hosts wait here until the file is written.
+    seen = pod.exchange((workdir.path / name).exists())
+    if pod.is_leader():
         (workdir.path / name).unlink()
     if not all(seen):
         raise UserError(

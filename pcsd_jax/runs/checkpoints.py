@@ -1,27 +1,58 @@
-"""Orbax checkpoints. Each holds named trees of arrays and named JSON records; what they mean is the caller's affair."""
+"""Saves and restores the training state with Orbax."""
 
 import contextlib
 import dataclasses
 import errno
+import functools
 import json
 import logging
 import math
 import os
 import re
 import shutil
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import optax
 import orbax.checkpoint as ocp
 from etils import epath
 from ml_collections import ConfigDict
 
-from pcsd_jax.errors import UserError, as_user_error, gist
-from pcsd_jax.runs.quiet_orbax import quieten_orbax
-from pcsd_jax.runs.workdir import Workdir
+from pcsd_jax.errors import Stopped, UserError, as_user_error, gist
+from pcsd_jax.hardware.pod import StopRequest, exchange
+from pcsd_jax.learning.step import State
+from pcsd_jax.model.logprobs import Variables
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.runs.metrics import Metrics, best_update
+
+# Keeps Orbax and TensorStore from printing what `Checkpoints` reports itself.
+#
+# When a save fails, each of their threads prints a traceback, which makes two dozen for one full disk. The error still
+# reaches the main thread, where it becomes one message.
+
+
+@functools.cache  # Once is enough.
+def quieten_orbax() -> None:
+    logging.getLogger("absl").addFilter(_is_worth_logging)
+    show_unraisable = sys.unraisablehook
+
+    def show_unless_late_result(unraisable: Any) -> None:
+        # After a failure Orbax closes its event loop, and TensorStore's remaining results have nowhere to go.
+        if str(unraisable.exc_value) != "Event loop is closed":
+            show_unraisable(unraisable)
+
+    sys.unraisablehook = show_unless_late_result
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    has_traceback = bool(record.exc_info)
+    warns_of_reading_only = bool(re.search("read.only", str(record.msg)))  # Orbax does so whenever it is asked to read.
+    return not has_traceback and not warns_of_reading_only
+
 
 Tree = Any  # A pytree of arrays. Where shapes are asked for, it holds `jax.ShapeDtypeStruct`s with shardings.
 
@@ -221,7 +252,7 @@ class Checkpoints:
                 raise
             obstacle = error if OUT_OF_REACH.search(f"{error} {error.__cause__}") else _obstacle_in(folder)
             if obstacle:
-                raise UserError(f"Cannot reach {folder} ({gist(obstacle)}). Mend that, then run this again.") from error
+                raise UserError(f"Cannot reach {folder} ({gist(obstacle)}). Fix that, then run this again.") from error
             raise Damaged(f"The checkpoint {folder} is damaged ({gist(error)}).") from error
 
     @contextlib.contextmanager
@@ -274,3 +305,134 @@ def _checksum(tree: Tree) -> jax.Array:
         bits = min(8 * leaf.dtype.itemsize, 32)
         total += jnp.atleast_1d(leaf).view(f"uint{bits}").sum(dtype=jnp.uint32)
     return total
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """The run after `update` updates."""
+
+    update: int
+    state: State
+    average: Variables | None  # The moving average of `state.trained`, for teacher=ema.
+    method_state: str | None  # The method's host state, as JSON.
+    metrics: dict[str, float]  # Of that update. A checkpoint has them, so that a resume can log them if need be.
+    task_state: str | None = None  # The task source's state, as JSON. It is "" before the first update.
+
+    def trees(self) -> dict[str, Any]:
+        state = self.state
+        trees = {"weights": state.trained, "optimizer": {"state": state.optimizer, "skipped": state.skipped_in_a_row}}
+        if self.average is not None:
+            trees["teacher"] = self.average
+        if state.learned is not None:
+            trees["method"] = {"params": state.learned, "optimizer": state.learned_optimizer}
+        return trees
+
+    def records(self) -> dict[str, Any]:
+        records: dict[str, Any] = {"metrics_row": self.metrics}
+        if self.method_state is not None:
+            records["method_state"] = {"json": self.method_state}
+        if self.task_state is not None:
+            records["task_state"] = {"json": self.task_state}
+        return records
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
+        trees, records = checkpoint.trees, checkpoint.records
+        optimizer, method = trees["optimizer"], trees.get("method", {})
+        state = State(
+            trees["weights"], optimizer["state"], optimizer["skipped"], method.get("params"), method.get("optimizer")
+        )
+        method_state, task_state = (records.get(name, {}).get("json") for name in ("method_state", "task_state"))
+        return cls(checkpoint.update, state, trees.get("teacher"), method_state, records["metrics_row"], task_state)
+
+    def is_overwritten(self) -> bool:
+        """Whether the next update's steps have begun to reuse this one's memory."""
+        return any(array.is_deleted() for array in jax.tree.leaves(self.trees()))
+
+
+@functools.partial(jax.jit, static_argnums=2, donate_argnums=0)
+def moved_average(average: Variables, trained: Variables, decay: float) -> Variables:
+    """decay × average + (1 − decay) × trained"""
+    return optax.incremental_update(trained, average, 1 - decay)
+
+
+def is_due(update: int, every: int, config: ConfigDict) -> bool:
+    """Periodic work is also done after the last update. With `every` at 0, it is done only then."""
+    return update == config.train.updates or (every > 0 and update % every == 0)
+
+
+class Checkpointer:
+    def __init__(self, config: ConfigDict, checkpoints: Checkpoints) -> None:
+        self.stop = StopRequest()
+        self._config, self._checkpoints = config, checkpoints
+        self._unsaved: Snapshot | None = None  # The last finished update, unless it has a checkpoint.
+        self._best: int | None = None
+
+    def resume(self, shapes: Snapshot) -> Snapshot | None:
+        """The newest checkpoint, or None for a new run."""
+        self._checkpoints.warn_of_small_disk(shapes.trees(), self._config)
+        checkpoint = self._checkpoints.resume(shapes.trees(), list(shapes.records()))
+        if checkpoint is None:
+            return None
+        log.info("Resuming after update %d.", checkpoint.update)
+        return Snapshot.from_checkpoint(checkpoint)
+
+    def note(self, snapshot: Snapshot) -> None:
+        """Takes note of a finished update, which is saved from now on if the run ends early."""
+        self._unsaved = snapshot
+
+    def save_if_due(self) -> None:
+        """Returns once the arrays are copied from the devices. The files are written in the background."""
+        self._checkpoints.check()
+        if self._unsaved and is_due(self._unsaved.update, self._config.checkpoint.every, self._config):
+            self._save()
+
+    def keep_best(self, rows: Sequence[Metrics]) -> None:
+        """With `checkpoint.keep_best`, keeps the update that has validated best in `rows`, and saves it if need be."""
+        if not self._config.checkpoint.keep_best:
+            return
+        unsaved = [self._unsaved.update] if self._unsaved else []
+        best = exchange(best_update(rows, self._config, among=self._checkpoints.updates + unsaved))[0]
+        if best in unsaved:
+            self._save()
+        self._checkpoints.protect(best)
+        if best != self._best:
+            log.info("Update %d has validated best so far, so its checkpoint is kept.", best)
+        self._best = best
+
+    def check_stop(self) -> None:
+        """Raises Stopped if a signal came. While steps overwrite an unsaved update, they must finish first."""
+        if not self._is_overwritten():
+            self.stop.check()
+
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[None]:
+        """Listens for signals, and saves the last finished update if the run ends early."""
+        with self.stop.listening():
+            try:
+                yield
+            except Exception as error:
+                # A save needs all hosts, and only a signal is sure to have reached them all.
+                all_hosts_are_here = isinstance(error, Stopped) or jax.process_count() == 1
+                if all_hosts_are_here and not self._is_overwritten():
+                    self._save_and_say_so()
+                raise
+            self._checkpoints.wait()
+
+    def _save_and_say_so(self) -> None:
+        # Ctrl-C also ends the `tee` that a run is piped into. That must not hide why the run stopped.
+        with contextlib.suppress(BrokenPipeError):
+            self._save()
+        self._checkpoints.wait()
+        with contextlib.suppress(BrokenPipeError):
+            log.info("Stopped after update %d. The same command resumes.", max(self._checkpoints.updates, default=0))
+
+    def _is_overwritten(self) -> bool:
+        return self._unsaved is not None and self._unsaved.is_overwritten()
+
+    def _save(self) -> None:
+        snapshot, self._unsaved = self._unsaved, None
+        if snapshot:
+            self._checkpoints.save(snapshot.update, snapshot.trees(), snapshot.records())
+            folder = self._checkpoints.folder / str(snapshot.update)
+            log.info("Checkpoint %d  %s  saving to %s", snapshot.update, time.strftime("%H:%M:%S"), folder)

@@ -15,7 +15,7 @@ from etils import epath
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import Context, Episode, ScoredTurn, TokenReport, Turn
 from pcsd_jax.errors import UserError, gist
-from pcsd_jax.runs.workdir import FORMAT, Workdir, check_format
+from pcsd_jax.runs.folder import FORMAT, Workdir, check_format
 
 if TYPE_CHECKING:
     from pcsd_jax.model.chat import Chat

@@ -1,8 +1,10 @@
-"""What a run tells its owner: metrics, saved episodes, progress lines and warnings."""
+"""An open run folder: it takes the metrics, episodes and checkpoints of each update."""
 
 import contextlib
+import dataclasses
 import io
 import logging
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
@@ -10,18 +12,41 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from pcsd_jax.episodes import Episode, TokenReport, Turn, groups_of, turns_of
-from pcsd_jax.errors import UserError
-from pcsd_jax.hardware import hosts
-from pcsd_jax.learning.learner import Diverged
+from pcsd_jax.errors import UserError, command_line
+from pcsd_jax.hardware import pod
+from pcsd_jax.hardware.compiling import COMPILE_CLOCK
+from pcsd_jax.learning.step import Diverged
 from pcsd_jax.model.chat import Chat
-from pcsd_jax.paths import command_line
-from pcsd_jax.runs import collapse, progress
-from pcsd_jax.runs.checkpointer import is_due
+from pcsd_jax.runs import progress
+from pcsd_jax.runs import progress as collapse
+from pcsd_jax.runs.agreement import check_hosts_agree
+from pcsd_jax.runs.checkpoints import Checkpointer, Checkpoints, Snapshot, is_due
 from pcsd_jax.runs.episode_log import encode_episodes, episodes_file
-from pcsd_jax.runs.history import Start
-from pcsd_jax.runs.metrics import Metrics, MetricsLog, main_measure
-from pcsd_jax.runs.stopwatch import Stopwatch
-from pcsd_jax.runs.workdir import Workdir
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.runs.logs import find_loggers, logging_to, open_loggers
+from pcsd_jax.runs.metrics import START_FILE, Metrics, MetricsLog, Start, main_measure
+
+
+class Stopwatch:
+    """Adds up seconds by phase. Compiling counts as a phase of its own, wherever it happens."""
+
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = {}
+        self._compiled_before = COMPILE_CLOCK.seconds
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start = time.perf_counter() - COMPILE_CLOCK.seconds
+        yield
+        self._seconds[name] = self._seconds.get(name, 0) + time.perf_counter() - COMPILE_CLOCK.seconds - start
+
+    def read(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """`metrics`, with the seconds since the last reading added to its `time/…` entries."""
+        seconds = self._seconds | {"compile": COMPILE_CLOCK.seconds - self._compiled_before}
+        self._seconds, self._compiled_before = {}, COMPILE_CLOCK.seconds
+        seconds["total"] = sum(seconds.values())
+        return {**metrics, **{f"time/{name}": metrics.get(f"time/{name}", 0) + x for name, x in seconds.items()}}
+
 
 log = logging.getLogger(__name__)
 
@@ -40,18 +65,18 @@ class RunLog:
     ) -> None:
         self._config, self._workdir, self._chat, self._send_to_loggers = config, workdir, chat, send_to_loggers
         self._first_kl = start.kl if start else 0.0
-        self._metrics = MetricsLog(workdir, update, writes=hosts.is_leader())
+        self._metrics = MetricsLog(workdir, update, writes=pod.is_leader())
         self.rows, self.stopwatch = self._metrics.rows, Stopwatch()
         self._example: Episode | None = None
         self._warned: set[str] = set()
 
     def lacks(self, update: int) -> bool:
         """Whether the log has no row for `update`: the run is new, or it stopped between a save and its logging."""
-        return hosts.exchange(not self.rows or self.rows[-1]["update"] < update)[0]
+        return pod.exchange(not self.rows or self.rows[-1]["update"] < update)[0]
 
     def note_training(self, metrics: Metrics, episodes: Sequence[Episode], reports: Mapping[Turn, TokenReport]) -> None:
         """Saves the update's episodes if they are due or show a collapse, and gives any warning."""
-        if not hosts.is_leader():
+        if not pod.is_leader():
             return
         update, settings = int(metrics["update"]), self._config.log
         if signs := collapse.new_signs(self.rows, metrics, self._first_kl):
@@ -105,7 +130,7 @@ class RunLog:
             ) from error
 
     def _write(self, name: str, content: bytes) -> None:
-        if hosts.is_leader():
+        if pod.is_leader():
             self._workdir.write(name, content)
 
 
@@ -133,3 +158,42 @@ def _as_npz(error: Diverged, width: int) -> bytes:
         arrays[name] = np.stack([np.pad(values, (0, padded - len(values))) for values in column])
     np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
     return file.getvalue()
+
+
+def check_folder(config: ConfigDict, workdir: Workdir) -> None:
+    """The checks that need only the config, so that they come before any download."""
+    workdir.check_unchanged(config, {})
+    if pod.is_leader():
+        find_loggers(config)
+
+
+@contextlib.contextmanager
+def claim_folder(
+    config: ConfigDict, workdir: Workdir, fingerprints: Mapping[str, str], hardware: str, start: Start | None = None
+) -> Iterator[None]:
+    """Locks the folder, checks that it holds this experiment or none, records the experiment, and opens log.txt."""
+    with contextlib.ExitStack() as stack:
+        if pod.is_leader():
+            stack.enter_context(workdir.claim())
+            workdir.check_unchanged(config, fingerprints)
+        check_hosts_agree(workdir, config, fingerprints)
+        if pod.is_leader():
+            workdir.record(config, fingerprints, hardware)
+            if start:
+                workdir.write_json(START_FILE, dataclasses.asdict(start))
+            stack.enter_context(logging_to(workdir))
+        yield
+
+
+@contextlib.contextmanager
+def open_records(
+    config: ConfigDict, workdir: Workdir, chat: Chat, shapes: Snapshot, start: Start | None = None
+) -> Iterator[tuple[Checkpointer, RunLog, Snapshot | None]]:
+    """The checkpoints and the logs of a claimed folder, and the snapshot to resume from if there is one."""
+    with contextlib.closing(Checkpoints(workdir, config.checkpoint.keep)) as checkpoints:
+        checkpointer = Checkpointer(config, checkpoints)
+        resumed = checkpointer.resume(shapes)
+        update, loggers = resumed.update if resumed else 0, find_loggers(config) if pod.is_leader() else {}
+        with open_loggers(loggers, config, workdir, update) as send_to_loggers:
+            run_log = RunLog(config, workdir, chat, update, start, send_to_loggers)
+            yield checkpointer, run_log, resumed

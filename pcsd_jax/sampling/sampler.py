@@ -15,21 +15,30 @@ from jax import Array
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from pcsd_jax.hardware import hosts
+from pcsd_jax.hardware import pod
 from pcsd_jax.hardware.compiling import Call, Program
-from pcsd_jax.hardware.cpu import compiler_options
+from pcsd_jax.hardware.devices import compiler_options
 from pcsd_jax.hardware.layout import SAME, Layout
 from pcsd_jax.model.logprobs import LanguageModel, Variables
-from pcsd_jax.sampling import prefill_decode
-from pcsd_jax.sampling.cache import Cache, copy_slots, empty_cache
-from pcsd_jax.sampling.kernels import choose_kernels
-from pcsd_jax.sampling.pod import ALL_DEVICES, BY_DEVICE, BY_HOST, in_step, outline, sampling_mesh, spread
-from pcsd_jax.sampling.requests import Request, Response, Statistics
+from pcsd_jax.model.spec import ModelSpec, byte_count
+from pcsd_jax.model.weights import param_shapes, random_adapters
+from pcsd_jax.sampling import programs as prefill_decode
+from pcsd_jax.sampling.cache import Cache, choose_kernels, copy_slots, empty_cache
+from pcsd_jax.sampling.draw import NO_TRUNCATION, Truncation
+from pcsd_jax.sampling.programs import (
+    ALL_DEVICES,
+    BY_DEVICE,
+    BY_HOST,
+    in_step,
+    outline,
+    published_shapes,
+    reshard,
+    sampling_mesh,
+    split_specs,
+    spread,
+)
 from pcsd_jax.sampling.scheduler import Scheduler
-from pcsd_jax.sampling.shape import SamplerShape
-from pcsd_jax.sampling.truncation import NO_TRUNCATION, Truncation
-from pcsd_jax.sampling.weights import publish, split_specs
-from pcsd_jax.sampling.work import Copy, Decode, Prefill, Sampled, Work
+from pcsd_jax.sampling.work import Copy, Decode, Prefill, Request, Response, Sampled, SamplerShape, Statistics, Work
 
 __all__ = ["Request", "Response", "Sampler", "SamplerShape", "Stream"]
 
@@ -59,8 +68,8 @@ class Sampler:
         def on_each_device(work: Callable, inputs: tuple, outputs: Any) -> Callable:
             return jax.shard_map(work, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
-        def publish_weights(variables: Variables) -> Variables:
-            return publish(layout, devices, compute.dtype, variables)
+        def reshard_weights(variables: Variables) -> Variables:
+            return reshard(layout, devices, compute.dtype, variables)
 
         def new_cache() -> Cache:
             return empty_cache(model.spec, self.hosts * self.slots, shape.capacity, compute.dtype)
@@ -80,8 +89,8 @@ class Sampler:
             )
             return mapped(weights, cache, work, temperature)
 
-        self._publish_weights, self._new_cache = publish_weights, new_cache
-        self.publish = Program(jax.jit(publish_weights))
+        self._publish_weights, self._new_cache = reshard_weights, new_cache
+        self.reshard = Program(jax.jit(reshard_weights))
         self.new_cache = Program(jax.jit(new_cache, out_shardings=NamedSharding(mesh, BY_DEVICE)))
         self.copy = Program(jax.jit(on_each_device(copy_slots, (BY_DEVICE, BY_DEVICE), BY_DEVICE), donate_argnums=0))
         self.prefill = Program(jax.jit(prefill, donate_argnums=1), compiler_options(local.platform))
@@ -114,7 +123,7 @@ class Sampler:
         copies = Copy(by_slot, by_slot, by_slot)
         return [
             *calls,
-            Call("publish", self.publish, (variables,), has_layers=False),
+            Call("reshard", self.reshard, (variables,), has_layers=False),
             Call("copy", self.copy, (cache, copies), has_layers=False),
             Call("new cache", self.new_cache, (), has_layers=False),
         ]
@@ -125,7 +134,7 @@ class Sampler:
 
         All hosts must call this together, because they make the copy and run the programs together.
         """
-        stream = Stream(self, self.publish(variables), temperature)
+        stream = Stream(self, self.reshard(variables), temperature)
         try:
             yield stream
             stream.wait_for_other_hosts()
@@ -168,7 +177,7 @@ class Stream:
 
     def _launch_in_step(self, own: list[Work] | None) -> bool:
         """`own` is None once this host has finished. Returns whether any host has not."""
-        outlines = hosts.exchange(None if own is None else [outline(work) for work in own])
+        outlines = pod.exchange(None if own is None else [outline(work) for work in own])
         for work, is_own in in_step(own or [], [x or [] for x in outlines], jax.process_index()):
             sampled = self._run(spread(work, self._sampler.mesh))
             if is_own:
@@ -216,3 +225,32 @@ class ProgramTimer:
         # Programs run one after another, so this one began no earlier than the last one ended.
         start, self._last_end = max(launched, self._last_end), time.perf_counter()
         setattr(self._statistics, field, getattr(self._statistics, field) + self._last_end - start)
+
+
+LOGIT_COPIES = 3  # float32 arrays of the vocabulary's size that a draw may hold for each slot
+
+
+@dataclasses.dataclass(frozen=True)
+class SamplerBytes:
+    weights: int  # a device's part of the sampler's copy
+    slot: int  # one slot's keys, values and logits
+
+    def total(self, slots: int) -> int:
+        return self.weights + slots * self.slot
+
+    def slots_within(self, free_bytes: float, wanted: int) -> int:
+        """As many of the `wanted` slots as fit on a device, which may be 0."""
+        return int(max(0, min(wanted, (free_bytes - self.weights) / self.slot)))
+
+
+def sampler_bytes(
+    spec: ModelSpec, dtype: Any, host_devices: int, max_prompt: int, max_response: int, lora_rank: int = 0
+) -> SamplerBytes:
+    """The programs' scratch space comes on top; `launch/fit.py` gives exact figures."""
+    variables = {"params": param_shapes(spec)}
+    if lora_rank:
+        variables["lora"] = jax.eval_shape(lambda: random_adapters(spec, lora_rank, jax.random.key(0)))
+    capacity = SamplerShape(1, max_prompt, max_response).capacity
+    cache = jax.eval_shape(lambda: empty_cache(spec, 1, capacity, dtype))
+    weights = published_shapes(variables, dtype, host_devices)
+    return SamplerBytes(byte_count(weights), byte_count(cache) + LOGIT_COPIES * spec.vocab * 4)

@@ -9,13 +9,13 @@ import jax
 import numpy as np
 
 from pcsd_jax.errors import UserError
-from pcsd_jax.hardware import hosts
+from pcsd_jax.hardware import pod
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.logprobs import Variables
-from pcsd_jax.objective.interface import Generate
-from pcsd_jax.rollout.tasks import GENERATION
+from pcsd_jax.objective.methods import Generate
+from pcsd_jax.rollout.task_source import GENERATION
 from pcsd_jax.sampling.sampler import Request, Sampler
-from pcsd_jax.setup.plan import Plan
+from pcsd_jax.training.plan import Plan
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,7 +24,7 @@ class Writer:
 
     plan: Plan
     chat: Chat
-    stop: hosts.StopRequest
+    stop: pod.StopRequest
     _samplers: dict[tuple[int, int], Sampler] = dataclasses.field(default_factory=dict, init=False)
 
     def for_update(self, policy: Variables, update: int) -> Generate:
@@ -45,7 +45,7 @@ class Writer:
             ]
             replies = self._write(self._sampler(max_prompt_tokens, max_tokens), policy, requests, temperature)
             self.stop.check()
-            everyones = collections.ChainMap(*hosts.exchange(replies))
+            everyones = collections.ChainMap(*pod.exchange(replies))
             return [everyones[index] for index in range(len(messages))]
 
         return generate

@@ -9,19 +9,15 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from pcsd_jax.episodes import turns_of
-from pcsd_jax.errors import UserError
-from pcsd_jax.paths import command_line
-from pcsd_jax.runs.checkpointer import Checkpointer, is_due
-from pcsd_jax.runs.opening import check_folder, claim_folder, open_records
+from pcsd_jax.errors import UserError, command_line
+from pcsd_jax.runs.checkpoints import Checkpointer, Snapshot, is_due
+from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.progress import printable
-from pcsd_jax.runs.run_log import RunLog
-from pcsd_jax.runs.snapshot import Snapshot
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.loading import with_all_fields
-from pcsd_jax.setup.branching import find_start, first_snapshot
-from pcsd_jax.setup.experiment import set_up
-from pcsd_jax.setup.initial_state import snapshot_shapes
-from pcsd_jax.setup.programs import compile_ahead
+from pcsd_jax.runs.run_log import RunLog, check_folder, claim_folder, open_records
+from pcsd_jax.settings import with_all_fields
+from pcsd_jax.training.branching import find_start, first_snapshot
+from pcsd_jax.training.experiment import set_up
+from pcsd_jax.training.programs import compile_ahead, snapshot_shapes
 from pcsd_jax.training.speed import speed_metrics
 from pcsd_jax.training.trainer import Trainer, open_trainer
 

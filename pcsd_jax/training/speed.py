@@ -5,10 +5,9 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from pcsd_jax.episodes import ScoredTurn
-from pcsd_jax.hardware.peaks import PEAKS
+from pcsd_jax.hardware.devices import PEAKS
 from pcsd_jax.model.spec import ModelSpec
-from pcsd_jax.setup.memory import GIB, parameter_count
-from pcsd_jax.setup.plan import Plan
+from pcsd_jax.training.plan import GIB, Plan, parameter_count
 
 
 def speed_metrics(plan: Plan, turns: Sequence[ScoredTurn], timed: Mapping[str, float]) -> dict[str, float]:

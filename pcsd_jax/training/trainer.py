@@ -10,22 +10,20 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from pcsd_jax.episodes import Episode, ScoredTurn, TokenReport, Turn, summarise, turns_of
-from pcsd_jax.hardware.hosts import StopRequest
+from pcsd_jax.hardware.pod import StopRequest
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.learning.samples import sample_of
-from pcsd_jax.learning.scoring import Scorer
-from pcsd_jax.learning.teacher import Teacher
+from pcsd_jax.learning.scoring import Scorer, Teacher
 from pcsd_jax.model.logprobs import Variables
-from pcsd_jax.objective import on_host
-from pcsd_jax.objective.interface import Credit, Update
+from pcsd_jax.objective import methods
+from pcsd_jax.objective.methods import Credit, Update
 from pcsd_jax.rollout.player import Player
-from pcsd_jax.rollout.refilling import Played, play_update
-from pcsd_jax.rollout.tasks import Job, validation_jobs
-from pcsd_jax.runs.snapshot import Snapshot, moved_average
-from pcsd_jax.setup.experiment import Experiment
-from pcsd_jax.setup.playing import open_player
-from pcsd_jax.setup.programs import Programs
+from pcsd_jax.rollout.task_source import Job, Played, play_update, validation_jobs
+from pcsd_jax.runs.checkpoints import Snapshot, moved_average
+from pcsd_jax.training.experiment import Experiment
 from pcsd_jax.training.generation import Writer
+from pcsd_jax.training.playing import open_player
+from pcsd_jax.training.programs import Programs
 
 Metrics = dict[str, float]
 
@@ -59,7 +57,7 @@ class Trainer:
 
     def score(self, snapshot: Snapshot, episodes: Sequence[Episode], update: Update) -> list[Episode]:
         """Adds advantages, and the old policy's, the reference's and the teacher's log-probs."""
-        episodes = on_host.with_advantages(episodes, self.experiment.advantage, self.config)
+        episodes = methods.with_advantages(episodes, self.experiment.advantage, self.config)
         turns, old_policy = turns_of(episodes), self.programs.old_policy
         needs_reference = self.experiment.method.needs_reference(self.config)
         ref_logp = _logp(self.programs.reference, self.frozen, turns) if needs_reference else {}
@@ -70,7 +68,7 @@ class Trainer:
 
         # The method chooses the teacher's contexts only now, so that it can go by the other scores.
         episodes = [episode.map_turns(with_logp) for episode in episodes]
-        contexts = on_host.teacher_views(self.experiment.method, episodes, update)
+        contexts = methods.teacher_views(self.experiment.method, episodes, update)
         if not contexts:
             return episodes
         views = self.teacher.score(self.teacher_weights(snapshot), contexts)  # type: ignore[arg-type]
@@ -78,14 +76,14 @@ class Trainer:
 
     def credit(self, episodes: Sequence[Episode], update: Update) -> Credit:
         """What the method makes of whole scored episodes. PCSD leaves them as they are."""
-        return on_host.checked_credit(self.experiment.method, episodes, update)
+        return methods.checked_credit(self.experiment.method, episodes, update)
 
     def step(
         self, snapshot: Snapshot, episodes: Sequence[Episode], credit: Credit
     ) -> tuple[Snapshot, dict[Turn, TokenReport]]:
         """One optimiser step for each mini-batch. The next snapshot reuses the memory of `snapshot`."""
         # Encoding can fail, so it comes first, while `snapshot` can still be saved.
-        method_state = on_host.encode_state(credit.state, self.config) if snapshot.method_state else None
+        method_state = methods.encode_state(credit.state, self.config) if snapshot.method_state else None
         turns = {sample_of(turn, credit): turn for turn in turns_of(episodes)}
         update, teacher = snapshot.update + 1, self.teacher_weights(snapshot)
         state, steps = self.programs.learner.optimise(snapshot.state, list(turns), update, teacher)

@@ -1,7 +1,7 @@
 import pytest
 
 from pcsd_jax.analysis import sweep_runner
-from pcsd_jax.runs.workdir import Workdir
+from pcsd_jax.runs.folder import Workdir
 
 
 @pytest.fixture(autouse=True)

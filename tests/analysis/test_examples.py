@@ -7,8 +7,8 @@ import pytest
 from tiny import ROOT
 
 from pcsd_jax.configs import base
-from pcsd_jax.import_paths import import_object
 from pcsd_jax.objective.losses import Tokens, base_loss
+from pcsd_jax.user_code import import_object
 
 
 def example(path):

@@ -18,13 +18,13 @@ from pcsd_jax.analysis.probe.verdict import format_findings, verdict
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import TEACHER, Context, Episode, ScoredTurn, View, groups_of, turns_of
 from pcsd_jax.errors import UserError
-from pcsd_jax.import_paths import import_object
-from pcsd_jax.objective import losses, on_host
-from pcsd_jax.objective.interface import Method, Update
-from pcsd_jax.objective.methods import METHODS
-from pcsd_jax.settings.loading import load_config
-from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.objective import losses, methods
+from pcsd_jax.objective.builtin import METHODS
+from pcsd_jax.objective.methods import Method, Update
+from pcsd_jax.settings import load_config
+from pcsd_jax.training.experiment import set_up
 from pcsd_jax.training.loop import train
+from pcsd_jax.user_code import import_object
 
 EXAMPLES = ROOT / "docs/examples"
 OTHER_TYPE = {"near": Task("other", "far"), "far": Task("other", "near")}
@@ -111,7 +111,7 @@ def contexts_of(method, groups=2, wins=(True, False), skills_for=lambda task: ta
 
     episodes = [episode(group, won) for group in range(groups) for won in wins]
     episodes = [x.map_turns(dataclasses.replace) for x in episodes]
-    views = on_host.teacher_views(method, episodes, update)
+    views = methods.teacher_views(method, episodes, update)
 
     def scored(turn):
         return dataclasses.replace(turn, views={name: View(x, 0, 0) for name, x in views.get(turn, {}).items()})

@@ -17,12 +17,13 @@ from pcsd_jax.analysis.rescoring import Rescorer, saved_contexts
 from pcsd_jax.analysis.sweeps import Sweep, load_sweep, plan
 from pcsd_jax.commands import launch
 from pcsd_jax.errors import UserError
-from pcsd_jax.objective.methods import METHODS, Context, Method
+from pcsd_jax.objective.builtin import METHODS
+from pcsd_jax.objective.methods import Context, Method
 from pcsd_jax.runs.episode_log import read_records
+from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import read_metrics
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.loading import override
-from pcsd_jax.setup.experiment import Experiment
+from pcsd_jax.settings import override
+from pcsd_jax.training.experiment import Experiment
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +36,7 @@ def swept(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
     source = f"""
         from pcsd_jax.analysis.sweeps import Sweep
-        from pcsd_jax.import_paths import import_object
+        from pcsd_jax.user_code import import_object
         from pcsd_jax.objective.methods import Method
 
         own = Method(

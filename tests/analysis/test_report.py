@@ -14,9 +14,9 @@ from pcsd_jax.analysis.tables import Table, cell, csv_text, latex_text
 from pcsd_jax.analysis.write_report import Report, write_report
 from pcsd_jax.commands import main
 from pcsd_jax.errors import UserError
+from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.scores import success_interval
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.loading import load_config
+from pcsd_jax.settings import load_config
 
 HOSTILE = "=_a|b <i> $\\frac$ 50% & #1\n"
 

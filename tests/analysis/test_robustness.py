@@ -8,7 +8,7 @@ from pcsd_jax.analysis.intervals import as_json
 from pcsd_jax.analysis.spikes import spike_correlations
 from pcsd_jax.analysis.teacher_quality import summarise_changes
 from pcsd_jax.errors import UserError
-from pcsd_jax.runs.workdir import Workdir
+from pcsd_jax.runs.folder import Workdir
 
 
 def test_spikes_hit_the_stated_share_of_real_tokens():

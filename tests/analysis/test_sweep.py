@@ -9,7 +9,7 @@ from pcsd_jax.commands import launch
 from pcsd_jax.envs.skills import SkillLibrary
 from pcsd_jax.errors import UserError
 from pcsd_jax.quickstart.environment import Quickstart
-from pcsd_jax.settings.checks import flatten
+from pcsd_jax.settings import flatten
 
 CORRIDOR = str(ROOT / "tests/corridor/config.py")
 TWO = {"a": {"method": "grpo"}, "b": {"method": "sdar"}}

@@ -7,7 +7,7 @@ from pcsd_jax.analysis.viewer import episode_page, records_page
 from pcsd_jax.episodes import Context
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.episode_log import as_episode, read_records
-from pcsd_jax.runs.workdir import Workdir
+from pcsd_jax.runs.folder import Workdir
 
 
 def test_the_page_holds_the_text_as_data_with_both_weightings(tmp_path):

@@ -12,9 +12,9 @@ from pcsd_jax.envs.conformance import check_environment
 from pcsd_jax.envs.protocol import Task, load_environment
 from pcsd_jax.envs.webshop import WebShop
 from pcsd_jax.errors import UserError
-from pcsd_jax.import_paths import import_file
+from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import read_metrics
-from pcsd_jax.runs.workdir import Workdir
+from pcsd_jax.user_code import import_file
 
 DOCS = Path(__file__).parents[2] / "docs"
 EXAMPLE = DOCS / "examples" / "guess" / "environment.py"

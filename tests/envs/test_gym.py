@@ -11,8 +11,8 @@ from pcsd_jax.envs.conformance import check_environment
 from pcsd_jax.envs.gym import GymEnvironment
 from pcsd_jax.envs.protocol import load_environment
 from pcsd_jax.errors import UserError
-from pcsd_jax.settings.loading import load_config
-from pcsd_jax.setup.experiment import Experiment
+from pcsd_jax.settings import load_config
+from pcsd_jax.training.experiment import Experiment
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -10,8 +10,8 @@ from loopback import loopback_server
 
 from pcsd_jax.envs.dataset import reading
 from pcsd_jax.errors import UserError
-from pcsd_jax.settings.loading import load_config
-from pcsd_jax.setup.experiment import Experiment
+from pcsd_jax.settings import load_config
+from pcsd_jax.training.experiment import Experiment
 
 SENTENCE = "Dr. J. Lorn built the light at St. Ives."
 CONTEXT = f'It was "dark." {SENTENCE} It is {"very " * 50}tall.'

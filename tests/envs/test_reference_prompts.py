@@ -12,7 +12,7 @@ from pcsd_jax.envs.protocol import Observation
 from pcsd_jax.envs.webshop import WebShop
 from pcsd_jax.envs.webshop.reference import format_page
 from pcsd_jax.errors import UserError
-from pcsd_jax.rollout.wording import load_wording
+from pcsd_jax.rollout.dialogue import load_prompt_format
 
 ENVIRONMENTS = {"alfworld": AlfWorld, "webshop": WebShop}
 
@@ -21,7 +21,7 @@ def wording_of(environment, first="", later=""):
     config = base.get_config()
     config.dialogue.update(layout="reference", first_template=str(first))
     config.env.template = str(later)
-    return load_wording(config, environment)
+    return load_prompt_format(config, environment)
 
 
 def as_we_observe(step, goal):

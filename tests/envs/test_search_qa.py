@@ -17,9 +17,9 @@ from pcsd_jax.envs.search_qa import SearchQA, exact_match, index
 from pcsd_jax.envs.search_qa import server as client
 from pcsd_jax.envs.skills import SkillLibrary
 from pcsd_jax.errors import UserError
-from pcsd_jax.import_paths import import_file
-from pcsd_jax.rollout.wording import load_wording
-from pcsd_jax.settings.loading import load_config
+from pcsd_jax.rollout.dialogue import load_prompt_format
+from pcsd_jax.settings import load_config
+from pcsd_jax.user_code import import_file
 
 serving = import_file(Path(__file__).with_name("retrieval_server.py")).serving
 
@@ -102,7 +102,7 @@ def test_the_prompt_shows_each_action_with_its_result(folder):
     game = start(environment)
     first, second = game.step("<search>tides</search>"), game.step("<search>harbour</search>")
     history = [("", "<search>tides</search>"), (first.text, "<search>harbour</search>")]
-    message = load_wording(load_config("search_qa"), environment).message(2, history, second)
+    message = load_prompt_format(load_config("search_qa"), environment).message(2, history, second)
     assert f"Step 1:<search>tides</search> {first.text}\n\nStep 2:<search>harbour</search> {second.text}" in message
     assert message.count(second.text) == 1
 

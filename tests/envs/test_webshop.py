@@ -18,7 +18,7 @@ from pcsd_jax.envs.webshop.score import type_match
 from pcsd_jax.envs.webshop.search import stored_length
 from pcsd_jax.envs.webshop.words import terms, tokens
 from pcsd_jax.errors import UserError
-from pcsd_jax.import_paths import import_file
+from pcsd_jax.user_code import import_file
 
 catalogue = import_file(Path(__file__).with_name("webshop_catalogue.py"))
 seeded = settings(derandomize=True, database=None, deadline=None)

@@ -16,7 +16,7 @@ from loopback import loopback_server
 from pcsd_jax.envs import downloads
 from pcsd_jax.envs.webshop import WebShop, catalogue, data, load_shop, prepare
 from pcsd_jax.errors import UserError
-from pcsd_jax.import_paths import import_file
+from pcsd_jax.user_code import import_file
 
 write_catalogue = import_file(Path(__file__).with_name("webshop_catalogue.py")).write_catalogue
 PRODUCTS, LABELS, NOUNS = "items_shuffle_1000.json", "items_ins_v2_1000.json", "title_nouns.json"

@@ -14,12 +14,12 @@ from stand_ins import running_on_a_cpu
 from tiny import ROOT, WORDS, tiny_config, write_model
 
 from pcsd_jax.episodes import turns_of
-from pcsd_jax.hardware.choices import CHOICES
+from pcsd_jax.hardware.devices import CHOICES
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.runs.run_log import RunLog
-from pcsd_jax.settings.loading import load_config, override
-from pcsd_jax.setup.plan import Plan
+from pcsd_jax.settings import load_config, override
 from pcsd_jax.training.loop import train
+from pcsd_jax.training.plan import Plan
 from pcsd_jax.training.trainer import Trainer
 
 pytestmark = [pytest.mark.slow, pytest.mark.accelerator]

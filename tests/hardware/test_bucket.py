@@ -13,10 +13,10 @@ from tiny import ROOT, reproducible
 
 from pcsd_jax.commands import main
 from pcsd_jax.errors import UserError, as_user_error
-from pcsd_jax.runs import workdir as workdirs
+from pcsd_jax.runs import folder as workdirs
 from pcsd_jax.runs.checkpoints import Checkpoints
+from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import read_metrics
-from pcsd_jax.runs.workdir import Workdir
 
 pytestmark = pytest.mark.slow
 RUN = f"gs://{BUCKET}/run"

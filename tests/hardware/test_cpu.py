@@ -4,12 +4,12 @@ import sys
 import jax
 import pytest
 
-from pcsd_jax.hardware import cpu
+from pcsd_jax.hardware import devices as cpu
 
 # glibc's malloc_stats prints a section for each arena.
 COUNT_ARENAS = """
 import ctypes
-from pcsd_jax.hardware.start import start_jax
+from pcsd_jax.hardware.devices import start_jax
 start_jax()
 ctypes.CDLL(None).malloc_stats()
 """

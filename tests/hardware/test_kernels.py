@@ -13,13 +13,13 @@ from stand_ins import running_on_a_cpu
 from tiny import tiny_config, tiny_spec
 
 from pcsd_jax.errors import UserError
-from pcsd_jax.hardware.choices import CHOICES, choices_for
+from pcsd_jax.hardware.devices import CHOICES, choices_for
 from pcsd_jax.model import attention
 from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.logprobs import LanguageModel
 from pcsd_jax.model.pages import NO_PAGE, PAGE
-from pcsd_jax.setup import kernel_check
-from pcsd_jax.setup.plan import make_plan
+from pcsd_jax.training import kernel_check
+from pcsd_jax.training.plan import make_plan
 
 PAGES = kernel_check.shared_rows(np.random.default_rng(0), 4)
 TOKENS, PADDED, PREFIX_LENGTH = len(PAGES.ids), 512, 237  # The prefix's second tile is all padding.

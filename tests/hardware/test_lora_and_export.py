@@ -11,18 +11,17 @@ from tiny import ROOT, plain_forward, reproducible, tiny_config, write_model
 
 from pcsd_jax.commands import launch
 from pcsd_jax.errors import UserError
-from pcsd_jax.inference.evaluation import load_policy
-from pcsd_jax.inference.export import export
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.objective.methods import Method
-from pcsd_jax.runs.checkpoints import Checkpoints
+from pcsd_jax.runs.checkpoints import Checkpoints, Snapshot
+from pcsd_jax.runs.export import export
+from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import read_metrics
-from pcsd_jax.runs.snapshot import Snapshot
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.setup.experiment import set_up
-from pcsd_jax.setup.initial_state import snapshot_shapes
-from pcsd_jax.setup.plan import make_plan
+from pcsd_jax.training.agent import load_policy
+from pcsd_jax.training.experiment import set_up
 from pcsd_jax.training.loop import train
+from pcsd_jax.training.plan import make_plan
+from pcsd_jax.training.programs import snapshot_shapes
 
 IDS = np.random.default_rng(0).integers(14, size=(1, 12))
 
@@ -106,7 +105,7 @@ def test_export_overwrites_nothing_and_refuses_another_base(run, tmp_path):
 def test_a_stopped_export_leaves_nothing_and_the_next_clears_what_a_killed_one_left(run, tmp_path, monkeypatch):
     flags = [f"--workdir={run.path}", f"--out={tmp_path / 'model'}"]
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr("pcsd_jax.inference.export.write_settings", lambda *_: signal.raise_signal(signal.SIGTERM))
+        patch.setattr("pcsd_jax.runs.export.write_settings", lambda *_: signal.raise_signal(signal.SIGTERM))
         launch("export", flags)
     assert list(tmp_path.iterdir()) == []
     (tmp_path / "model.unfinished-export/model").mkdir(parents=True)

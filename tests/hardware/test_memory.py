@@ -6,18 +6,15 @@ import psutil
 import pytest
 from tiny import tiny_config
 
+from pcsd_jax.analysis.fit import abstract_run, described_devices
 from pcsd_jax.commands import launch
 from pcsd_jax.errors import DoesNotFit, UserError
-from pcsd_jax.fit.compile_ahead import abstract_run
-from pcsd_jax.fit.topologies import described_devices
-from pcsd_jax.hardware.choices import CHOICES
 from pcsd_jax.hardware.compiling import bytes_on_device
-from pcsd_jax.hardware.peaks import PEAKS
-from pcsd_jax.hardware.start import GPU_SHARE
-from pcsd_jax.settings.loading import load_config
-from pcsd_jax.setup import memory
-from pcsd_jax.setup.method import load_method
-from pcsd_jax.setup.plan import make_plan
+from pcsd_jax.hardware.devices import CHOICES, GPU_SHARE, PEAKS
+from pcsd_jax.settings import load_config
+from pcsd_jax.training import plan as memory
+from pcsd_jax.training.experiment import load_method
+from pcsd_jax.training.plan import make_plan
 
 
 @pytest.mark.parametrize("command", ["train", "evaluate"])
@@ -32,8 +29,7 @@ def test_the_3b_config_on_a_laptop_stops_before_any_download(tmp_path, monkeypat
 
 
 def plan_on_gpus(monkeypatch, gib, count=1, **overrides):
-    for module in ("memory", "plan"):
-        monkeypatch.setattr(f"pcsd_jax.setup.{module}.device_memory", lambda device: gib * memory.GIB)
+    monkeypatch.setattr("pcsd_jax.training.plan.device_memory", lambda device: gib * memory.GIB)
     monkeypatch.setitem(CHOICES, "cpu", CHOICES["gpu"])
     config = load_config("alfworld", overrides)
     return make_plan(config, jax.devices()[:count], method=load_method(config))

@@ -12,8 +12,8 @@ from tiny import ROOT, reproducible
 
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.pod import place_in_pod
+from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import read_metrics
-from pcsd_jax.runs.workdir import Workdir
 
 
 def start_pod(commands, hosts=None, seconds=120):

@@ -13,10 +13,11 @@ from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.layout import EACH, SAME
 from pcsd_jax.learning.packing import Shape
 from pcsd_jax.learning.samples import sample_of
-from pcsd_jax.learning.teacher import Teacher
-from pcsd_jax.objective.methods import METHODS, Credit, Method, persistent_gate
-from pcsd_jax.setup.experiment import set_up
-from pcsd_jax.setup.initial_state import initial_snapshot
+from pcsd_jax.learning.scoring import Teacher
+from pcsd_jax.objective.builtin import METHODS
+from pcsd_jax.objective.methods import Credit, Method, persistent_gate
+from pcsd_jax.training.experiment import set_up
+from pcsd_jax.training.programs import initial_snapshot
 
 DICE = np.random.default_rng(0)
 TEXTS = ["secret hint", "left left wait", "task"]
@@ -133,7 +134,7 @@ def test_lora_a_wider_teacher_and_more_shared_response_tokens_than_a_bin_holds(t
     fields = {"teacher_path": str(write_model(tmp_path, spec, seed=1)), "model__lora_rank": 2}
     with pytest.MonkeyPatch.context() as patch:
         # The packer's own shapes have too few rows for so small a bin to overflow.
-        patch.setattr("pcsd_jax.setup.plan.bin_shapes", lambda *_, **__: (Shape(64, 12, 64),))
+        patch.setattr("pcsd_jax.training.plan.bin_shapes", lambda *_, **__: (Shape(64, 12, 64),))
         check(tiny_model, "gkd", 1, copies, contexts, **fields)
 
 

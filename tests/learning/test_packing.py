@@ -2,10 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from pcsd_jax.learning.feeding import lay_out
-from pcsd_jax.learning.packing import Packer, Row, bin_shapes, chat_shapes
-from pcsd_jax.model.pages import PAGE
-from pcsd_jax.model.tree_scan import tree_of
+from pcsd_jax.learning.packing import Packer, Row, bin_shapes, chat_shapes, lay_out
+from pcsd_jax.model.pages import PAGE, tree_of
 
 parents = jax.jit(tree_of, static_argnums=1)
 

@@ -10,10 +10,9 @@ from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import TEACHER, Context, Episode, ScoredTurn, View
 from pcsd_jax.hardware.layout import EACH, SAME
 from pcsd_jax.learning.samples import sample_of
-from pcsd_jax.objective.methods import Update
-from pcsd_jax.objective.on_host import checked_credit
-from pcsd_jax.setup.experiment import set_up
-from pcsd_jax.setup.initial_state import initial_snapshot
+from pcsd_jax.objective.methods import Update, checked_credit
+from pcsd_jax.training.experiment import set_up
+from pcsd_jax.training.programs import initial_snapshot
 
 DICE, COEF = np.random.default_rng(0), 0.7
 

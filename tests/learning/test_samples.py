@@ -2,7 +2,7 @@ import numpy as np
 
 from pcsd_jax.learning.packing import Packer, Row, chat_shapes
 from pcsd_jax.learning.samples import minibatches
-from pcsd_jax.rollout.tasks import shuffled
+from pcsd_jax.rollout.task_source import shuffled
 
 
 def test_rows_that_extend_no_other_are_shuffled_one_by_one_and_split_evenly():

@@ -11,14 +11,12 @@ from tiny import plain_scores, tiny_config
 
 from pcsd_jax.episodes import TEACHER, Context, ScoredTurn, View
 from pcsd_jax.hardware.layout import EACH, SAME
-from pcsd_jax.learning.learner import Diverged
-from pcsd_jax.learning.samples import sample_of
-from pcsd_jax.learning.schedule import learning_rate
-from pcsd_jax.learning.step_metrics import gap_statistics
+from pcsd_jax.learning.samples import gap_statistics, sample_of
+from pcsd_jax.learning.step import Diverged, learning_rate
 from pcsd_jax.objective.losses import Tokens, distilled_loss
 from pcsd_jax.objective.methods import Credit, persistent_gate
-from pcsd_jax.setup.experiment import set_up
-from pcsd_jax.setup.initial_state import initial_snapshot
+from pcsd_jax.training.experiment import set_up
+from pcsd_jax.training.programs import initial_snapshot
 
 RANDOM = np.random.default_rng(0)
 ROWS = 11  # Some devices get fewer rows than others.
@@ -47,7 +45,7 @@ def make_learner(model, devices=1, **overrides):
 
 
 def mean_gradient(learner, state):
-    layout = learner.feeder.layout
+    layout = learner.collator.layout
     specs, (sums, _) = layout.specs(state.trained), learner.accumulate(state, SAMPLES, 1)
     return jax.device_get(
         layout.map(lambda sums: learner.step.mean_gradient(sums, specs), (EACH,), (specs, SAME))(sums)[0]

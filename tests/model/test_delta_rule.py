@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from tiny import tiny_spec
 
-from pcsd_jax.model.delta_rule import Heads, chunk_step, prepare_chunks
+from pcsd_jax.model.delta_net import Heads, chunk_step, prepare_chunks
 from pcsd_jax.sampling.cache import empty_cache
-from pcsd_jax.sampling.shape import SamplerShape
+from pcsd_jax.sampling.work import SamplerShape
 
 TOKENS, SIZE = SamplerShape(1, 2048, 512).chunk, 8  # A prefill's chunks are the longest.
 

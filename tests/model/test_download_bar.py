@@ -1,6 +1,6 @@
 import io
 
-from pcsd_jax.model.download_bar import DownloadBar
+from pcsd_jax.model.folder import DownloadBar
 
 
 def drawn(total, **options):

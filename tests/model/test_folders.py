@@ -15,8 +15,7 @@ from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.layout import Layout
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.folder import find_folder, read_config, read_spec
-from pcsd_jax.model.saving import copy_tokenizer, save_model
-from pcsd_jax.model.weights import TensorFiles, param_shapes, tensor_names
+from pcsd_jax.model.weights import TensorFiles, copy_tokenizer, param_shapes, save_model, tensor_names
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 QUERY, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.down_proj"

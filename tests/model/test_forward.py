@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from tiny import noisy_params, plain_scores, tiny_spec
 
-from pcsd_jax.learning.feeding import lay_out
-from pcsd_jax.learning.packing import Packer, Row, Shape
+from pcsd_jax.learning.packing import Packer, Row, Shape, lay_out
 from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.logprobs import LanguageModel
 

@@ -14,9 +14,8 @@ from pcsd_jax.hardware.layout import Layout
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.folder import find_folder, read_spec
 from pcsd_jax.model.layers import look_up
-from pcsd_jax.model.saving import hf_config
 from pcsd_jax.model.spec import STANDARD_SPECS, ModelSpec
-from pcsd_jax.model.weights import TensorFiles, param_shapes
+from pcsd_jax.model.weights import TensorFiles, hf_config, param_shapes
 
 
 @pytest.fixture

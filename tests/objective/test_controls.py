@@ -5,8 +5,9 @@ from pcsd_jax.configs import base
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import Context, Episode, ScoredTurn, Turn
 from pcsd_jax.errors import UserError
-from pcsd_jax.objective import controls, on_host
-from pcsd_jax.objective.methods import METHODS, Update
+from pcsd_jax.objective import controls, methods
+from pcsd_jax.objective.builtin import METHODS
+from pcsd_jax.objective.methods import Update
 
 
 def episode(group, kind):
@@ -20,7 +21,7 @@ def test_a_controls_teacher_never_reads_the_tasks_own_text(kinds, read):
     config = base.get_config()
     config.teacher_place = "in_message"
     episodes = [episode(group, kind) for group, kind in enumerate(kinds)]
-    views = on_host.teacher_views(controls.pcsd, episodes, Update(1, config, lambda task: task.type, *[None] * 4))
+    views = methods.teacher_views(controls.pcsd, episodes, Update(1, config, lambda task: task.type, *[None] * 4))
     assert [views[x.turns[0]]["teacher"] for x in episodes] == [Context(in_message=text) for text in read]
 
 

@@ -10,10 +10,10 @@ from tiny import ROOT
 from pcsd_jax.configs import base
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import Episode, ScoredTurn, Turn, View
-from pcsd_jax.import_paths import import_object
-from pcsd_jax.objective import in_step, on_host
+from pcsd_jax.objective import in_step, methods
 from pcsd_jax.objective.losses import Tokens
 from pcsd_jax.objective.methods import Method, Update
+from pcsd_jax.user_code import import_object
 
 CONFIG = base.get_config()
 gate = import_object(f"{ROOT}/docs/examples/learned_gate.py:method")
@@ -55,9 +55,9 @@ def test_a_lesson_is_kept_only_if_it_favours_the_good_turns_of_later_episodes(fa
 
         episodes = [episode("good", True), episode("bad", False)]
         update = Update(number, CONFIG, lambda task: "skills", state, generate, None, None)
-        views = on_host.teacher_views(skills, episodes, update)
+        views = methods.teacher_views(skills, episodes, update)
         read = {name: context.before_template for name, context in views[episodes[0].turns[0]].items()}
-        return read, on_host.checked_credit(skills, [x.map_turns(scored) for x in episodes], update).state
+        return read, methods.checked_credit(skills, [x.map_turns(scored) for x in episodes], update).state
 
     read, state = one_update(1, skills.initial_state(CONFIG))
     assert read == {"teacher": "skills"}

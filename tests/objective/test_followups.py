@@ -13,11 +13,12 @@ from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import Context, Episode, ScoredTurn, Turn, View, turns_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.learning.samples import sample_of
-from pcsd_jax.objective import grsd, ocsd, on_host
-from pcsd_jax.objective.methods import METHODS, Update, scaled_advantages
-from pcsd_jax.settings.loading import load_config
-from pcsd_jax.setup.experiment import set_up
-from pcsd_jax.setup.initial_state import initial_snapshot
+from pcsd_jax.objective import grsd, methods, ocsd
+from pcsd_jax.objective.builtin import METHODS
+from pcsd_jax.objective.methods import Update, scaled_advantages
+from pcsd_jax.settings import load_config
+from pcsd_jax.training.experiment import set_up
+from pcsd_jax.training.programs import initial_snapshot
 from pcsd_jax.training.trainer import open_trainer
 
 RECORDED = json.loads((ROOT / "tests/data/followups.json").read_text())
@@ -105,7 +106,7 @@ def test_grsd_writes_lessons_and_then_a_guide_for_each_mixed_group(config, limit
         return [f"lesson {index}" for index in range(len(messages))] if len(calls) == 1 else ["guide", " \n"]
 
     episodes = [episode(True, turns=51), episode(False), episode(True, 1), episode(True, 2), episode(False, 2)]
-    views = on_host.teacher_views(METHODS["grsd"], episodes, update_with(generate, config))
+    views = methods.teacher_views(METHODS["grsd"], episodes, update_with(generate, config))
     assert views == {turn: {"teacher": Context(before_template="guide")} for turn in turns_of(episodes[:2])}
     (won, lost, *others), (first, second) = calls
     assert len(others) == 2 and "succeeded" in won and "failed" in lost and "goal 0" in won
@@ -153,7 +154,7 @@ def test_agent_opsd_stays_finite_however_large_the_gaps():
         return dataclasses.replace(turn, views={"teacher": View(Context(), np.array([-5000.0]), None)})
 
     with np.errstate(all="raise"):
-        credit = on_host.checked_credit(
+        credit = methods.checked_credit(
             METHODS["agent_opsd"], [episode(False, turns=3).map_turns(with_gap)], update_with()
         )
     assert [x[0] for x in credit.advantages.values()] == pytest.approx([0.9, 1.07, 1.07], abs=0.01)
@@ -166,4 +167,4 @@ def test_agent_opsd_stays_finite_however_large_the_gaps():
 def test_wrong_factors_are_named(factor, words):
     method = scaled_advantages(lambda group, update: {group[0].turns[0]: factor})
     with pytest.raises(UserError, match=words):
-        on_host.checked_credit(method, [episode(True)], update_with())
+        methods.checked_credit(method, [episode(True)], update_with())

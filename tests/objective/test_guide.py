@@ -12,7 +12,7 @@ from pcsd_jax.configs import base
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import Episode, ScoredTurn, Turn, View
 from pcsd_jax.learning.samples import sample_of
-from pcsd_jax.objective import in_step, on_host
+from pcsd_jax.objective import in_step, methods
 from pcsd_jax.objective.methods import Update
 
 BLOCKS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
@@ -30,14 +30,14 @@ def test_the_method_runs(block):
     method, config, episodes = names["method"], base.get_config(), [episode(True), episode(False)]
     state = method.initial_state(config) if method.initial_state else None
     update = Update(1, config, lambda task: "skills", state, lambda messages, **limits: ["tip"], None, None)
-    contexts = on_host.teacher_views(method, episodes, update)
+    contexts = methods.teacher_views(method, episodes, update)
 
     def scored(turn):
         views = {name: View(x, turn.old_logp / 2, turn.entropy) for name, x in contexts.get(turn, {}).items()}
         return dataclasses.replace(turn, views=views)
 
     episodes = [x.map_turns(scored) for x in episodes]
-    sample = sample_of(episodes[0].turns[0], on_host.checked_credit(method, episodes, update))
+    sample = sample_of(episodes[0].turns[0], methods.checked_credit(method, episodes, update))
     columns = {name: values[None] for name, values in sample.columns.items()} | {"update": 1}
     logp, params = columns["old_logp"], method.learned and method.learned.init(None, config)
     tokens = in_step.tokens_of(logp < 0, logp, -logp, columns, params)

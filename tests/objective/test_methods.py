@@ -14,7 +14,8 @@ from pcsd_jax.episodes import Episode, Turn
 from pcsd_jax.errors import UserError
 from pcsd_jax.objective import in_step, losses
 from pcsd_jax.objective.advantages import ADVANTAGES
-from pcsd_jax.objective.methods import METHODS, Method
+from pcsd_jax.objective.builtin import METHODS
+from pcsd_jax.objective.methods import Method
 
 DATA = Path(__file__).parents[1] / "data"
 BATCH = json.loads((DATA / "objectives.json").read_text())

@@ -10,12 +10,13 @@ from tiny import tiny_config
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import TEACHER, Context, Episode, ScoredTurn, View
 from pcsd_jax.errors import UserError
-from pcsd_jax.objective import in_step, on_host
+from pcsd_jax.objective import in_step, methods
 from pcsd_jax.objective.advantages import ADVANTAGES
+from pcsd_jax.objective.builtin import METHODS
+from pcsd_jax.objective.in_step import mean_of
 from pcsd_jax.objective.losses import Tokens, is_clipped, policy_loss
-from pcsd_jax.objective.means import mean_of
-from pcsd_jax.objective.methods import METHODS, Update
-from pcsd_jax.settings.checks import check_config
+from pcsd_jax.objective.methods import Update
+from pcsd_jax.settings import check_config
 
 DICE = np.random.default_rng(0)
 LENGTHS = [1, 4, 7, 2, 8, 5]
@@ -95,7 +96,7 @@ def test_opd_is_grpo_on_advantages_raised_by_the_gap(policy):
     config, opd = tiny_config("none", pcsd__coef=0.7, loss__clip_high=0.28), METHODS["opd"]
     config.loss.update(policy=policy, cispo_cap=1.5, kl_coef=0.0, entropy_coef=0.0)
     episode = Episode(Task("", ""), 0, turns=[turn(row) for row in range(len(LENGTHS))])
-    credit = on_host.checked_credit(opd, [episode], update_for(config))
+    credit = methods.checked_credit(opd, [episode], update_for(config))
     advantage, gain = (
         np.array([np.pad(x, (0, 8 - len(x))) for x in by_turn.values()])
         for by_turn in (credit.advantages, credit.values["gain"])
@@ -123,7 +124,7 @@ def test_sdpo_reads_another_winner_or_else_the_last_observation():
         *(episode(1, True, "d"), episode(1, True, "e")),
         episode(2, False, "f"),
     ]
-    views = on_host.teacher_views(
+    views = methods.teacher_views(
         METHODS["sdpo"], episodes, update_for(tiny_config("none", teacher_place="in_message"))
     )
     read = [views[x.turns[0]][TEACHER].in_message if x.turns[0] in views else None for x in episodes]
@@ -132,7 +133,7 @@ def test_sdpo_reads_another_winner_or_else_the_last_observation():
 
 def test_a_contexts_text_goes_where_the_config_says():
     episodes = [Episode(Task("", ""), 0, turns=[turn()])]
-    views = on_host.teacher_views(
+    views = methods.teacher_views(
         METHODS["pcsd"], episodes, update_for(tiny_config("none", teacher_place="earlier_turn"))
     )
     assert list(views.values()) == [{TEACHER: Context(earlier_reply="skills")}]

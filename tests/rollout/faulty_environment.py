@@ -44,7 +44,7 @@ def fail(fault):
     if fault == "raise":
         raise RuntimeError("boom")
     if fault == "refuse":
-        raise UserError("Mend your data.")
+        raise UserError("Fix your data.")
 
 
 class Echo:

@@ -142,13 +142,13 @@ def test_a_replay_that_goes_differently_is_an_error(tmp_path):
 def test_a_user_error_comes_through_as_it_is(tmp_path, caplog):
     with echo_actors(tmp_path) as actors:
         start(actors, "a")
-        with pytest.raises(UserError, match=r"^Mend your data\.$"):
+        with pytest.raises(UserError, match=r"^Fix your data\.$"):
             step(actors, "a", "refuse always")
     assert not caplog.records
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [("refuse", r"^Mend your data\.$"), ("raise", "3 times while loading.*boom")]
+    ("fault", "message"), [("refuse", r"^Fix your data\.$"), ("raise", "3 times while loading.*boom")]
 )
 def test_an_environment_that_cannot_load_is_reported(tmp_path, fault, message):
     with echo_actors(tmp_path, fault=fault) as actors, pytest.raises(UserError, match=message):

@@ -9,9 +9,7 @@ from pcsd_jax.configs import base
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import Episode, groups_of
 from pcsd_jax.errors import UserError
-from pcsd_jax.rollout.refilling import play_update
-from pcsd_jax.rollout.task_source import CheckedSource
-from pcsd_jax.rollout.tasks import spare_tasks
+from pcsd_jax.rollout.task_source import CheckedSource, play_update, spare_tasks
 
 # Only every third task gives a group whose rewards differ.
 TASKS = [Task(str(number), "middling" if number % 3 == 0 else "hard") for number in range(30)]

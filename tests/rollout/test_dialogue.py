@@ -16,9 +16,8 @@ from pcsd_jax.episodes import Turn
 from pcsd_jax.errors import UserError
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.folder import find_folder
-from pcsd_jax.rollout.dialogue import build_dialogue
-from pcsd_jax.rollout.wording import load_wording
-from pcsd_jax.settings.loading import override
+from pcsd_jax.rollout.dialogue import build_dialogue, load_prompt_format
+from pcsd_jax.settings import override
 
 
 @pytest.fixture
@@ -216,4 +215,4 @@ def test_the_fingerprint_follows_the_environments_texts(tmp_path):
     (tmp_path / "prompt.txt").write_text("{task} {observation}")
     variants = [{}, {"system_prompt": "A"}, {"system_prompt": "B"}, {"tools": [{"name": "f"}]}]
     environments = [types.SimpleNamespace(template=tmp_path / "prompt.txt", **members) for members in variants]
-    assert len({load_wording(base.get_config(), environment).fingerprint for environment in environments}) == 4
+    assert len({load_prompt_format(base.get_config(), environment).fingerprint for environment in environments}) == 4

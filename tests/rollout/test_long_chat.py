@@ -9,8 +9,8 @@ from pcsd_jax.envs.protocol import Observation
 from pcsd_jax.episodes import turns_of
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.rollout.player import Player
-from pcsd_jax.rollout.tasks import training_jobs
-from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.rollout.task_source import training_jobs
+from pcsd_jax.training.experiment import set_up
 
 EPISODES = 6  # More than the sampler has slots.
 
@@ -51,7 +51,7 @@ def test_the_tokens_computed_grow_linearly_with_the_turns(tiny_model):
         turns = turns_of(episodes)
         assert len(turns) == EPISODES * length and not any(turn.prompt_cut for turn in turns)
         rows = [Row(turn.prompt_ids, turn.response_ids) for turn in turns]
-        scorer.feeder.tokens.clear()
+        scorer.collator.tokens.clear()
         together = scorer.score(weights, rows)
 
         # Each token of a chat is computed once. In scoring, a chat that is split between
@@ -59,7 +59,7 @@ def test_the_tokens_computed_grow_linearly_with_the_turns(tiny_model):
         once = sum(episode.turns[-1].length for episode in episodes)
         assert sum(turn.length for turn in turns) > 0.5 * length * once
         assert statistics["prefill_tokens"] <= once
-        assert scorer.feeder.tokens["computed"] - scorer.feeder.tokens["unused"] <= 1.3 * once
+        assert scorer.collator.tokens["computed"] - scorer.collator.tokens["unused"] <= 1.3 * once
 
     pairs = [(row.prompt_ids, row.response_ids) for row in rows[:20]]
     separate, _ = plain_scores(scorer.model, weights, pairs, width=8)

@@ -20,8 +20,8 @@ from pcsd_jax.model.chat import Chat
 from pcsd_jax.rollout.actors import Actors
 from pcsd_jax.rollout.dialogue import build_dialogue
 from pcsd_jax.rollout.player import Player
-from pcsd_jax.rollout.tasks import Job, validation_jobs
-from pcsd_jax.settings.loading import load_config
+from pcsd_jax.rollout.task_source import Job, validation_jobs
+from pcsd_jax.settings import load_config
 
 EXAMPLE = ROOT / "docs/examples/tools"
 ECHO = f"{Path(__file__).with_name('faulty_environment.py')}:Echo"
@@ -37,7 +37,7 @@ def player_of(model, script, actors, parser=None, **fields):
     config, chat = load_config(str(EXAMPLE / "config.py"), longer | fields), Chat(model)
     dialogue = build_dialogue(config, load_environment(config.env.name, {}), chat)
     if parser:
-        dialogue.wording = dataclasses.replace(dialogue.wording, parser=parser)
+        dialogue.prompt_format = dataclasses.replace(dialogue.prompt_format, parser=parser)
     return Player(config, dialogue, ScriptedSampler(chat, script), actors)
 
 

@@ -1,7 +1,7 @@
 import collections
 
 from pcsd_jax.envs.protocol import Task
-from pcsd_jax.rollout.tasks import training_jobs, validation_jobs
+from pcsd_jax.rollout.task_source import training_jobs, validation_jobs
 
 TASKS = [Task(str(number), "type") for number in range(10)]
 

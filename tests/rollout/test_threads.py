@@ -7,8 +7,8 @@ from pcsd_jax.envs.alfworld.games import package_folder
 from pcsd_jax.errors import UserError
 from pcsd_jax.rollout.actors import Actors
 from pcsd_jax.rollout.game_server import Move
-from pcsd_jax.settings.loading import load_config
-from pcsd_jax.setup.experiment import Experiment
+from pcsd_jax.settings import load_config
+from pcsd_jax.training.experiment import Experiment
 
 GAME = """
 class Game:

@@ -13,7 +13,7 @@ import pytest
 
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.checkpoints import Checkpoints, _checksum
-from pcsd_jax.runs.workdir import Workdir
+from pcsd_jax.runs.folder import Workdir
 
 WEIGHTS = {"w": jnp.arange(6.0).reshape(2, 3)}
 ODD_TYPES = {

@@ -12,12 +12,13 @@ import pytest
 from tiny import ROOT
 
 from pcsd_jax.errors import UserError
-from pcsd_jax.runs import loggers, progress
+from pcsd_jax.runs import logs as loggers
+from pcsd_jax.runs import progress
 from pcsd_jax.runs.episode_log import read_records, saved_updates
-from pcsd_jax.runs.log_file import logging_to
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.runs.logs import logging_to
 from pcsd_jax.runs.metrics import MetricsLog, read_metrics
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.loading import load_config
+from pcsd_jax.settings import load_config
 
 RELEASED_LOG = ROOT / "tests/released/runs/config-pcsd-seed0-129fdf/episodes/000001.jsonl.gz"
 

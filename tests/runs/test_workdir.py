@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from pcsd_jax.errors import UserError
-from pcsd_jax.import_paths import import_object
-from pcsd_jax.runs import workdir as workdirs
-from pcsd_jax.runs.workdir import Workdir, default_workdir
-from pcsd_jax.settings.loading import load_config
+from pcsd_jax.runs import folder as workdirs
+from pcsd_jax.runs.folder import Workdir, default_workdir
+from pcsd_jax.settings import load_config
+from pcsd_jax.user_code import import_object
 
 
 @pytest.fixture

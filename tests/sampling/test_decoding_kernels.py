@@ -12,7 +12,7 @@ from scipy import special
 
 from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.spec import STANDARD_SPECS
-from pcsd_jax.sampling import kernels
+from pcsd_jax.sampling import cache as kernels
 from pcsd_jax.sampling.cache import LayerCache, Rows
 
 QWEN_3B, QWEN_7B, QWEN_HALF_B = (STANDARD_SPECS[f"Qwen/Qwen2.5-{size}-Instruct"] for size in ("3B", "7B", "0.5B"))

@@ -16,9 +16,8 @@ from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.logprobs import LanguageModel
 from pcsd_jax.model.weights import random_adapters
 from pcsd_jax.sampling.draw import draw
-from pcsd_jax.sampling.memory import sampler_bytes
-from pcsd_jax.sampling.sampler import Request, Sampler, SamplerShape
-from pcsd_jax.sampling.weights import publish
+from pcsd_jax.sampling.programs import reshard
+from pcsd_jax.sampling.sampler import Request, Sampler, SamplerShape, sampler_bytes
 
 # Neither the vocabulary nor the MLP divides by three devices, and each of them gets some of the known ids.
 SPEC = dataclasses.replace(tiny_spec("qwen2", tied=False), vocab=700, mlp_width=50)
@@ -129,7 +128,7 @@ def test_a_chat_continues_from_the_cache_also_after_a_stop_rule_cut_its_reply(de
 def test_every_host_gets_the_weights_split_over_its_own_devices():
     """Four devices stand for two hosts of two."""
     layout = Layout(jax.devices()[:4], "fsdp")
-    published = jax.jit(functools.partial(publish, layout, 2, jnp.float32))(VARIABLES)
+    published = jax.jit(functools.partial(reshard, layout, 2, jnp.float32))(VARIABLES)
     parts = [
         np.asarray(x.data) for x in published["params"]["layers_1"]["mlp"]["down_proj"]["weight"].addressable_shards
     ]
@@ -144,7 +143,7 @@ def test_the_predicted_bytes_are_those_on_a_device():
     def on_one_device(tree):
         return sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(tree))
 
-    assert predicted.weights == on_one_device(ours.publish(VARIABLES))
+    assert predicted.weights == on_one_device(ours.reshard(VARIABLES))
     assert 1 <= predicted.slot * ours.shape.slots / on_one_device(ours.new_cache()) < 1.1
     assert [predicted.slots_within(predicted.total(5) + 1, wanted) for wanted in (3, 9)] == [3, 5]
     assert predicted.slots_within(0, 9) == 0

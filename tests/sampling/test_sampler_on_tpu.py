@@ -22,7 +22,7 @@ from pcsd_jax.model.logprobs import LanguageModel
 from pcsd_jax.model.spec import STANDARD_SPECS
 from pcsd_jax.model.weights import param_shapes
 from pcsd_jax.sampling.sampler import Sampler, SamplerShape
-from pcsd_jax.fit.topologies import described_devices
+from pcsd_jax.analysis.fit import described_devices
 
 topology, size, layers, name = sys.argv[1:]
 spec = dataclasses.replace(STANDARD_SPECS[f"Qwen/Qwen2.5-{size}-Instruct"], layers=int(layers))
@@ -57,4 +57,4 @@ def test_decoding_uses_the_kernel_and_never_copies_the_cache(topology, size):
 
 def test_publishing_7b_never_holds_the_whole_model_on_a_chip():
     """The whole model is 14.2 GiB. A chip's part is 4.7, and its shard of the float32 weights is 0.9."""
-    assert compile_for("v5e:4x8", "7B", 28, "publish")["peak_gib"] < 8
+    assert compile_for("v5e:4x8", "7B", 28, "reshard")["peak_gib"] < 8

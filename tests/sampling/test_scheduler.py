@@ -6,11 +6,9 @@ import sys
 import numpy as np
 import pytest
 
-from pcsd_jax.hardware.choices import CHOICES
-from pcsd_jax.sampling import dry_run
-from pcsd_jax.sampling.requests import Request
-from pcsd_jax.sampling.shape import CACHE_BLOCK, SamplerShape
-from pcsd_jax.sampling.work import Copy, Decode, Prefill
+from pcsd_jax.hardware.devices import CHOICES
+from pcsd_jax.sampling import scheduler as dry_run
+from pcsd_jax.sampling.work import CACHE_BLOCK, Copy, Decode, Prefill, Request, SamplerShape
 
 
 class DryStream(dry_run.DryStream):

@@ -12,8 +12,8 @@ from pcsd_jax.hardware.layout import AXIS, Layout
 from pcsd_jax.model.attention import MASKED
 from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.logprobs import LanguageModel
+from pcsd_jax.sampling.draw import NO_TRUNCATION, Truncation
 from pcsd_jax.sampling.sampler import Request, Sampler, SamplerShape
-from pcsd_jax.sampling.truncation import NO_TRUNCATION, Truncation
 
 
 def kept_by_sorting(logits, truncation):

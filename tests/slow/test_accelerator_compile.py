@@ -10,13 +10,12 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 from tiny import launch
 
-from pcsd_jax.fit.compile_ahead import abstract_run
-from pcsd_jax.fit.topologies import described_devices
-from pcsd_jax.hardware.choices import CHOICES
-from pcsd_jax.model.saving import hf_config
+from pcsd_jax.analysis.fit import abstract_run, described_devices
+from pcsd_jax.hardware.devices import CHOICES
 from pcsd_jax.model.spec import STANDARD_SPECS
-from pcsd_jax.settings.loading import load_config
-from pcsd_jax.setup.memory import GIB, USABLE, device_memory
+from pcsd_jax.model.weights import hf_config
+from pcsd_jax.settings import load_config
+from pcsd_jax.training.plan import GIB, USABLE, device_memory
 
 pytestmark = [pytest.mark.slow, pytest.mark.accelerator]
 
@@ -111,8 +110,7 @@ def test_every_program_lowers_for_a_tpu_without_libtpu(two_layers, monkeypatch, 
 
     monkeypatch.setitem(CHOICES, "cpu", CHOICES["tpu"])
     monkeypatch.setitem(tpu_info.registry, "cpu", lambda: pltpu.get_tpu_info_for_chip(pltpu.ChipVersion.TPU_V5E, 1))
-    for module in ("memory", "plan"):
-        monkeypatch.setattr(f"pcsd_jax.setup.{module}.device_memory", lambda device: 15.75 * GIB)
+    monkeypatch.setattr("pcsd_jax.training.plan.device_memory", lambda device: 15.75 * GIB)
     with_kernels, changes = set(), {"model.path": two_layers} if config == "alfworld" else {}
     for call in abstract_run(load_config(config, changes), jax.devices(), 1280).programs.calls:
         text = call.program.function.trace(*call.arguments).lower(lowering_platforms=("tpu",)).as_text()

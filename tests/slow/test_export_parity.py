@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from tiny import plain_forward, tiny_config, tiny_spec, write_model
 
-from pcsd_jax.inference.export import export
 from pcsd_jax.runs.checkpoints import Checkpoints
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.setup.experiment import set_up
-from pcsd_jax.setup.initial_state import initial_snapshot
+from pcsd_jax.runs.export import export
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.training.experiment import set_up
+from pcsd_jax.training.programs import initial_snapshot
 
 pytestmark = pytest.mark.slow
 

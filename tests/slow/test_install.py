@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from tiny import ROOT
 
-from pcsd_jax.runs.workdir import Workdir
+from pcsd_jax.runs.folder import Workdir
 
 pytestmark = pytest.mark.slow
 

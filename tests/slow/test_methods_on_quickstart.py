@@ -14,8 +14,8 @@ from tiny import ROOT, launch
 from pcsd_jax.analysis.viewer import episode_page
 from pcsd_jax.episodes import turns_of
 from pcsd_jax.runs.episode_log import as_episode, read_records
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.loading import load_config
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.settings import load_config
 from pcsd_jax.training.loop import train
 
 pytestmark = pytest.mark.slow

@@ -8,8 +8,7 @@ from tiny import tiny_spec, write_model
 
 from pcsd_jax.hardware.layout import Layout
 from pcsd_jax.model.folder import read_config, read_spec
-from pcsd_jax.model.saving import save_model
-from pcsd_jax.model.weights import TensorFiles, param_shapes
+from pcsd_jax.model.weights import TensorFiles, param_shapes, save_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 

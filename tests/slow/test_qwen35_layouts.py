@@ -10,9 +10,9 @@ import pytest
 from tiny import plain_scores, tiny_config, tiny_spec, write_model
 
 from pcsd_jax.episodes import turns_of
-from pcsd_jax.hardware.choices import CHOICES
-from pcsd_jax.setup.experiment import set_up
-from pcsd_jax.setup.initial_state import initial_snapshot
+from pcsd_jax.hardware.devices import CHOICES
+from pcsd_jax.training.experiment import set_up
+from pcsd_jax.training.programs import initial_snapshot
 from pcsd_jax.training.trainer import open_trainer
 
 pytestmark = pytest.mark.slow

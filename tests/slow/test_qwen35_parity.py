@@ -13,9 +13,7 @@ from flax.traverse_util import flatten_dict
 from tiny import tiny_config, write_model
 
 from pcsd_jax.hardware.layout import Layout
-from pcsd_jax.inference.export import export
-from pcsd_jax.learning.feeding import lay_out
-from pcsd_jax.learning.packing import Packer, Row, Shape
+from pcsd_jax.learning.packing import Packer, Row, Shape, lay_out
 from pcsd_jax.model import delta_net, logprobs
 from pcsd_jax.model.folder import read_spec
 from pcsd_jax.model.layers import Compute
@@ -23,11 +21,12 @@ from pcsd_jax.model.logprobs import LanguageModel
 from pcsd_jax.model.tensors import plain_name
 from pcsd_jax.model.weights import TensorFiles, param_shapes, tensor_names
 from pcsd_jax.runs.checkpoints import Checkpoints
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.sampling import states
+from pcsd_jax.runs.export import export
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.sampling import cache as states
 from pcsd_jax.sampling.sampler import Request, Sampler, SamplerShape
-from pcsd_jax.setup.experiment import set_up
-from pcsd_jax.setup.initial_state import initial_snapshot
+from pcsd_jax.training.experiment import set_up
+from pcsd_jax.training.programs import initial_snapshot
 
 pytestmark = pytest.mark.slow
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from tiny import launch
 
-from pcsd_jax.inference.evaluation import load_policy
+from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import read_metrics
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.training.agent import load_policy
+from pcsd_jax.training.experiment import set_up
 
 pytestmark = pytest.mark.slow
 

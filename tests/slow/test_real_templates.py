@@ -15,9 +15,9 @@ from transformers import AutoTokenizer
 from pcsd_jax.envs.tool_calls import parse_tool_call
 from pcsd_jax.episodes import Context
 from pcsd_jax.model.chat import Chat
-from pcsd_jax.settings.loading import load_config
-from pcsd_jax.setup.experiment import Experiment
-from pcsd_jax.supervised.demonstrations import read_demonstrations
+from pcsd_jax.settings import load_config
+from pcsd_jax.training.demonstrations import read_demonstrations
+from pcsd_jax.training.experiment import Experiment
 
 pytestmark = pytest.mark.slow
 
@@ -136,9 +136,11 @@ def test_a_teachers_own_prompt_keeps_the_tools(tmp_path, name):
     config.rollout.max_prompt_tokens = 10_000
     experiment = Experiment(config)
     experiment.load_tokenizer()
-    chat, wording = experiment.chat, experiment.dialogue.wording
-    students, expected = (chat.opening(chat.frame(wording.system_prompt, wording.tools), x) for x in ("Who?", "Mine."))
-    assert wording.tools and chat.in_context(students, Context(prompt="Mine."))[1].tolist() == expected.tolist()
+    chat, prompt_format = experiment.chat, experiment.dialogue.prompt_format
+    students, expected = (
+        chat.opening(chat.frame(prompt_format.system_prompt, prompt_format.tools), x) for x in ("Who?", "Mine.")
+    )
+    assert prompt_format.tools and chat.in_context(students, Context(prompt="Mine."))[1].tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1"])

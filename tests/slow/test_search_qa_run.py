@@ -8,9 +8,9 @@ import pytest
 from chat_models import write_chat_model
 from tiny import launch
 
-from pcsd_jax.import_paths import import_file
+from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import read_metrics
-from pcsd_jax.runs.workdir import Workdir
+from pcsd_jax.user_code import import_file
 
 serving = import_file(Path(__file__).parents[1] / "envs/retrieval_server.py").serving
 

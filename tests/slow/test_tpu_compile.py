@@ -10,8 +10,8 @@ import pytest
 from tiny import launch
 
 from pcsd_jax.commands.fit import COMPILE_ONLY
-from pcsd_jax.model.saving import hf_config
 from pcsd_jax.model.spec import ModelSpec
+from pcsd_jax.model.weights import hf_config
 
 needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs libtpu; run make test-tpu")
 pytestmark = [pytest.mark.slow, pytest.mark.tpu, needs_libtpu]
@@ -25,8 +25,8 @@ SMALL = {
 REFUSED = """
 import jax
 from pcsd_jax.hardware.compiling import Call, Program
-from pcsd_jax.fit.compile_ahead import Stage
-from pcsd_jax.fit.topologies import described_devices
+from pcsd_jax.analysis.fit import Stage
+from pcsd_jax.analysis.fit import described_devices
 
 chip = jax.sharding.SingleDeviceSharding(*described_devices("v5e:1x1"))
 large = jax.ShapeDtypeStruct((10, 2**14, 2**14), "float32", sharding=chip)

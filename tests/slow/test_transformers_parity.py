@@ -12,9 +12,8 @@ from pcsd_jax.model.folder import read_spec
 from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.logprobs import LanguageModel
 from pcsd_jax.model.pages import single_row
-from pcsd_jax.model.saving import hf_config, save_model
 from pcsd_jax.model.spec import ModelSpec
-from pcsd_jax.model.weights import TensorFiles, param_shapes
+from pcsd_jax.model.weights import TensorFiles, hf_config, param_shapes, save_model
 from pcsd_jax.sampling.sampler import Request, Sampler, SamplerShape
 
 pytestmark = pytest.mark.slow

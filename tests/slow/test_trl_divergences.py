@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from pcsd_jax.configs.base import get_config
-from pcsd_jax.objective.methods import METHODS
+from pcsd_jax.objective.builtin import METHODS
 
 pytestmark = pytest.mark.slow
 

@@ -10,10 +10,10 @@ from chat_models import write_chat_model
 from tiny import ROOT
 
 from pcsd_jax.errors import UserError
-from pcsd_jax.inference.export import export
+from pcsd_jax.runs.export import export
+from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import read_metrics
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.loading import load_config
+from pcsd_jax.settings import load_config
 from pcsd_jax.training.agent import load_agent
 from pcsd_jax.training.loop import train
 

@@ -11,8 +11,8 @@ from tiny import ROOT
 
 from pcsd_jax.commands import main
 from pcsd_jax.runs.checkpoints import Checkpoints
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.loading import load_config
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.settings import load_config
 
 METHOD = """
 from pcsd_jax.objective.methods import Context, Method

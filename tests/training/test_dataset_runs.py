@@ -12,11 +12,11 @@ from transformers import AutoTokenizer
 from pcsd_jax.envs.protocol import Observation, Task
 from pcsd_jax.episodes import Context
 from pcsd_jax.errors import UserError
-from pcsd_jax.rollout.task_prompts import TaskPrompts
+from pcsd_jax.rollout.dialogue import TaskPrompts
 from pcsd_jax.runs.episode_log import as_episode, read_records
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.loading import load_config
-from pcsd_jax.setup.experiment import Experiment, set_up
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.settings import load_config
+from pcsd_jax.training.experiment import Experiment, set_up
 from pcsd_jax.training.loop import train
 
 EXAMPLE = ROOT / "docs/examples/capitals.py"
@@ -127,5 +127,7 @@ def test_the_teacher_reads_the_tasks_own_text_or_else_the_librarys_or_else_nothi
 def test_without_a_template_the_agent_sees_everything(model):
     experiment = bare(**{"model.path": str(model)})
     experiment.load_tokenizer()
-    message = experiment.dialogue.wording.message(1, [("A door.", "knock")], Observation("Enter.", "Ajar.", ("push",)))
+    message = experiment.dialogue.prompt_format.message(
+        1, [("A door.", "knock")], Observation("Enter.", "Ajar.", ("push",))
+    )
     assert all(part in message for part in ("Enter.", "A door.", "knock", "Ajar.", "push", "<action>"))

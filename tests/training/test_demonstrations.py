@@ -13,8 +13,8 @@ from tiny import ROOT
 from pcsd_jax.errors import UserError
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.folder import find_folder
-from pcsd_jax.settings.loading import load_config
-from pcsd_jax.supervised.demonstrations import read_demonstrations
+from pcsd_jax.settings import load_config
+from pcsd_jax.training.demonstrations import read_demonstrations
 
 RELEASED_RUN = ROOT / "tests/released/runs/config-pcsd-seed0-129fdf"
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]

@@ -11,17 +11,17 @@ from tiny import ROOT, tiny_config
 
 from pcsd_jax.commands import main
 from pcsd_jax.errors import UserError
-from pcsd_jax.inference import evaluation
-from pcsd_jax.inference.provenance import changes_from_run, replaces_other_result, split_fingerprints
 from pcsd_jax.runs.episode_log import read_episode_file
+from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.scores import summarise_records
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.training import agent as evaluation
+from pcsd_jax.training.agent import changes_from_run, replaces_other_result, split_fingerprints
+from pcsd_jax.training.experiment import set_up
 
 SOURCE = f"""
 from dataclasses import replace
 from pathlib import Path
-from pcsd_jax.import_paths import import_object
+from pcsd_jax.user_code import import_object
 
 class FromFolder(import_object("{ROOT}/tests/corridor/environment.py:Corridor")):
     def __init__(self, data_dir):

@@ -4,9 +4,9 @@ import logging
 import pytest
 from chat_models import THINKING_TEMPLATE, write_chat_model
 
-from pcsd_jax.inference.export_settings import read_settings, write_settings
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.loading import load_config
+from pcsd_jax.runs.export import read_settings, write_settings
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.settings import load_config
 
 
 @pytest.mark.parametrize("thinking", [False, True])

@@ -5,14 +5,12 @@ import numpy as np
 import pytest
 from tiny import tiny_config
 
-from pcsd_jax.fit.compile_ahead import abstract_run
-from pcsd_jax.fit.costs import Cost, count_costs
-from pcsd_jax.fit.forecast import hours_of_run, seconds_by_limit
-from pcsd_jax.fit.workload import Workload
-from pcsd_jax.hardware.peaks import Peak
+from pcsd_jax.analysis.fit import abstract_run
+from pcsd_jax.analysis.forecast import Cost, Workload, count_costs, hours_of_run, seconds_by_limit
+from pcsd_jax.hardware.devices import Peak
 from pcsd_jax.learning.packing import Row
-from pcsd_jax.settings.loading import load_config
-from pcsd_jax.setup.memory import parameter_count
+from pcsd_jax.settings import load_config
+from pcsd_jax.training.plan import parameter_count
 
 
 def run_of(model, devices=1, **overrides):

@@ -11,8 +11,8 @@ from hardware.test_pod import finish, start_pod
 from safetensors.numpy import load_file
 from tiny import ROOT, launch, tiny_config
 
-from pcsd_jax.inference.export import export
-from pcsd_jax.runs.workdir import Workdir
+from pcsd_jax.runs.export import export
+from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.training.loop import train
 
 SETTINGS = {"method": f"{ROOT}/tests/every_part.py:method", "teacher": "ema", "teacher_decay": 0.5, "train.updates": 4}

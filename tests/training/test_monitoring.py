@@ -6,9 +6,8 @@ from corridor_runs import train
 
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.episode_log import read_records
-from pcsd_jax.runs.history import best_checkpoint, checkpoint_updates
-from pcsd_jax.runs.metrics import read_metrics
-from pcsd_jax.runs.workdir import Workdir
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.runs.metrics import best_checkpoint, checkpoint_updates, read_metrics
 from pcsd_jax.training.trainer import Trainer
 
 

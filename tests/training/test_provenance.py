@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from pcsd_jax.inference.provenance import changes_from_run
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.settings.loading import load_config
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.settings import load_config
+from pcsd_jax.training.agent import changes_from_run
 
 WITH_GAMES, IDS_ONLY = {"tasks": "a", "games": "b"}, {"tasks": "a"}
 

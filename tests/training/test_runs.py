@@ -22,13 +22,12 @@ from etils import epath
 from tiny import ROOT, launch, reproducible, tiny_config, write_model
 
 from pcsd_jax.errors import Stopped, UserError
-from pcsd_jax.inference.evaluation import evaluate, load_policy
-from pcsd_jax.learning.learner import Learner
+from pcsd_jax.learning.step import Learner
 from pcsd_jax.runs.episode_log import as_episode, read_records, saved_updates
-from pcsd_jax.runs.history import checkpoint_updates
-from pcsd_jax.runs.metrics import read_metrics
-from pcsd_jax.runs.workdir import Workdir, default_workdir
-from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.runs.folder import Workdir, default_workdir
+from pcsd_jax.runs.metrics import checkpoint_updates, read_metrics
+from pcsd_jax.training.agent import evaluate, load_policy
+from pcsd_jax.training.experiment import set_up
 from pcsd_jax.training.trainer import Trainer
 from pcsd_jax.weighting import pcsd_weights
 

@@ -16,18 +16,17 @@ from tiny import ROOT, plain_forward, reproducible, tiny_config
 from pcsd_jax.commands import main
 from pcsd_jax.errors import Stopped, UserError
 from pcsd_jax.hardware.layout import EACH, SAME
-from pcsd_jax.inference.export import export
-from pcsd_jax.learning.learner import Learner
+from pcsd_jax.learning.step import Learner
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.weights import TensorFiles
-from pcsd_jax.runs.history import checkpoint_updates
-from pcsd_jax.runs.workdir import Workdir
-from pcsd_jax.setup.experiment import set_up
-from pcsd_jax.setup.initial_state import initial_snapshot
-from pcsd_jax.setup.plan import make_plan
-from pcsd_jax.supervised import loop as sft
-from pcsd_jax.supervised.demonstrations import read_demonstrations
-from pcsd_jax.training import loop
+from pcsd_jax.runs.export import export
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.runs.metrics import checkpoint_updates
+from pcsd_jax.training import loop, sft
+from pcsd_jax.training.demonstrations import read_demonstrations
+from pcsd_jax.training.experiment import set_up
+from pcsd_jax.training.plan import make_plan
+from pcsd_jax.training.programs import initial_snapshot
 
 CHATS = [["Hi", "Hello", "Left?", "No", "Right?", "Yes, go"], ["Hi", "Good day"], ["Count", "1 2 3", "On", "4"]]
 TURNS = 6

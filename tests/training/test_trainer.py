@@ -13,13 +13,13 @@ from tiny import ROOT, plain_scores, tiny_config, tiny_spec, write_model
 from pcsd_jax.episodes import ScoredTurn, View, turns_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.learning.samples import sample_of
-from pcsd_jax.objective import on_host
-from pcsd_jax.objective.methods import METHODS, Context, Credit, Method
+from pcsd_jax.objective import methods
+from pcsd_jax.objective.builtin import METHODS
+from pcsd_jax.objective.methods import Context, Credit, Method
 from pcsd_jax.runs.run_log import _teacher_warnings
-from pcsd_jax.setup.experiment import set_up
-from pcsd_jax.setup.initial_state import initial_snapshot
-from pcsd_jax.setup.memory import KEPT_SKILL_TEXTS
-from pcsd_jax.setup.method import load_method
+from pcsd_jax.training.experiment import load_method, set_up
+from pcsd_jax.training.plan import KEPT_SKILL_TEXTS
+from pcsd_jax.training.programs import initial_snapshot
 from pcsd_jax.training.trainer import open_trainer
 
 SKILLS = {"near": "secret hint secret left", "far": "secret hint secret right right hint"}
@@ -244,7 +244,7 @@ def test_views_credit_values_and_metrics_reach_the_step(tiny_model, episodes):
 def test_the_order_in_which_a_method_lists_its_views_does_not_matter(pcsd, episodes):
     trainer, now = pcsd
     backwards = {turn: {"b": Context("hint"), "a": Context()} for turn in reversed(turns_of(episodes))}
-    views = on_host.teacher_views(Method(views=lambda *_: backwards), episodes, trainer.begin(now))
+    views = methods.teacher_views(Method(views=lambda *_: backwards), episodes, trainer.begin(now))
     assert list(views) == turns_of(episodes) and all(list(named) == ["a", "b"] for named in views.values())
 
 
@@ -291,5 +291,5 @@ def test_generated_text_depends_on_the_update_the_call_and_the_index_alone(pcsd)
 def test_a_methods_mistakes_are_named(pcsd, episodes, parts, words):
     trainer, now = pcsd
     with pytest.raises(UserError, match=words):
-        on_host.teacher_views(Method(**parts), episodes, trainer.begin(now))
-        on_host.checked_credit(Method(**parts), episodes, trainer.begin(now))
+        methods.teacher_views(Method(**parts), episodes, trainer.begin(now))
+        methods.checked_credit(Method(**parts), episodes, trainer.begin(now))

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from pcsd_jax.fit.workload import synthetic_workload
-from pcsd_jax.settings.loading import load_config
+from pcsd_jax.analysis.forecast import synthetic_workload
+from pcsd_jax.settings import load_config
 
 
 def test_the_papers_workload_has_the_published_lengths_and_shares_no_more_than_real_games():

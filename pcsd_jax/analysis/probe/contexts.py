@@ -5,8 +5,8 @@ from typing import Any
 
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import TEACHER, Context, Group, turns_of
-from pcsd_jax.objective import on_host
-from pcsd_jax.runs.snapshot import Snapshot
+from pcsd_jax.objective import methods
+from pcsd_jax.runs.checkpoints import Snapshot
 from pcsd_jax.training.trainer import Trainer
 
 
@@ -53,7 +53,7 @@ def _before_playing(trainer: Trainer, snapshot: Snapshot, tasks: Sequence[tuple[
         for _ in range(size)
     ]
     try:
-        views = on_host.teacher_views(trainer.experiment.method, episodes, trainer.begin(snapshot))
+        views = methods.teacher_views(trainer.experiment.method, episodes, trainer.begin(snapshot))
     except (AttributeError, LookupError, TypeError, ValueError):  # On played episodes, the same call has succeeded.
         return None
     contexts = [views.get(episode.turns[0], {}).get(TEACHER) for episode in episodes[::size]]

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from pcsd_jax.analysis.intervals import Estimate, as_json, mean_interval, success_estimate
 from pcsd_jax.analysis.probe.gradients import POLICY, Gradient
 from pcsd_jax.episodes import TEACHER, Episode, groups_of, turns_of
-from pcsd_jax.learning.step_metrics import gap_statistics
+from pcsd_jax.learning.samples import gap_statistics
 
 STUDENT, MISMATCHED = "student", "mismatched"
 PLAYERS = STUDENT, TEACHER, MISMATCHED

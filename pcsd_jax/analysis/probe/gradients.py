@@ -15,15 +15,14 @@ from tqdm.auto import tqdm
 
 from pcsd_jax.episodes import Episode, turns_of
 from pcsd_jax.hardware.layout import EACH, SAME
-from pcsd_jax.learning.learner import Learner
 from pcsd_jax.learning.samples import Sample, minibatches, padded_columns, sample_of
-from pcsd_jax.learning.step import Sums
+from pcsd_jax.learning.step import Learner, Sums
 from pcsd_jax.model.logprobs import Variables
-from pcsd_jax.objective import in_step, on_host
+from pcsd_jax.objective import in_step, methods
 from pcsd_jax.objective.losses import Loss, Sum, Tokens, base_loss
-from pcsd_jax.rollout.tasks import ROW_ORDER
-from pcsd_jax.runs.snapshot import Snapshot
-from pcsd_jax.setup.initial_state import snapshot_shapes
+from pcsd_jax.rollout.task_source import ROW_ORDER
+from pcsd_jax.runs.checkpoints import Snapshot
+from pcsd_jax.training.programs import snapshot_shapes
 from pcsd_jax.training.trainer import Trainer
 
 POLICY, WHOLE = "policy", "total"  # Terms' names, as in the metrics loss/NAME.
@@ -64,7 +63,7 @@ def first_minibatches(trainer: Trainer, snapshot: Snapshot, scored: Sequence[Epi
 def term_gradients(trainer: Trainer, snapshot: Snapshot, batches: Sequence[Sequence[Sample]]) -> dict[str, Gradient]:
     """At most three gradients exist at a time. They fit where training keeps one and Adam's two moments."""
     names, learner = list(terms_of(trainer.experiment.method.loss)), _choosing_learner(trainer)
-    layout = learner.feeder.layout
+    layout = learner.collator.layout
     specs = layout.specs(snapshot.state.trained)
     head = learner.targets.head(trainer.teacher_weights(snapshot)) if learner.targets else None
 
@@ -106,7 +105,7 @@ def is_proportional_to_coef(trainer: Trainer, snapshot: Snapshot, scored: Sequen
     def term(coef: float) -> np.ndarray:
         config = copy.deepcopy(trainer.config)
         config.pcsd.coef = coef
-        credit = on_host.checked_credit(method, scored, dataclasses.replace(trainer.begin(snapshot), config=config))
+        credit = methods.checked_credit(method, scored, dataclasses.replace(trainer.begin(snapshot), config=config))
         padded = padded_columns([sample_of(turn, credit) for turn in turns], columns, len(turns))
 
         @jax.jit
@@ -138,7 +137,7 @@ def _choosing_learner(trainer: Trainer) -> Learner:
     columns = {**learner.columns, f"values/{_CHOICE}": jax.ShapeDtypeStruct((1,), np.int32)}
     base = trainer.frozen if trainer.config.model.lora_rank else {}
     state = snapshot_shapes(experiment.plan, experiment.method).state
-    return Learner(step, learner.feeder, state, base, columns, learner.targets)
+    return Learner(step, learner.collator, state, base, columns, learner.targets)
 
 
 @jax.jit

@@ -13,12 +13,11 @@ from pcsd_jax.analysis.probe.contexts import contexts_ahead, mismatched_contexts
 from pcsd_jax.analysis.probe.findings import MISMATCHED, STUDENT, Findings, Reading
 from pcsd_jax.analysis.probe.teacher_play import play_as_teacher, teacher_sampler
 from pcsd_jax.episodes import TEACHER, Episode, groups_of
-from pcsd_jax.rollout.tasks import Job, training_jobs
-from pcsd_jax.runs.snapshot import Snapshot
-from pcsd_jax.settings.checks import check_update_size
-from pcsd_jax.settings.loading import with_all_fields
-from pcsd_jax.setup.branching import find_start, first_snapshot
-from pcsd_jax.setup.experiment import set_up
+from pcsd_jax.rollout.task_source import Job, training_jobs
+from pcsd_jax.runs.checkpoints import Snapshot
+from pcsd_jax.settings import check_update_size, with_all_fields
+from pcsd_jax.training.branching import find_start, first_snapshot
+from pcsd_jax.training.experiment import set_up
 from pcsd_jax.training.trainer import Trainer, open_trainer
 
 LEAST_EPISODES, LEAST_TASKS = 128, 16  # of the default sample

@@ -9,8 +9,8 @@ import numpy as np
 
 from pcsd_jax.episodes import Context, Episode
 from pcsd_jax.model.logprobs import Variables
-from pcsd_jax.rollout.tasks import Job
-from pcsd_jax.runs.snapshot import Snapshot
+from pcsd_jax.rollout.task_source import Job
+from pcsd_jax.runs.checkpoints import Snapshot
 from pcsd_jax.sampling.sampler import Request, Sampler
 from pcsd_jax.training.trainer import Trainer
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 from ml_collections import ConfigDict
-
 from pcsd_jax.rollout.episodes import Episode
 
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from pcsd_jax.objective.methods import Method
 from pcsd_jax.rollout.episodes import Episode
+
+from pcsd_jax.objective.methods import Method
 
 
 def with_a_win(episode: Episode, group: Sequence[Episode], skills: str) -> str:

@@ -1,0 +1,183 @@
+"""Starts JAX, and says how a run uses each kind of device."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import os
+import platform as host
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from pcsd_jax.errors import UserError, cache_folder, gist
+from pcsd_jax.hardware import pod
+
+
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    """The defaults are a TPU's."""
+
+    dtype: str = "bfloat16"  # of model.dtype=auto
+    kernel: str = "pallas"  # the fastest attention; see model/attention
+    xla_tile: int = 512  # queries and keys that XLA's attention takes at a time
+    wave: int = 8  # pages that a recurrent layer takes at a time; see model/tree_scan.py
+    logit_chunk: int = 1024  # tokens whose logits exist at one time
+    # Larger micro-batches would lose as much to padding as they save in calls.
+    micro_tokens: tuple[int, ...] = (10240, 8192, 6144, 5120, 4096, 3072, 2048, 1024)
+    # Keeping activations saves a quarter of the step. That is lost again if it makes micro-batches smaller than this,
+    # because reading the weights, or under fsdp exchanging them, then takes much of the time.
+    light_remat_tokens: int = 3072
+    light_remat_tokens_sharded: int = 8192
+    converts_all_layers: bool = True  # whether the step may hold all layers' weights in the compute dtype at once
+    most_slots: int = 128
+    spare_slots: float = 1.25  # On a host with many devices, they let a prompt go to one that would idle in prefill.
+    samples_few_rows: bool = False  # whether fewer rows take less time, so that the sampler has narrow programs too
+    compiles_every_shape: bool = True  # before the first update, and not when it is first needed
+    tiny_model: int = 10**7  # With fewer parameters, compiling a second shape takes longer than computing its padding.
+
+
+CHOICES = {  # by `jax.Device.platform`
+    "tpu": Choices(),
+    "gpu": Choices(kernel="cudnn", converts_all_layers=False, most_slots=256),
+    "cpu": Choices(
+        dtype="float32",
+        kernel="xla",
+        xla_tile=64,
+        wave=1,
+        logit_chunk=256,
+        micro_tokens=(4096, 2048, 1024),
+        light_remat_tokens=1024,
+        light_remat_tokens_sharded=1024,
+        most_slots=64,
+        spare_slots=1,
+        samples_few_rows=True,
+        compiles_every_shape=False,
+    ),
+}
+
+
+def choices_for(device: Any) -> Choices:
+    """cuDNN's attention needs an NVIDIA GPU, Ampere or newer."""
+    choices = CHOICES[device.platform]
+    if device.platform == "gpu" and not ("NVIDIA" in device.device_kind and float(device.compute_capability) >= 8):
+        return dataclasses.replace(choices, kernel="xla")
+    return choices
+
+
+class Peak(NamedTuple):
+    flops: float  # per second, in dense bfloat16 matrix products
+    bandwidth: float  # bytes per second, between the device and its memory
+    links: float = 32e9  # bytes per second that it can send: by PCIe 4, by NVLink, or both ways round a ring of TPUs
+
+
+# By `jax.Device.device_kind`.
+PEAKS = {
+    "TPU v4": Peak(275e12, 1200e9, 90e9),
+    "TPU v5 lite": Peak(197e12, 819e9, 100e9),  # v5e
+    "TPU v5": Peak(459e12, 2765e9, 200e9),  # v5p
+    "TPU v6 lite": Peak(918e12, 1640e9, 200e9),  # v6e
+    "TPU7x": Peak(1153.5e12, 3690e9, 100e9),  # half a chip, which is what JAX calls a device
+    "NVIDIA A10": Peak(125e12, 600e9),
+    "NVIDIA A40": Peak(150e12, 696e9),
+    "NVIDIA A100-PCIE-40GB": Peak(312e12, 1555e9),
+    "NVIDIA A100-SXM4-40GB": Peak(312e12, 1555e9, 300e9),
+    "NVIDIA A100 80GB PCIe": Peak(312e12, 1935e9),
+    "NVIDIA A100-SXM4-80GB": Peak(312e12, 2039e9, 300e9),
+    "NVIDIA L4": Peak(121e12, 300e9),
+    "NVIDIA L40S": Peak(362e12, 864e9),
+    "NVIDIA H100 PCIe": Peak(756e12, 2000e9, 64e9),
+    "NVIDIA H100 NVL": Peak(835e12, 3900e9, 64e9),
+    "NVIDIA H100 80GB HBM3": Peak(989e12, 3350e9, 450e9),
+    "NVIDIA H200": Peak(989e12, 4800e9, 450e9),
+    "NVIDIA B200": Peak(2250e12, 8000e9, 900e9),
+}
+
+
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # The numbers of mallopt's options in glibc's malloc.h.
+
+
+@functools.cache
+def compiler_options(platform: str) -> dict[str, str]:
+    """For programs with large matmuls, which Eigen ran faster on a Xeon, and XLA's default faster on an EPYC."""
+    info = Path("/proc/cpuinfo")
+    if platform != "cpu" or not info.exists() or "GenuineIntel" not in info.read_text():
+        return {}
+    options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
+    try:
+        jax.jit(lambda: 0).lower().compile(dict(options))
+    except jax.errors.JaxRuntimeError:  # this JAX no longer has the option, which changes only the speed
+        return {}
+    return options
+
+
+def has_only_cpus() -> bool:
+    """Whether JAX will find no accelerator. This does not start it."""
+    return jax.config.values["jax_platforms"] == "cpu" or not (find_spec("jax_plugins") or find_spec("libtpu"))
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse large blocks. XLA frees its scratch space after every call, and fresh pages are slow.
+
+    It must come before JAX starts: a thread that already has an arena of its own still maps each large block anew.
+    """
+    if host.libc_ver()[0] == "glibc":
+        for option, value in ((M_TRIM_THRESHOLD, -1), (M_MMAP_MAX, 0), (M_ARENA_MAX, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+# launch/fit.py needs libtpu even without a TPU. There it prints errors unless it is told some TPU type and host name.
+NO_TPU = {"TPU_ACCELERATOR_TYPE": "v5litepod-4", "TPU_WORKER_HOSTNAMES": "localhost"}
+# JAX would take only 75% of a GPU, which is too little for the paper's run on 80 GB. The rest is for cuDNN and NCCL.
+GPU_SHARE = 0.94
+
+
+def gpu_share() -> float:
+    """The share of a GPU's memory that a command takes, unless the user has set another."""
+    return float(
+        os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", GPU_SHARE)
+    )
+
+
+def start_jax() -> None:
+    """Joins the pod, if there is one, starts the devices, and decides where compiled programs are kept."""
+    if jax.config.values["jax_platforms"] is None:  # JAX sets this option where it finds a TPU.
+        for name, value in NO_TPU.items():
+            os.environ.setdefault(name, value)
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # This is the variable's newer name, and JAX refuses to have both.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_SHARE))
+    if has_only_cpus():
+        keep_freed_memory()
+    pod.join()
+    try:
+        jax.default_backend()
+    except RuntimeError as error:
+        raise UserError(f"JAX cannot start ({gist(error)}). Check that no other run holds the accelerator.") from error
+    if jax.process_count() > 1 and not jax.distributed.is_initialized():
+        raise UserError("This TPU slice has several hosts. Set PCSD_COORDINATOR=auto on each, or use tpu_pod.py.")
+    _set_up_compilation_cache()
+
+
+def running_jax() -> contextlib.AbstractContextManager:
+    """Starts JAX for a block, in which an error on one host ends every host's process."""
+    start_jax()
+    return pod.failing_together()
+
+
+def _set_up_compilation_cache() -> None:
+    """A single host keeps compiled programs on disk, in $JAX_COMPILATION_CACHE_DIR if that is set. A pod keeps none."""
+    if jax.process_count() > 1:
+        # JAX caches only host 0's programs. With JAX 0.12.1, a program that host 0 loads and the others compile hangs
+        # in its collectives, and jax-ml/jax#38004 reports that a cached program for some of a TPU's chips halts them.
+        # Little is lost, since host 0 would wait for the other hosts to compile.
+        jax.config.update("jax_enable_compilation_cache", False)
+        return
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    # On a full disk JAX would warn for each program. A run does not need the cache, and reports a full workdir itself.
+    warnings.filterwarnings("ignore", "Error writing persistent compilation cache entry")

@@ -1,1 +1,0 @@
-"""Using a model: evaluating it, playing with it from Python or by hand, and exporting it."""

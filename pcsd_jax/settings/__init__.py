@@ -1,1 +1,0 @@
-"""Loads a config, applies flags to it, and checks it."""

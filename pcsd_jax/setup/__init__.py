@@ -1,1 +1,0 @@
-"""From a config to what a run needs: its experiment, its plan for the devices, its programs and its first state."""
