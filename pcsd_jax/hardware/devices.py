@@ -7,11 +7,13 @@ import functools
 import os
 import platform as host
 import warnings
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 
 from pcsd_jax.errors import UserError, cache_folder, gist
 from pcsd_jax.hardware import pod
@@ -19,12 +21,12 @@ from pcsd_jax.hardware import pod
 
 @dataclasses.dataclass(frozen=True)
 class Choices:
-    """The defaults are a TPU's."""
+    """How a run uses one kind of device. The defaults suit a TPU."""
 
     dtype: str = "bfloat16"  # of model.dtype=auto
     kernel: str = "pallas"  # the fastest attention; see model/attention
     xla_tile: int = 512  # queries and keys that XLA's attention takes at a time
-    wave: int = 8  # pages that a recurrent layer takes at a time; see model/tree_scan.py
+    wave: int = 8  # pages that a recurrent layer takes at a time; see model/delta_net.py
     logit_chunk: int = 1024  # tokens whose logits exist at one time
     # Larger micro-batches would lose as much to padding as they save in calls.
     micro_tokens: tuple[int, ...] = (10240, 8192, 6144, 5120, 4096, 3072, 2048, 1024)
@@ -97,74 +99,96 @@ PEAKS = {
 }
 
 
-M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # The numbers of mallopt's options in glibc's malloc.h.
-
-
 @functools.cache
 def compiler_options(platform: str) -> dict[str, str]:
-    """For programs with large matmuls, which Eigen ran faster on a Xeon, and XLA's default faster on an EPYC."""
+    """Returns XLA's options for programs with large matmuls. Eigen runs those faster on a Xeon, but not on an EPYC."""
     info = Path("/proc/cpuinfo")
     if platform != "cpu" or not info.exists() or "GenuineIntel" not in info.read_text():
         return {}
     options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
     try:
         jax.jit(lambda: 0).lower().compile(dict(options))
-    except jax.errors.JaxRuntimeError:  # this JAX no longer has the option, which changes only the speed
+    except jax.errors.JaxRuntimeError:  # This JAX no longer has the option, which changes only the speed.
         return {}
     return options
 
 
-def has_only_cpus() -> bool:
-    """Whether JAX will find no accelerator. This does not start it."""
-    return jax.config.values["jax_platforms"] == "cpu" or not (find_spec("jax_plugins") or find_spec("libtpu"))
-
-
-def keep_freed_memory() -> None:
-    """Has glibc reuse large blocks. XLA frees its scratch space after every call, and fresh pages are slow.
-
-    It must come before JAX starts: a thread that already has an arena of its own still maps each large block anew.
-    """
-    if host.libc_ver()[0] == "glibc":
-        for option, value in ((M_TRIM_THRESHOLD, -1), (M_MMAP_MAX, 0), (M_ARENA_MAX, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
-
-
-# launch/fit.py needs libtpu even without a TPU. There it prints errors unless it is told some TPU type and host name.
-NO_TPU = {"TPU_ACCELERATOR_TYPE": "v5litepod-4", "TPU_WORKER_HOSTNAMES": "localhost"}
 # JAX would take only 75% of a GPU, which is too little for the paper's run on 80 GB. The rest is for cuDNN and NCCL.
 GPU_SHARE = 0.94
+# Compiling for a TPU needs libtpu on a machine without one. There it prints errors unless it is told a type and a host.
+NO_TPU = {"TPU_ACCELERATOR_TYPE": "v5litepod-4", "TPU_WORKER_HOSTNAMES": "localhost"}
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # These are mallopt's options in glibc's malloc.h.
+GLIBC = ctypes.CDLL(None) if host.libc_ver()[0] == "glibc" else None
 
 
 def gpu_share() -> float:
-    """The share of a GPU's memory that a command takes, unless the user has set another."""
+    """Returns the share of a GPU's memory that a run takes: GPU_SHARE, unless the user has set another."""
     return float(
         os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", GPU_SHARE)
     )
 
 
+@functools.cache
 def start_jax() -> None:
-    """Joins the pod, if there is one, starts the devices, and decides where compiled programs are kept."""
-    if jax.config.values["jax_platforms"] is None:  # JAX sets this option where it finds a TPU.
-        for name, value in NO_TPU.items():
-            os.environ.setdefault(name, value)
+    """Joins the pod if there is one, starts the devices, and turns on the compilation cache.
+
+    Only the first call does anything. Devices that have started already, and options that the user has set, stay as
+    they are.
+    """
+    defaults = dict(NO_TPU) if jax.config.values["jax_platforms"] is None else {}  # JAX sets this where it finds a TPU.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # This is the variable's newer name, and JAX refuses to have both.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_SHARE))
+        defaults["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(GPU_SHARE)
     if has_only_cpus():
         keep_freed_memory()
-    pod.join()
-    try:
-        jax.default_backend()
-    except RuntimeError as error:
-        raise UserError(f"JAX cannot start ({gist(error)}). Check that no other run holds the accelerator.") from error
+    with _environment_defaults(defaults):
+        pod.join()
+        try:
+            jax.default_backend()
+        except RuntimeError as error:
+            advice = "Check that no other run holds the accelerator."
+            raise UserError(f"JAX cannot start ({gist(error)}). {advice}") from error
     if jax.process_count() > 1 and not jax.distributed.is_initialized():
         raise UserError("This TPU slice has several hosts. Set PCSD_COORDINATOR=auto on each, or use tpu_pod.py.")
     _set_up_compilation_cache()
 
 
-def running_jax() -> contextlib.AbstractContextManager:
-    """Starts JAX for a block, in which an error on one host ends every host's process."""
+@contextlib.contextmanager
+def running_jax() -> Iterator[None]:
+    """Starts JAX for a block, in which an error on one host ends every host's process. Such blocks may nest."""
     start_jax()
-    return pod.failing_together()
+    try:
+        with pod.failing_together():
+            yield
+    finally:
+        if GLIBC:  # The process may live on, as a notebook does, so it returns what `keep_freed_memory` has kept.
+            GLIBC.malloc_trim(0)
+
+
+def has_only_cpus() -> bool:
+    """Says whether JAX will find no accelerator, without starting it."""
+    return jax.config.values["jax_platforms"] == "cpu" or not (find_spec("jax_plugins") or find_spec("libtpu"))
+
+
+def keep_freed_memory() -> None:
+    """Makes glibc reuse large blocks. XLA frees its scratch space after every call, and fresh pages are slow.
+
+    This helps most before JAX starts, since a thread that already has its own arena still maps each large block anew.
+    """
+    if GLIBC:
+        for option, value in ((M_TRIM_THRESHOLD, -1), (M_MMAP_MAX, 0), (M_ARENA_MAX, 1)):
+            GLIBC.mallopt(option, value)
+
+
+@contextlib.contextmanager
+def _environment_defaults(defaults: dict[str, str]) -> Iterator[None]:
+    """Sets those variables that are unset, for the block only, so that no child process inherits them."""
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
 
 
 def _set_up_compilation_cache() -> None:
@@ -174,10 +198,12 @@ def _set_up_compilation_cache() -> None:
         # in its collectives, and jax-ml/jax#38004 reports that a cached program for some of a TPU's chips halts them.
         # Little is lost, since host 0 would wait for the other hosts to compile.
         jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()  # JAX reads that option at its first compilation, which may have passed.
         return
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    threshold = "jax_persistent_cache_min_compile_time_secs"
+    if jax.config.values[threshold] == 1 and threshold.upper() not in os.environ:  # JAX's default skips most programs.
+        jax.config.update(threshold, 0.1)
     # On a full disk JAX would warn for each program. A run does not need the cache, and reports a full workdir itself.
     warnings.filterwarnings("ignore", "Error writing persistent compilation cache entry")

@@ -17,12 +17,13 @@ from typing import Any, NoReturn, TypeVar
 
 import jax
 import numpy as np
-from jax._src.distributed import global_state  # the only way to the hosts' key-value store
 from jax.experimental import multihost_utils
 
-from pcsd_jax.errors import Stopped, UserError, as_user_error
+from pcsd_jax.errors import Stopped, UserError, as_user_error, gist
+from pcsd_jax.hardware.signals import on_stop_signals
 
 T = TypeVar("T")
+FAILURE = "pcsd/failure"  # Under this key a host tells the others why it stopped.
 
 
 def is_leader() -> bool:
@@ -30,7 +31,7 @@ def is_leader() -> bool:
 
 
 def exchange(value: T) -> list[T]:
-    """Every host's value, in the hosts' order. All hosts must call this at the same point."""
+    """Returns every host's value, in the hosts' order. All hosts must call this at the same point."""
     if jax.process_count() == 1:
         return [value]
     data = np.frombuffer(pickle.dumps(value), np.uint8)
@@ -50,36 +51,18 @@ class StopRequest:
         if signal_number := max(exchange(self.requested)):
             raise Stopped(signal_number)
 
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        def note(number: int, frame: Any) -> None:
+    def listening(self) -> contextlib.AbstractContextManager:
+        def note(number: int) -> None:
             if self.requested and number == signal.SIGINT:
                 raise KeyboardInterrupt  # A second Ctrl-C does not wait for a save.
             self.requested = number
 
-        before = {number: signal.signal(number, note) for number in _stop_signals()}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-
-
-def _stop_signals() -> list[signal.Signals]:
-    if threading.current_thread() is not threading.main_thread():  # Python lets only that thread handle signals.
-        return []
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup, a closed terminal must not stop the run.
-        return [signal.SIGINT, signal.SIGTERM]
-    return [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
-
-
-FAILURE = "pcsd/failure"  # the key under which a host tells the others why it stopped
+        return on_stop_signals(note)
 
 
 def join() -> None:
     """Waits for the other hosts, if $PCSD_COORDINATOR says that there are some."""
-    place = place_in_pod(os.environ)
-    if not place or jax.distributed.is_initialized():
+    if jax.distributed.is_initialized() or not (place := place_in_pod(os.environ)):
         return
     seconds = place["initialization_timeout"]
 
@@ -99,6 +82,8 @@ def join() -> None:
         raise UserError(
             f"JAX found no pod here ({error}). Set PCSD_COORDINATOR=HOST:PORT, PCSD_HOSTS and PCSD_HOST_INDEX."
         ) from error
+    except RuntimeError as error:
+        raise UserError(f"This host cannot join the pod ({gist(error)}). Start the run before you use JAX.") from error
     finally:
         timer.cancel()
     if not is_leader():
@@ -106,7 +91,7 @@ def join() -> None:
 
 
 def place_in_pod(variables: Mapping[str, str]) -> dict[str, Any]:
-    """The arguments of `jax.distributed.initialize`, from environment variables. A host that is alone gets none."""
+    """Reads the arguments of `jax.distributed.initialize` from environment variables. A lone host gets none."""
 
     def number(name: str, allowed: range, default: str = "") -> int:
         text = variables.get(name, default)
@@ -121,15 +106,17 @@ def place_in_pod(variables: Mapping[str, str]) -> dict[str, Any]:
     if address == "auto":
         return timeout | _gpus_of_task(variables)
     match = re.fullmatch(r"\S+:([0-9]{1,5})", address)
-    port = int(match[1]) if match else 0
-    if not 0 < port < 2**16:
+    if not (match and 0 < int(match[1]) < 2**16):
         raise UserError(f"PCSD_COORDINATOR is {address!r}. Make it host 0's HOST:PORT, or auto on a TPU or Slurm.")
     count = number("PCSD_HOSTS", range(1, 4097))
     index = number("PCSD_HOST_INDEX", range(count))
+    # JAX would listen on every interface. The hosts unpickle each other's data, so nobody else may reach the port.
+    listens_on = variables.get("JAX_COORDINATOR_BIND_ADDRESS", address)
     if index == 0:
-        _check_port(port)
+        _check_can_listen(listens_on)
     return timeout | {
         "coordinator_address": address,
+        "coordinator_bind_address": listens_on,
         "num_processes": count,
         "process_id": index,
         "cluster_detection_method": "deactivate",
@@ -156,11 +143,19 @@ def _gpus_of_task(variables: Mapping[str, str]) -> dict[str, Any]:
     return {}
 
 
-def _check_port(port: int) -> None:
+def _check_can_listen(address: str) -> None:
+    """JAX crashes without a message if it cannot."""
+    host, _, port = address.rpartition(":")
+    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
     try:
-        socket.create_server(("127.0.0.1", port)).close()
+        socket.create_server((host.strip("[]"), int(port)), family=family).close()
     except OSError as error:
-        raise UserError(f"Cannot listen on port {port}: {error}. Give another in PCSD_COORDINATOR.") from error
+        raise UserError(
+            f"Cannot listen on {address}: {error}. Give an address of host 0 and a free port in PCSD_COORDINATOR."
+        ) from error
+
+
+_watching = threading.Lock()  # The outermost `failing_together` holds this.
 
 
 @contextlib.contextmanager
@@ -170,10 +165,12 @@ def failing_together() -> Iterator[None]:
     Otherwise the other hosts would wait for it forever in their next collective. The failing host writes its message
     into the coordinator's key-value store, and on every host a thread watches that key.
     """
-    store = global_state.client
-    if store is None:  # This is not a pod.
+    if not jax.distributed.is_initialized() or not _watching.acquire(blocking=False):
         yield
         return
+    from jax._src.distributed import global_state  # JAX has no public way to the store, and only a pod needs it.
+
+    store: Any = global_state.client
     finished = threading.Event()
     exiting = threading.RLock()  # Whichever thread takes this first prints the host's one message.
 
@@ -214,3 +211,4 @@ def failing_together() -> Iterator[None]:
     finally:
         finished.set()
         watcher.join()
+        _watching.release()

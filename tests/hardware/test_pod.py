@@ -23,7 +23,6 @@ def start_pod(commands, hosts=None, seconds=120):
     env = os.environ | {
         "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": "2",
-        "JAX_COORDINATOR_BIND_ADDRESS": address,
         "PCSD_COORDINATOR": address,
         "PCSD_HOSTS": str(hosts or len(commands)),
         "PCSD_JOIN_SECONDS": str(seconds),
@@ -178,9 +177,24 @@ def test_a_bad_place_in_the_pod_is_named(name, value):
 
 
 def test_a_port_in_use_is_named():
-    with socket.create_server(("127.0.0.1", 0)) as server, pytest.raises(UserError, match="Cannot listen on port"):
+    with socket.create_server(("127.0.0.1", 0)) as server, pytest.raises(UserError, match="Cannot listen"):
         address = f"127.0.0.1:{server.getsockname()[1]}"
         place_in_pod({"PCSD_COORDINATOR": address, "PCSD_HOSTS": "2", "PCSD_HOST_INDEX": "0"})
+
+
+LISTENS = """
+import os, jax, psutil
+from pcsd_jax.hardware import pod
+pod.join()
+pod.join()
+with pod.failing_together(), pod.failing_together():
+    print({x.laddr.ip.removeprefix("::ffff:") for x in psutil.Process().net_connections() if x.status == "LISTEN"})
+"""
+
+
+def test_the_coordinator_listens_only_on_the_address_given():
+    (result,) = finish(start_pod([["-c", LISTENS]]))
+    assert result.stdout == "{'127.0.0.1'}\n", result.stderr
 
 
 def slurm(tasks, nodes):
