@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from pcsd_jax.errors import UserError
 from pcsd_jax.user_code import import_object
@@ -24,6 +24,8 @@ class Task:
     data: Any = dataclasses.field(default=None, compare=False, repr=False)
     # The whole first prompt, in place of the template's. It is never cut.
     prompt: Prompt = dataclasses.field(default="", compare=False, repr=False)
+    # JSON schemas that the chat template shows with `prompt`, in place of the environment's `tools`.
+    tools: tuple[Mapping[str, Any], ...] = dataclasses.field(default=(), compare=False, repr=False)
     source: str = ""  # the name of the mixture's part that the task comes from; the trainer sets it
 
 
@@ -49,6 +51,14 @@ class Step:
     observation: str  # the text that the agent saw before it acted
     action: str
     result: str  # the text that the action produced
+
+
+class Reply(NamedTuple):
+    """An episode's last reply, as `score_group` is given it."""
+
+    text: str  # It includes any reasoning, with the opening think tag even if the prompt held that.
+    ids: list[int]
+    is_cut: bool  # whether it reached rollout.max_response_tokens
 
 
 class Game(Protocol):

@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from pcsd_jax.envs.protocol import Task
+from pcsd_jax.errors import UserError
 
 TEACHER = "teacher"  # The name of the view that the loss reads as `tokens.teacher_logp`.
 
@@ -105,6 +106,10 @@ class Episode:
         return dataclasses.replace(self, turns=tuple(map(change, self.turns)))
 
 
+class EpisodeFailed(UserError):
+    """One episode cannot be played. The player makes the message its `failure`, and plays the others."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class TokenReport:
     """What the step that trained on a turn used for each of its tokens."""
@@ -128,22 +133,34 @@ def turns_of(episodes: Sequence[Episode]) -> list[Any]:
     return [turn for episode in episodes for turn in episode.turns]
 
 
+def has_success(episodes: Sequence[Episode]) -> bool:
+    """Whether every episode that has a score also says if it was won."""
+    return all(episode.won is not None for episode in episodes if not episode.unscored)
+
+
 def summarise(episodes: Sequence[Episode], type_labels: Mapping[str, str]) -> dict[str, float]:
-    """Means over episodes, and over turns."""
-    turns = turns_of(episodes)
+    """Returns the means over episodes and over turns. A mean of nothing is left out.
+
+    Failed episodes count as lost, and unscored ones are left out of the success, the score and the reward.
+    """
+    turns, scored = turns_of(episodes), [episode for episode in episodes if not episode.unscored]
     values: dict[str, list] = {
-        "success": [episode.won for episode in episodes],
-        "score": [episode.score for episode in episodes],
-        "reward": [episode.reward for episode in episodes],
-        "turns": [len(episode.turns) for episode in episodes],
+        "success": [episode.won for episode in scored] if has_success(scored) else [],
+        "score": [episode.score for episode in scored],
+        "reward": [episode.reward for episode in scored],
+        "unscored": [episode.unscored for episode in episodes],
+        "turns": [len(episode.turns) for episode in episodes if not episode.failure],
         "prompt_tokens": [len(turn.prompt_ids) for turn in turns],
         "response_tokens": [len(turn.response_ids) for turn in turns],
     }
     for flag in ("valid_format", "admissible", "prompt_cut", "response_cut"):
         values[flag] = [getattr(turn, flag) for turn in turns]
-    for episode in episodes:
+    for episode in scored:
         label = type_labels.get(episode.task.type, episode.task.type)
-        values.setdefault(f"success/{label}", []).append(episode.won)
+        name, value = ("success", episode.won) if values["success"] else ("score", episode.score)
+        values.setdefault(f"{name}/{label}", []).append(value)
+    for episode in episodes:
         for name, value in episode.metrics.items():
             values.setdefault(f"env/{name}", []).append(value)
-    return {name: float(np.mean(samples)) for name, samples in values.items()}
+    means = {name: float(np.mean(samples)) for name, samples in values.items() if samples}
+    return means | {"failed": sum(bool(episode.failure) for episode in episodes)}
