@@ -27,7 +27,7 @@ from pcsd_jax.hardware.pod import StopRequest, exchange
 from pcsd_jax.learning.step import State
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.runs.folder import Workdir
-from pcsd_jax.runs.metrics import Metrics, best_update
+from pcsd_jax.runs.metrics import Choice, Metrics, best_update, find_update
 
 # Keeps Orbax and TensorStore from printing what `Checkpoints` reports itself.
 #
@@ -94,7 +94,7 @@ class Checkpoints:
 
     def __init__(self, workdir: Workdir, keep: int | None = None) -> None:
         quieten_orbax()
-        self.folder = workdir.path / "checkpoints"
+        self._workdir, self.folder = workdir, workdir.path / "checkpoints"
         writes = keep is not None
         if not writes and not self.folder.exists():
             raise UserError(f"{workdir.path} has no checkpoint yet. Train it further first.")
@@ -191,9 +191,11 @@ class Checkpoints:
         except Damaged as error:
             raise UserError(f"{error} Choose another of {self.updates} with --update.") from error
 
-    def weights(self, shapes: Tree, update: int | None = None) -> tuple[int, Tree]:
+    def weights(self, shapes: Tree, update: Choice = None) -> tuple[int, Tree]:
         """The update and the trained weights of a checkpoint, which is all that evaluation and export need."""
-        checkpoint = self.read({"weights": shapes}, update=update)
+        checkpoint = self.read(
+            {"weights": shapes}, update=None if update is None else find_update(self._workdir, update)
+        )
         return checkpoint.update, checkpoint.trees["weights"]
 
     def _restore(self, update: int, tree_shapes: Mapping[str, Tree], record_names: Sequence[str]) -> Checkpoint:

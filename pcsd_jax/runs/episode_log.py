@@ -1,9 +1,10 @@
-"""Saved episodes: gzipped JSON lines, one episode each, with text, ids, gaps and weights."""
+"""Saves and loads episodes as gzipped JSON lines, with one episode in a line. This module imports no JAX."""
 
 import dataclasses
 import gzip
 import json
 import operator
+import os
 import re
 import zlib
 from collections.abc import Mapping, Sequence
@@ -13,34 +14,38 @@ import numpy as np
 from etils import epath
 
 from pcsd_jax.envs.protocol import Task
-from pcsd_jax.episodes import Context, Episode, ScoredTurn, TokenReport, Turn
+from pcsd_jax.episodes import Context, Episode, ScoredTurn, TokenReport, Turn, View
 from pcsd_jax.errors import UserError, gist
 from pcsd_jax.runs.folder import FORMAT, Workdir, check_format
+from pcsd_jax.runs.metrics import Choice, find_update
 
 if TYPE_CHECKING:
     from pcsd_jax.model.chat import Chat
 
-ARRAYS = {
-    "prompt_ids": "int32",
-    "response_ids": "int32",
-    "sampler_logp": "float32",
-    "entropy": "float32",
-    "gap": "float32",
-    "weight": "float32",
-    "token_advantages": "float32",
-}
+ID_ARRAYS = ("prompt_ids", "response_ids")
+FLOAT_ARRAYS = ("sampler_logp", "old_logp", "ref_logp", "entropy", "gap", "weight", "token_advantages")
 TASK_FIELDS = ("id", "type", "text", "privileged")  # A task's `data` can be large, and need not be JSON.
-# Every release has written these, so readers rely on them, though `as_episode` does not need them.
+# Every release has written these, so the viewer and the reports rely on them.
 EPISODE_FIELDS = ("goal", "last_observation", "won", "reward")
 TURN_FIELDS = ("prompt", "tokens", "admissible", "advantage", "gap", "weight")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class SavedTurn(Turn):
-    """A turn read from a log. A field that the log lacks, as older logs do, has its default."""
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class SavedTurn(ScoredTurn):
+    """A turn from a log. Evaluations and older logs have no `views` or `ref_logp`, and `old_logp` is the sampler's."""
 
     token_advantages: np.ndarray | None = None  # [response] if the method gave each token its own
     contexts: Mapping[str, Context] | None = None  # what the teacher read, by the name of the view
+
+
+def load_episodes(run: str | os.PathLike, update: Choice = None) -> list[Episode]:
+    """Returns the scored episodes that the run in the folder `run` saved in `update`, or else its latest.
+
+    A turn has `old_logp`, `ref_logp` and `teacher_logp`, and the `gap` and `weight` that the step used.
+    """
+    workdir = Workdir(str(run))
+    number = max(saved_updates(workdir), default=0) if update is None else find_update(workdir, update)
+    return [as_episode(record) for record in read_records(workdir, number)]
 
 
 def episodes_file(update: int) -> str:
@@ -53,7 +58,7 @@ def saved_updates(workdir: Workdir) -> list[int]:
 
 
 def encode_episodes(episodes: Sequence[Episode], reports: Mapping[Turn, TokenReport], chat: "Chat") -> bytes:
-    """`reports` is the steps' report on each turn that was trained on."""
+    """`reports` has the step's report on each turn that was trained on."""
     lines = []
     for episode in episodes:
         turns = [_turn_record(turn, reports.get(turn), chat) for turn in episode.turns]
@@ -64,15 +69,21 @@ def encode_episodes(episodes: Sequence[Episode], reports: Mapping[Turn, TokenRep
 
 
 def _turn_record(turn: Turn, report: TokenReport | None, chat: "Chat") -> dict[str, Any]:
-    """The fields of a SavedTurn. `prompt` and `tokens` are added as text, for use without a tokenizer."""
+    """`prompt` and `tokens` are added as text, so that a reader needs no tokenizer."""
     record = {field.name: getattr(turn, field.name) for field in dataclasses.fields(Turn)}
     record |= {"prompt": chat.text(turn.prompt_ids, controls=True), "tokens": chat.pieces(turn.response_ids)}
     record |= {"gap": report.gap if report else None, "weight": report.weight if report else None}
     if report and np.any(report.advantage != np.float32(turn.advantage)):
         record["token_advantages"] = report.advantage
     if isinstance(turn, ScoredTurn):
+        record |= {"old_logp": turn.old_logp, "ref_logp": turn.ref_logp}
         record["contexts"] = {name: dataclasses.asdict(view.context) for name, view in turn.views.items()}
+        record["views"] = {name: {"logp": view.logp, "entropy": view.entropy} for name, view in turn.views.items()}
     return record
+
+
+def _as_list(array: np.ndarray) -> list:
+    return (array.astype(float).round(5) if array.dtype.kind == "f" else array).tolist()
 
 
 def read_records(workdir: Workdir, update: int) -> list[dict[str, Any]]:
@@ -83,7 +94,7 @@ def read_records(workdir: Workdir, update: int) -> list[dict[str, Any]]:
 
 
 def read_episode_file(file: epath.Path) -> list[dict[str, Any]]:
-    """One record for each episode. All are checked here, so that no later reader trips over a damaged one."""
+    """Returns one record for each episode. All are checked here, so that no later reader trips over a damaged one."""
     if not file.exists():
         raise UserError(f"There is no file {file}. Give one from a run's episodes/ folder.")
     content = file.read_bytes()
@@ -94,7 +105,7 @@ def read_episode_file(file: epath.Path) -> list[dict[str, Any]]:
         for record in records:
             check_format(record, file)
             _check_record(record)
-    except (AttributeError, EOFError, LookupError, OSError, TypeError, ValueError, zlib.error) as error:
+    except (AttributeError, EOFError, LookupError, OSError, RecursionError, TypeError, ValueError, zlib.error) as error:
         cause = f"an episode has no {error}" if isinstance(error, KeyError) else gist(error)
         raise UserError(f"{file} is damaged ({cause}). Delete it, or choose another update.") from error
     return records
@@ -111,16 +122,20 @@ def _check_record(record: dict[str, Any]) -> None:
 
 
 def as_episode(record: dict[str, Any]) -> Episode:
-    """An episode of SavedTurns."""
     parts = {"task": Task(**record["task"]), "turns": tuple(map(_as_turn, record["turns"]))}
     return Episode(**_fields_of(Episode, record | parts))
 
 
 def _as_turn(record: dict[str, Any]) -> SavedTurn:
-    fields = _fields_of(SavedTurn, record)
-    fields |= {name: np.array(fields[name], dtype) for name, dtype in ARRAYS.items() if fields.get(name) is not None}
-    if "contexts" in fields:
-        fields["contexts"] = {name: _as_context(parts) for name, parts in fields["contexts"].items()}
+    fields = {"old_logp": record["sampler_logp"], "ref_logp": None} | _fields_of(SavedTurn, record)
+    fields |= {name: np.array(fields[name], np.int32) for name in ID_ARRAYS}
+    fields |= {name: np.array(fields[name], np.float32) for name in FLOAT_ARRAYS if fields.get(name) is not None}
+    if "contexts" in record:
+        fields["contexts"] = {name: _as_context(parts) for name, parts in record["contexts"].items()}
+    fields["views"] = {
+        name: View(fields["contexts"][name], np.array(view["logp"], np.float32), np.array(view["entropy"], np.float32))
+        for name, view in record.get("views", {}).items()
+    }
     return SavedTurn(**fields)
 
 
@@ -131,7 +146,3 @@ def _as_context(record: dict[str, Any]) -> Context:
 
 def _fields_of(kind: type, record: dict[str, Any]) -> dict[str, Any]:
     return {field.name: record[field.name] for field in dataclasses.fields(kind) if field.name in record}
-
-
-def _as_list(array: np.ndarray) -> list:
-    return (array.astype(float).round(5) if array.dtype.kind == "f" else array).tolist()

@@ -39,14 +39,19 @@ def read_metrics(workdir: Workdir) -> list[dict[str, float]]:
     return rows
 
 
-def main_measure(config: ConfigDict) -> str:
-    """The name, in `train/…` and `val/…`, of what the run is rewarded for."""
-    return "score" if config.reward.signal == "score" else "success"
+def run_has_success(rows: Sequence[Metrics]) -> bool:
+    """A run has a success only if it logged one with every score."""
+    return all(f"{part}/success" in row for row in rows for part in ("train", "val") if f"{part}/score" in row)
+
+
+def main_measure(rows: Sequence[Metrics], config: ConfigDict) -> str:
+    """Returns "success" or "score": the metric under `train/` and `val/` by which the run is shown and ranked."""
+    return "success" if config.reward.signal == "won" and run_has_success(rows) else "score"
 
 
 def best_update(rows: Sequence[Metrics], config: ConfigDict, among: Collection[int]) -> int | None:
     """The earliest of these updates that validated best, or None if none of them was validated."""
-    name = f"val/{main_measure(config)}"
+    name = f"val/{main_measure(rows, config)}"
     validated = [row for row in rows if name in row and row["update"] in among]
     return int(max(validated, key=lambda row: row[name])["update"]) if validated else None
 
@@ -135,6 +140,17 @@ def checkpoint_updates(workdir: Workdir) -> list[int]:
 def last_update(workdir: Workdir) -> int:
     """The update of the last checkpoint or, if the checkpoints were deleted, of the last metrics."""
     return max(checkpoint_updates(workdir) or [int(row["update"]) for row in read_metrics(workdir)], default=0)
+
+
+def find_update(workdir: Workdir, choice: Choice) -> int:
+    """Returns the number of the update that a user means by a number, by "best", or by None for the last."""
+    if choice is None:
+        return last_update(workdir)
+    if choice == "best":
+        return best_checkpoint(workdir)
+    if not str(choice).isdecimal():
+        raise UserError(f"The update is {choice!r}. Give a whole number from 0, or best.")
+    return int(choice)
 
 
 def best_checkpoint(workdir: Workdir) -> int:

@@ -11,14 +11,13 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from pcsd_jax.episodes import Episode, TokenReport, Turn, groups_of, turns_of
-from pcsd_jax.errors import UserError, command_line
+from pcsd_jax.episodes import Episode, TokenReport, Turn, groups_of
+from pcsd_jax.errors import UserError
 from pcsd_jax.hardware import pod
 from pcsd_jax.hardware.compiling import COMPILE_CLOCK
 from pcsd_jax.learning.step import Diverged
 from pcsd_jax.model.chat import Chat
-from pcsd_jax.runs import progress
-from pcsd_jax.runs import progress as collapse
+from pcsd_jax.runs import collapse, progress
 from pcsd_jax.runs.agreement import check_hosts_agree
 from pcsd_jax.runs.checkpoints import Checkpointer, Checkpoints, Snapshot, is_due
 from pcsd_jax.runs.episode_log import encode_episodes, episodes_file
@@ -86,7 +85,7 @@ class RunLog:
             kept = [episode for group in groups_of(episodes)[: settings.groups] for episode in group]
             self._write(episodes_file(update), encode_episodes(kept, reports, self._chat))
 
-        warnings = progress.warnings_for(metrics, self._config) + _teacher_warnings(metrics, episodes, self._config)
+        warnings = progress.obstacles(metrics, episodes, self._config)
         warnings = [text for text in warnings if text not in self._warned]
         # These warnings blame the tasks or the template, which would mislead once the policy has collapsed.
         if warnings and not collapse.has_collapsed([*self.rows, metrics], self._first_kl):
@@ -101,7 +100,7 @@ class RunLog:
     def add_row(self, metrics: Mapping[str, float]) -> None:
         self._metrics.add(metrics)
         self._send_to_loggers(self.rows[-1])
-        log.info("%s", progress.line(self.rows, self._config.train.updates, main_measure(self._config)))
+        log.info("%s", progress.line(self.rows, self._config.train.updates, main_measure(self.rows, self._config)))
 
     def conclude(self) -> None:
         log.info("%s", progress.summary(self.rows, self._example, self._config, self._workdir))
@@ -132,21 +131,6 @@ class RunLog:
     def _write(self, name: str, content: bytes) -> None:
         if pod.is_leader():
             self._workdir.write(name, content)
-
-
-def _teacher_warnings(metrics: Metrics, episodes: Sequence[Episode], config: ConfigDict) -> list[str]:
-    contexts = [view.context for turn in turns_of(episodes) for view in turn.views.values()]
-    if not contexts and "loss/distillation" in metrics:
-        return [
-            "The method gave the teacher no turn of this update, so distillation teaches nothing. sdpo, for one, needs "
-            "an episode that is won, or a last observation that is not empty."
-        ]
-    if config.teacher_path or not contexts or not all(context.is_empty for context in contexts):
-        return []
-    return [
-        "The teacher read nothing that the student did not, so it has nothing to teach. Give it skills or privileged "
-        f"text, or name another model in teacher_path. `{command_line('probe')}` shows what a teacher knows."
-    ]
 
 
 def _as_npz(error: Diverged, width: int) -> bytes:

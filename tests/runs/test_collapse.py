@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from tiny import ROOT
 
-from pcsd_jax.runs.progress import has_collapsed, new_signs
+from pcsd_jax.runs.collapse import has_collapsed, new_signs
 
 RECORDED = json.loads((ROOT / "tests/data/quickstart_metrics.json").read_text())
 

@@ -86,17 +86,17 @@ def test_only_update_zero_is_called_before_training(workdir):
 
 def test_the_console_follows_the_reward_signal(workdir):
     row = {"update": 1, "train/success": 0.0, "train/score": 0.25, "val/success": 0.0, "val/score": 0.5}
-    row |= {"train/valid_format": 1.0, "train/mixed_groups": 0.0}
+    row |= {"train/valid_format": 1.0, "train/mixed_groups": 0.0, "time/total": 1.0}
     by_wins, by_score = load_config("quickstart"), load_config("quickstart", {"reward.signal": "score"})
-    assert "train score 0.250  val score 0.500" in progress.line([row], 1, "score")
+    assert "score 0.250  val 0.500" in progress.line([row], 1, "score")
     assert "Validation score: 0.500 after update 1." in progress.summary([row], None, by_score, workdir)
-    assert "reward.signal=score" in progress.warnings_for(row, by_wins)[0]
-    assert "had the same score" in progress.warnings_for(row, by_score)[0]
+    assert "reward.signal=score" in progress.obstacles(row, [], by_wins)[0]
+    assert "had the same score" in progress.obstacles(row, [], by_score)[0]
 
 
 def test_replies_that_are_cut_off_from_the_start_get_a_warning_of_their_own():
     row = {"train/valid_format": 1.0, "train/mixed_groups": 0.5, "train/response_cut": 0.97}
-    (warning,) = progress.warnings_for(row, load_config("quickstart"))
+    (warning,) = progress.obstacles(row, [], load_config("quickstart"))
     assert "rollout.max_response_tokens" in warning
 
 

@@ -290,14 +290,12 @@ def test_the_default_workdir_changes_only_with_what_a_resume_may_not_change(tiny
 def test_the_console_and_the_log_file_show_each_update_and_checkpoint(finished):
     workdir, printed = finished
     row, lines = read_metrics(Workdir(workdir))[3], printed.splitlines()
-    (line,) = (line for line in lines if re.match(r"update 3/8  \d\d:\d\d:\d\d  ", line))
+    (line,) = (line for line in lines if line.startswith("update 3/8  "))
     shown = [
         f"KL {row['policy/kl']:.3f}",
         f"entropy {row['policy/entropy']:.2f}",
-        f"valid format {row['train/valid_format']:.0%}",
+        f"format {row['train/valid_format']:.0%}",
         f"length {row['train/response_tokens']:.0f}",
-        f"{row['speed/tokens_per_second']:,.0f} tokens/s",
-        f"memory {row['speed/peak_memory_gib']:.1f} GiB",
     ]
     assert [part for part in shown if part not in line] == []
     assert printed.index("Compiling") < printed.index("update 0/8")

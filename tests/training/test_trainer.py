@@ -16,7 +16,7 @@ from pcsd_jax.learning.samples import sample_of
 from pcsd_jax.objective import methods
 from pcsd_jax.objective.builtin import METHODS
 from pcsd_jax.objective.methods import Context, Credit, Method
-from pcsd_jax.runs.run_log import _teacher_warnings
+from pcsd_jax.runs.progress import obstacles
 from pcsd_jax.training.experiment import load_method, set_up
 from pcsd_jax.training.plan import KEPT_SKILL_TEXTS
 from pcsd_jax.training.programs import initial_snapshot
@@ -168,13 +168,13 @@ def test_a_teacher_that_reads_nothing_is_named_unless_it_is_another_model(episod
         return ScoredTurn.of(turn, old_logp=None, ref_logp=None, views={"teacher": View(Context(text), None, None)})
 
     config = tiny_config("none", teacher_path=teacher_path)
-    assert bool(_teacher_warnings({}, [x.map_turns(viewed) for x in episodes], config)) == warns
+    assert bool(obstacles({}, [x.map_turns(viewed) for x in episodes], config)) == warns
 
 
 def test_distillation_without_any_scored_turn_is_named(episodes):
     unscored = [x.map_turns(lambda turn: ScoredTurn.of(turn, old_logp=None, ref_logp=None)) for x in episodes]
-    assert "no turn" in _teacher_warnings({"loss/distillation": 0.0}, unscored, tiny_config("none"))[0]
-    assert _teacher_warnings({"loss/policy": 0.1}, unscored, tiny_config("none")) == []
+    assert "no turn" in obstacles({"loss/distillation": 0.0}, unscored, tiny_config("none"))[0]
+    assert obstacles({"loss/policy": 0.1}, unscored, tiny_config("none")) == []
 
 
 def test_each_epoch_takes_every_turn_once_in_an_order_of_its_own(pcsd, episodes, monkeypatch):
