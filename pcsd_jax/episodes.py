@@ -134,18 +134,18 @@ def turns_of(episodes: Sequence[Episode]) -> list[Any]:
 
 
 def has_success(episodes: Sequence[Episode]) -> bool:
-    """Whether every episode that has a score also says if it was won."""
-    return all(episode.won is not None for episode in episodes if not episode.unscored)
+    """Whether some episodes have a score, and each of them also says if it was won."""
+    return {episode.won is None for episode in episodes if not episode.unscored} == {False}
 
 
 def summarise(episodes: Sequence[Episode], type_labels: Mapping[str, str]) -> dict[str, float]:
     """Returns the means over episodes and over turns. A mean of nothing is left out.
 
-    Failed episodes count as lost, and unscored ones are left out of the success, the score and the reward.
+    A failed episode counts as lost. An unscored one is not a success, and is left out of the score and the reward.
     """
     turns, scored = turns_of(episodes), [episode for episode in episodes if not episode.unscored]
     values: dict[str, list] = {
-        "success": [episode.won for episode in scored] if has_success(scored) else [],
+        "success": [bool(episode.won) for episode in episodes] if has_success(episodes) else [],
         "score": [episode.score for episode in scored],
         "reward": [episode.reward for episode in scored],
         "unscored": [episode.unscored for episode in episodes],
@@ -155,11 +155,12 @@ def summarise(episodes: Sequence[Episode], type_labels: Mapping[str, str]) -> di
     }
     for flag in ("valid_format", "admissible", "prompt_cut", "response_cut"):
         values[flag] = [getattr(turn, flag) for turn in turns]
-    for episode in scored:
-        label = type_labels.get(episode.task.type, episode.task.type)
-        name, value = ("success", episode.won) if values["success"] else ("score", episode.score)
-        values.setdefault(f"{name}/{label}", []).append(value)
     for episode in episodes:
+        label = type_labels.get(episode.task.type, episode.task.type)
+        if values["success"]:
+            values.setdefault(f"success/{label}", []).append(bool(episode.won))
+        elif not episode.unscored:
+            values.setdefault(f"score/{label}", []).append(episode.score)
         for name, value in episode.metrics.items():
             values.setdefault(f"env/{name}", []).append(value)
     means = {name: float(np.mean(samples)) for name, samples in values.items() if samples}

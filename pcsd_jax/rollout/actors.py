@@ -1,25 +1,38 @@
-"""Plays many games at once in other processes, and recovers the games and processes that fail."""
+"""Plays many games at once in other processes, and tries again when a game or a process fails.
 
+This is the trainer's side. game_server.py is what each process runs.
+"""
+
+import contextlib
 import dataclasses
 import itertools
 import logging
+import os
+import pickle
+import select
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from multiprocessing.connection import Connection
+from typing import Any, Self, TypeVar
 
-from pcsd_jax.envs.protocol import Environment, Observation, Task
+from pcsd_jax.envs.protocol import Environment, Observation, Reply, Task
+from pcsd_jax.episodes import EpisodeFailed
 from pcsd_jax.errors import Stopped, UserError
-from pcsd_jax.rollout.actor_process import ActorCrashed, ActorProcess
-from pcsd_jax.rollout.game_server import Move
+from pcsd_jax.rollout import game_server
+from pcsd_jax.rollout.game_server import Key, Move
 
-MAX_FAILURES = 3
+PAUSES = (1.0, 3.0, 9.0)  # The seconds before each further try. They let a server that is away come back.
 _MIN_LOAD_SECONDS = 60.0  # Importing an environment can take far longer than a step.
-_GRACE_SECONDS = 1.0
-_POLL_SECONDS = 0.1  # how often a wait looks for a request to stop
+_POLL_SECONDS = 0.1  # A wait looks this often for a request to stop.
+_LOADING = (-1, 0)  # The key of the request that loads the environment.
+_CLOSING = -1  # The place in the key of a request that closes a game.
+_NO_ACCELERATOR = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
-Key = TypeVar("Key", bound=Hashable)
+Name = TypeVar("Name", bound=Hashable)
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class GameRestarted(Exception):
@@ -28,164 +41,81 @@ class GameRestarted(Exception):
 
 @dataclasses.dataclass(eq=False)
 class _Game:
+    """All that is needed to replay a game. The scoring of a group counts as a game with one request."""
+
     task: Task
-    actor: "_Actor"
-    number: int = -1  # its name in the actor; each attempt gets a new one
-    moves: list[Move] = dataclasses.field(default_factory=list)
-    observations: list[Observation] = dataclasses.field(default_factory=list)  # the reset's comes first
-    delivered: int = 0  # how many observations the caller has had
+    requests: list[tuple]  # Each is a verb and its arguments.
+    results: list[Any] = dataclasses.field(default_factory=list)
+    delivered: int = 0  # how many results the caller has had
+    actor: "_Actor | None" = None  # None while it waits for another try, and after the last
+    number: int = -1  # Each try has a new one, so that late answers to an earlier try are ignored.
     failures: int = 0
-    lost: bool = False  # it was started again, and the caller has not been told yet
+    # The places of the requests that were running beside others when an actor died. They now run alone.
+    suspects: set[int] = dataclasses.field(default_factory=set)
+    news: GameRestarted | EpisodeFailed | None = None  # `result` raises this before it returns anything else.
 
     @property
-    def has_news(self) -> bool:
-        return self.lost or self.delivered < len(self.observations)
+    def is_ready(self) -> bool:
+        return self.news is not None or self.delivered < len(self.results)
 
     def restart(self) -> None:
-        self.lost = self.lost or self.delivered > 0
-        self.moves, self.observations, self.delivered = [], [], 0
-
-
-class _Request(NamedTuple):
-    game: _Game | None  # None for loading the environment
-    number: int = -1  # the game's when it was sent
-    turn: int | None = None  # how many moves the observation follows; None for closing the game
+        if self.delivered:
+            self.news = GameRestarted()
+        self.requests, self.results, self.delivered = self.requests[:1], [], 0
 
 
 class _Actor:
-    """A process and its games. The games outlive the process."""
+    """A process and the pipes to it. Unlike multiprocessing's, it does not run the trainer's main module again."""
 
-    def __init__(self, name: str, options: Mapping[str, Any], timeout: float, threads: int, shown: set[str]) -> None:
-        self.games: dict[int, _Game] = {}
-        self._shown = shown  # the tracebacks that any actor has warned with, by their files and lines
-        self._name, self._options, self._timeout, self._threads = name, dict(options), timeout, threads
-        self._counter = itertools.count()
-        self._load_failures = 0
-        self._replayable = True  # The process says so once it has loaded the environment.
-        self._launch()
+    def __init__(self, threads: int, failures: int) -> None:
+        self.games: dict[int, _Game] = {}  # by number
+        self.failures = failures  # how many actors before it died with no game at fault, and answered none
+        self.is_loaded, self.unanswered = False, 0
+        # This clock runs only while the trainer waits. At other times a full pipe may hold up a healthy actor.
+        self.clock = self.last_heard = 0.0
+        self.running: dict[Key, float] = {}  # when each request that it is working on began
+        self.unsent = bytearray()
 
-    def open(self, game: _Game) -> None:
-        """Starts the game, and replays any moves that it has had."""
-        game.number = next(self._counter)
-        self.games[game.number] = game
-        self._send(_Request(game, game.number, 0), "start", game.number, game.task)
-        for turn in range(1, len(game.moves) + 1):
-            self.act(game, turn)
-
-    def act(self, game: _Game, turn: int) -> None:
-        self._send(_Request(game, game.number, turn), "act", game.number, game.moves[turn - 1])
-
-    def close(self, game: _Game) -> None:
-        del self.games[game.number]
-        self._send(_Request(game, game.number), "finish", game.number)
-
-    def receive(self) -> None:
-        """Takes in the reply that is there, or replaces the process."""
-        try:
-            serial, reply = self.process.receive()
-        except ActorCrashed as crash:
-            self._replace(str(crash), is_certain=self._threads == 1)
-            return
-        game, number, turn = self._unanswered[serial]
-        if isinstance(reply, str) and game is None:
-            self._replace(f"raised {reply}")
-            return
-        if serial == next(iter(self._unanswered)):
-            self.waited = 0.0
-        del self._unanswered[serial]
-        if isinstance(reply, UserError):
-            raise reply
-        if game is None:
-            self._load_failures, self._replayable = 0, reply
-        elif turn is None:
-            if reply:
-                logger.warning("Closing a game of the task %s raised %s", game.task.id, reply)
-        elif number in self.games:  # Otherwise it is from an attempt that has ended.
-            self._take(game, turn, reply)
-
-    def check_timeout(self) -> None:
-        if not self._unanswered:
-            return
-        timeout = self._timeout if self._oldest.game else max(self._timeout, _MIN_LOAD_SECONDS)
-        if self.waited > timeout:
-            self._replace(f"made no progress for {timeout:g} s")
-
-    @property
-    def _oldest(self) -> _Request:
-        return next(iter(self._unanswered.values()))
-
-    @property
-    def _remedy(self) -> str:
-        return "replaying" if self._replayable else "restarting"
-
-    def _send(self, request: _Request, verb: str, *arguments: Any) -> None:
-        serial = next(self._counter)
-        if not self._unanswered:
-            self.waited = 0.0
-        self._unanswered[serial] = request
-        self.process.send((serial, verb, arguments))
-
-    def _take(self, game: _Game, turn: int, reply: Observation | str) -> None:
-        if isinstance(reply, str):
-            game.failures += 1
-            work = f"playing the task {game.task.id}"
-            _check_failures(game.failures, work, f"raised {reply}")
-            logger.warning("An actor is %s one game. While %s, it raised %s", self._remedy, work, self._brief(reply))
-            self.close(game)
-            self._reopen(game)
-        elif turn == len(game.observations):
-            game.observations.append(reply)
-        elif dataclasses.replace(reply, metrics=game.observations[turn].metrics) != game.observations[turn]:
-            raise UserError(
-                f"The task {game.task.id} went differently when it was replayed, at step {turn}. "
-                f"Make {self._name} give the same observations for the same actions, or give it `replayable = False`."
-            )
-
-    def _brief(self, failure: str) -> str:
-        """A bug fails in every open game, and hundreds of tracebacks would bury it. So each is shown only once."""
-        lines = failure.splitlines()
-        place = "".join(line for line in lines if line.startswith("  File "))
-        if place in self._shown:
-            return lines[0]
-        self._shown.add(place)
-        return failure
-
-    def _reopen(self, game: _Game) -> None:
-        if not self._replayable:
-            game.restart()
-        self.open(game)
-
-    def _launch(self) -> None:
-        self.process = ActorProcess(self._threads)
-        self._unanswered: dict[int, _Request] = {}  # by serial, oldest first
-        self.waited = 0.0  # for the oldest of them; time that the trainer spends elsewhere does not count
-        self._send(_Request(None), "load", self._name, self._options)
-        games, self.games = self.games, {}
-        for game in games.values():
-            self._reopen(game)
-
-    def _replace(self, failure: str, is_certain: bool = True) -> None:
-        """The oldest unanswered request is blamed. That is a guess if one of several threads crashed."""
-        self.process.stop(grace=0)
-        if self._unanswered and (culprit := self._oldest.game):
-            culprit.failures += 1
-            failures, work = culprit.failures, f"playing the task {culprit.task.id}"
-            work += "" if is_certain else " or another beside it"
-        else:
-            self._load_failures += 1
-            failures, work = self._load_failures, f"loading {self._name}" if self._unanswered else "idle"
-        _check_failures(failures, work, failure)
-        logger.warning("Replacing an actor and %s its games. While %s, it %s", self._remedy, work, failure)
-        self._launch()
-
-
-def _check_failures(failures: int, work: str, failure: str) -> None:
-    if failures >= MAX_FAILURES:
-        summary = failure.splitlines()[0]  # The warnings have shown any traceback.
-        raise UserError(
-            f"An actor failed {failures} times while {work}. Fix the environment or its data, "
-            f"or raise the actors' timeout if it is only slow. The last time, it {summary}."
+        (its_requests, requests), (replies, its_replies), (its_lifeline, lifeline) = os.pipe(), os.pipe(), os.pipe()
+        os.set_blocking(requests, False)
+        self.requests, self._lifeline = os.fdopen(requests, "wb", 0), os.fdopen(lifeline, "wb", 0)
+        self.replies = Connection(replies, writable=False)
+        its_pipes = its_requests, its_replies, its_lifeline
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", game_server.__name__, *map(str, (*its_pipes, threads))],
+            stdin=subprocess.DEVNULL,
+            pass_fds=its_pipes,
+            env={**os.environ, **_NO_ACCELERATOR, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            start_new_session=True,  # Ctrl-C reaches the trainer alone, which saves before it ends its actors.
         )
+        for pipe in its_pipes:
+            os.close(pipe)
+
+    def send(self, key: Key, verb: str, *arguments: Any, alone: bool = False) -> None:
+        """Never blocks, so that a stuck actor cannot hold up the trainer. A later `flush` sends the rest."""
+        if not self.unanswered:
+            self.last_heard = self.clock
+        self.unanswered += 1
+        self.unsent += pickle.dumps((key, verb, arguments, alone))
+        self.flush()
+
+    def flush(self) -> None:
+        with contextlib.suppress(BrokenPipeError):  # The crash shows when its replies are read.
+            del self.unsent[: self.requests.write(self.unsent) or 0]
+
+    def is_stuck(self, timeout: float) -> bool:
+        """A request's time counts from when the actor began it, so waiting for its turn costs a game nothing."""
+        since = min(self.running.values(), default=self.last_heard)
+        limit = timeout if self.is_loaded else max(timeout, _MIN_LOAD_SECONDS)
+        return self.unanswered > 0 and self.clock - since > limit
+
+    def hang_up(self) -> None:
+        """A healthy actor closes its games and exits. Its supervisor kills any other."""
+        # Closing alone would go unseen if a fork of the trainer held the pipe open too.
+        with contextlib.suppress(BrokenPipeError, ValueError):
+            self._lifeline.write(b".")
+        for pipe in (self.requests, self.replies, self._lifeline):
+            pipe.close()
 
 
 def check_threads(environment: Environment, name: str, threads: int) -> None:
@@ -197,75 +127,77 @@ def check_threads(environment: Environment, name: str, threads: int) -> None:
 
 
 class Actors:
-    """Processes that each load the environment `name` once and hold many games, known by the caller's keys.
+    """Processes that each load the environment `name` and step up to `threads` games at once.
 
-    Each steps up to `threads` games at once. A game that raises is replayed from its moves, or started again if the
-    environment is not `replayable`. So are all the games of an actor that crashes, or that keeps us waiting on one
-    request for `timeout` seconds. After a UserError or Stopped, only `close` is of use.
+    The caller names each game. One that raises, crashes its actor or takes `timeout` seconds over a step is tried again
+    after each of the PAUSES, and then fails. A try replays its moves, or starts again if they cannot be replayed.
+    After a UserError or Stopped, only `close` is of use.
     """
 
     def __init__(self, name: str, options: Mapping[str, Any], processes: int, timeout: float, threads: int = 1) -> None:
-        if processes < 1 or not timeout > 0:
-            raise UserError(f"Cannot run {processes} actors with a timeout of {timeout} s. Make both positive.")
         self.processes, self.threads = processes, threads
+        self._name, self._options, self._timeout = name, dict(options), timeout
+        self._is_replayable, self._scores_groups = True, False  # An actor says so before it plays any game.
         self._games: dict[Hashable, _Game] = {}
-        self._actors: list[_Actor] = []
-        shown = set[str]()
-        try:
-            for _ in range(processes):
-                self._actors.append(_Actor(name, options, timeout, threads, shown))
-        except BaseException:
-            self.close()
-            raise
+        self._paused: dict[_Game, float] = {}  # when each is tried again
+        self._numbers = itertools.count()
+        self._quiet_until: dict[str, float] = {}  # by the place of a failure
+        self._actors = [self._launch(failures=0) for _ in range(processes)]
 
-    def start(self, key: Hashable, task: Task) -> None:
+    def start(self, name: Hashable, task: Task) -> None:
         """Opens and resets a game, without waiting."""
-        if key in self._games:
-            raise ValueError(f"The game {key!r} is already open.")
-        game = self._games[key] = _Game(task, min(self._actors, key=lambda actor: len(actor.games)))
-        game.actor.open(game)
+        self._games[name] = _Game(task, [("start", task)])
+        self._open(self._games[name])
 
-    def act(self, key: Hashable, move: Move) -> None:
+    def act(self, name: Hashable, move: Move) -> None:
         """Takes a step, without waiting."""
-        game = self._games[key]
-        if not game.lost:
-            game.moves.append(move)
-            game.actor.act(game, len(game.moves))
+        game = self._games[name]
+        if game.news is None:
+            game.requests.append(("act", move))
+            self._send(game, len(game.requests) - 1)
 
-    def result(self, key: Hashable, stop_signal: Callable[[], int] = lambda: 0) -> Observation:
-        """Waits for the game's oldest observation that has not been returned yet.
+    def scores_groups(self, task: Task) -> bool:
+        """Whether the environment of a task that has been played has `score_group`."""
+        return self._scores_groups
 
-        Raises Stopped as soon as `stop_signal` gives a signal's number, and GameRestarted if the game was lost.
+    def score_group(self, name: Hashable, task: Task, replies: Sequence[Reply]) -> None:
+        """Does not wait. The result is a list of Observations, and `finish` frees the name."""
+        self._games[name] = _Game(task, [("score_group", task, list(replies))])
+        self._open(self._games[name])
+
+    def result(self, name: Hashable, stop_signal: Callable[[], int] = lambda: 0) -> Any:
+        """Waits for the game's oldest Observation that has not been returned yet.
+
+        Raises GameRestarted, EpisodeFailed, or Stopped as soon as `stop_signal` gives a signal's number.
         """
-        game = self._games[key]
-        if game.delivered > len(game.moves):
-            raise ValueError(f"The game {key!r} has no reply pending.")
-        while not game.has_news:
-            if not _listen([game.actor], _POLL_SECONDS) and (number := stop_signal()):
+        game = self._games[name]
+        while not game.is_ready:
+            if number := stop_signal():
                 raise Stopped(number)
-        if game.lost:
-            game.lost = False
-            raise GameRestarted
+            self._listen(_POLL_SECONDS)
+        if news := game.news:
+            game.news = None
+            raise news
         game.delivered += 1
-        return game.observations[game.delivered - 1]
+        return game.results[game.delivered - 1]
 
-    def arrived(self, keys: Sequence[Key], seconds: float) -> list[Key]:
-        """Those of `keys` whose `result` would not wait. It waits at most `seconds` for any actor to reply."""
-        while _listen(self._actors, seconds):
+    def arrived(self, names: Sequence[Name], seconds: float) -> list[Name]:
+        """Returns the games whose `result` would not wait. It waits at most `seconds` for any actor to answer."""
+        while self._listen(seconds):
             seconds = 0
-        return [key for key in keys if self._games[key].has_news]
+        return [name for name in names if self._games[name].is_ready]
 
-    def finish(self, key: Hashable) -> None:
-        """Closes the game, without waiting, and frees its key."""
-        game = self._games.pop(key)
-        game.actor.close(game)
+    def finish(self, name: Hashable) -> None:
+        """Closes the game, without waiting, and frees its name."""
+        game = self._games.pop(name)
+        self._paused.pop(game, None)
+        self._close(game)
 
     def close(self) -> None:
         for actor in self._actors:
-            actor.process.hang_up()
-        deadline = time.monotonic() + _GRACE_SECONDS
-        while self._actors:
-            self._actors.pop().process.stop(grace=max(0, deadline - time.monotonic()))
+            actor.hang_up()
+        for actor in self._actors:
+            actor.process.wait()
 
     def __enter__(self) -> Self:
         return self
@@ -273,16 +205,140 @@ class Actors:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _launch(self, failures: int) -> _Actor:
+        actor = _Actor(self.threads, failures)
+        actor.send(_LOADING, "load", self._name, self._options, (0, *PAUSES)[failures])
+        return actor
 
-def _listen(actors: Sequence[_Actor], seconds: float) -> bool:
-    """Waits at most `seconds` for a reply, and takes one from each actor that has any. Returns whether one had."""
-    start = time.monotonic()
-    replied = ActorProcess.with_replies([actor.process for actor in actors], seconds)
-    waited = min(time.monotonic() - start, seconds)
-    for actor in actors:
-        actor.waited += waited
-        if actor.process in replied:
-            actor.receive()
-        else:
-            actor.check_timeout()
-    return bool(replied)
+    def _open(self, game: _Game) -> None:
+        """Gives the game to the actor that has the fewest, and replays any moves that it has had."""
+        game.actor, game.number = min(self._actors, key=lambda actor: len(actor.games)), next(self._numbers)
+        game.actor.games[game.number] = game
+        for place in range(len(game.requests)):
+            self._send(game, place)
+
+    def _send(self, game: _Game, place: int) -> None:
+        if game.actor:
+            verb, *arguments = game.requests[place]
+            game.actor.send((game.number, place), verb, game.number, *arguments, alone=place in game.suspects)
+
+    def _close(self, game: _Game) -> None:
+        if game.actor:
+            del game.actor.games[game.number]
+            game.actor.send((game.number, _CLOSING), "finish", game.number)
+            game.actor = None
+
+    def _listen(self, seconds: float) -> bool:
+        """Waits at most `seconds` for a message, takes one from each actor that has any, and says if one had."""
+        start = time.monotonic()
+        for game in [game for game, due in self._paused.items() if due <= start]:
+            del self._paused[game]
+            self._open(game)
+        pipes = select.poll()
+        for actor in self._actors:
+            pipes.register(actor.replies, select.POLLIN)
+            if actor.unsent:
+                actor.flush()
+                pipes.register(actor.requests, select.POLLOUT)
+        ready = dict(pipes.poll(1000 * seconds))
+        waited = min(time.monotonic() - start, seconds)
+        heard = [actor for actor in self._actors if actor.replies.fileno() in ready]
+        for actor in list(self._actors):
+            actor.clock += waited
+            if actor in heard:
+                self._receive(actor)
+            elif actor.is_stuck(self._timeout):
+                self._replace(actor, f"gave no answer within env.timeout, {self._timeout:g} s")
+        return bool(heard)
+
+    def _receive(self, actor: _Actor) -> None:
+        try:
+            kind, key, value = actor.replies.recv()
+        except (EOFError, OSError):
+            self._replace(actor, f"crashed with exit status {actor.process.wait()}")
+            return
+        actor.last_heard = actor.clock
+        if kind == "began":
+            actor.running[key] = actor.clock
+            return
+        del actor.running[key]
+        actor.unanswered -= 1
+        if key == _LOADING:
+            if isinstance(value, UserError):
+                raise value
+            if kind == "error":
+                self._replace(actor, f"raised {value}")
+            else:
+                actor.is_loaded, (self._is_replayable, self._scores_groups) = True, value
+        elif game := actor.games.get(key[0]):
+            actor.failures = 0
+            if kind == "result":
+                self._take(game, key[1], value)
+            elif isinstance(value, EpisodeFailed):
+                self._close(game)
+                game.news = value
+            elif isinstance(value, UserError):
+                raise value
+            else:
+                self._try_again(game, f"raised {value}")
+        elif key[1] == _CLOSING and kind == "error":
+            self._warn("Closing a game", f"raised {value}")
+
+    def _take(self, game: _Game, place: int, seen: Observation) -> None:
+        if place == len(game.results):
+            game.results.append(seen)
+        elif game.requests[0][0] == "start" and _differ(seen, game.results[place]):
+            self._warn(f"The task {game.task.id!r}", "went differently when it was replayed, so it starts again")
+            self._close(game)
+            game.restart()
+            self._open(game)
+
+    def _try_again(self, game: _Game, cause: str) -> None:
+        """Counts a failure against the game."""
+        self._close(game)
+        self._warn(f"A try of the task {game.task.id!r}", cause)
+        if game.failures == len(PAUSES):
+            game.news = EpisodeFailed(f"In the last of {game.failures + 1} tries, it {cause.splitlines()[0]}")
+            return
+        self._paused[game] = time.monotonic() + PAUSES[game.failures]
+        game.failures += 1
+        if not self._is_replayable:
+            game.restart()
+
+    def _replace(self, actor: _Actor, cause: str) -> None:
+        """Moves a dead or stuck actor's games. A game is at fault only if nothing else was running."""
+        actor.hang_up()
+        actor.process.wait()
+        suspects = [(actor.games[number], place) for number, place in actor.running if number in actor.games]
+        culprit = suspects[0][0] if len(suspects) == len(actor.running) == 1 else None
+        failures = 0 if suspects else actor.failures + 1
+        if failures > len(PAUSES):
+            raise UserError(
+                f"An actor for {self._name} failed {failures} times before it could play. Fix the environment or its "
+                f"data. The last time, it {cause.splitlines()[0]}."
+            )
+        if not culprit:
+            self._warn("An actor is being replaced, since it", cause)
+            for game, place in suspects:
+                game.suspects.add(place)
+        self._actors[self._actors.index(actor)] = self._launch(failures)
+        for game in actor.games.values():
+            game.actor = None
+            if game is culprit:
+                self._try_again(game, cause)
+                continue
+            if not self._is_replayable:
+                game.restart()
+            self._open(game)
+
+    def _warn(self, subject: str, cause: str) -> None:
+        """A bug fails in every open game, and hundreds of tracebacks would bury it. So each shows once a minute."""
+        place = "".join(line for line in cause.splitlines() if line.startswith("  File ")) or cause
+        if time.monotonic() >= self._quiet_until.get(place, 0):
+            self._quiet_until[place] = time.monotonic() + 60
+            log.warning("%s %s", subject, cause)
+
+
+def _differ(first: Observation, second: Observation) -> bool:
+    """Metrics are not compared, since they may hold timings."""
+    return dataclasses.replace(first, metrics=second.metrics) != second

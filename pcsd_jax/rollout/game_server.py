@@ -1,18 +1,38 @@
-"""What runs in an actor: it holds games, and answers the trainer's requests."""
+"""What runs in an actor: a server that holds games, and a supervisor that ends every process that they start.
 
+The trainer sends (key, verb, arguments, alone), where the verb names a method of GameServer. The actor answers with
+("began", key, None) when it starts the work, and then with ("result", key, value) or ("error", key, error).
+"""
+
+import asyncio
+import concurrent.futures
 import contextlib
+import ctypes
 import dataclasses
+import functools
+import inspect
+import os
 import pickle
+import signal
+import sys
 import threading
+import time
 import traceback
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from io import BufferedReader
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from pcsd_jax.envs.protocol import Game, Observation, Task, load_environment, plain_observation
+import psutil
+
+from pcsd_jax.envs.protocol import Game, Observation, Reply, Task, load_environment, plain_observation
 from pcsd_jax.errors import UserError
+from pcsd_jax.files import printable
+
+Key = tuple[int, int]  # A game's number, and the request's place among that game's requests.
+
+_GRACE_SECONDS = 1.0  # An actor has this long to close its games before it is killed.
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 class Move(NamedTuple):
@@ -25,41 +45,36 @@ class Move(NamedTuple):
 
 
 def make_move(game: Game, task: Task, move: Move) -> Observation:
-    """A step, with the game's optional methods around it."""
+    """Takes a step, and calls the game's optional methods before and after it."""
     if hasattr(game, "read_reply"):
         game.read_reply(move.reply, list(move.reply_ids))
     seen = plain_observation(game.step(move.action), task)
     if move.is_last and not seen.done and hasattr(game, "truncate") and (final := game.truncate()) is not None:
         final = plain_observation(final, task)
-        return dataclasses.replace(final, accepted=seen.accepted, metrics={**seen.metrics, **final.metrics})
+        metrics = {**seen.metrics, **final.metrics}
+        return dataclasses.replace(final, accepted=seen.accepted, reward=seen.reward + final.reward, metrics=metrics)
     return seen
 
 
 class GameServer:
-    """A request is (serial, verb, arguments), and its reply is (serial, result). The verbs are the methods below.
+    """Answers each game's requests in order.
 
-    The result of a UserError is that error, and of any other exception its text. One game's requests are answered in
-    order. With one thread all are, and on the main thread, which alone can use signals.
+    With one thread, games run on the main thread, which alone can use signals. Groups are always scored there.
     """
 
     def __init__(self, replies: Connection, threads: int) -> None:
         self._replies, self._threads = replies, threads
         self._games: dict[int, tuple[Game, Task]] = {}
         # Each game keeps to one thread, as database connections and browsers require.
-        self._workers: dict[int, ThreadPoolExecutor] = {}
+        self._workers: dict[int, concurrent.futures.ThreadPoolExecutor] = {}
+        self._in_background: set[concurrent.futures.Future] = set()
         self._may_run, self._may_send = threading.Semaphore(threads), threading.Lock()
 
-    def serve(self, requests: BufferedReader) -> None:
-        """Until the trainer hangs up. It then closes the games."""
-        while requests.peek(1):
-            self._dispatch(*pickle.load(requests))
-        for number in {*self._games.copy(), *self._workers}:
-            self._dispatch(-1, "finish", (number,))
-
-    def load(self, name: str, options: Mapping[str, Any]) -> bool:
-        """Returns whether games can be replayed."""
-        self._environment = load_environment(name, options)
-        return bool(getattr(self._environment, "replayable", True))
+    def load(self, name: str, options: Mapping[str, Any], pause: float) -> tuple[bool, bool]:
+        """Returns whether the environment's games can be replayed, and whether it scores groups."""
+        time.sleep(pause)
+        self._environment: Any = load_environment(name, options)
+        return bool(getattr(self._environment, "replayable", True)), hasattr(self._environment, "score_group")
 
     def start(self, number: int, task: Task) -> Observation:
         game = self._environment.open(task)
@@ -73,25 +88,120 @@ class GameServer:
         if opened := self._games.pop(number, None):
             opened[0].close()
 
-    def _dispatch(self, serial: int, verb: str, arguments: tuple) -> None:
-        if self._threads == 1 or verb == "load":
-            self._answer(serial, verb, arguments)
-            return
-        number = arguments[0]
-        if number not in self._workers:
-            self._workers[number] = ThreadPoolExecutor(1)
-        self._workers[number].submit(self._answer, serial, verb, arguments)
-        if verb == "finish":
-            self._workers.pop(number).shutdown(wait=False)
+    def score_group(self, number: int, task: Task, replies: list[Reply]) -> Any:
+        def checked(seen: Any) -> list[Observation]:
+            if not isinstance(seen, Sequence) or len(seen) != len(replies):
+                raise UserError(f"score_group gave {seen!r:.200} for {task.id}. Return one Observation for each reply.")
+            return [plain_observation(observation, task) for observation in seen]
 
-    def _answer(self, serial: int, verb: str, arguments: tuple) -> None:
-        try:
+        async def checked_later(seen: Awaitable) -> list[Observation]:
+            return checked(await seen)
+
+        seen = self._environment.score_group(task, replies)
+        return checked_later(seen) if inspect.isawaitable(seen) else checked(seen)
+
+    def serve(self, requests: BufferedReader) -> None:
+        """Answers requests until the trainer hangs up, and then closes the games."""
+        while requests.peek(1):
+            key, verb, arguments, alone = pickle.load(requests)
+            if alone:
+                concurrent.futures.wait(self._in_background.copy())
+            self._dispatch(key, verb, arguments)
+            if alone:
+                concurrent.futures.wait(self._in_background.copy())
+        for number in {*self._games.copy(), *self._workers}:
+            self._dispatch((number, -1), "finish", (number,))
+
+    def _dispatch(self, key: Key, verb: str, arguments: tuple) -> None:
+        if self._threads == 1 or verb in ("load", "score_group"):
+            self._answer(key, verb, arguments)
+            return
+
+        def answer_when_free() -> None:
             with self._may_run:
-                result = getattr(self, verb)(*arguments)
+                self._answer(key, verb, arguments)
+
+        if key[0] not in self._workers:
+            self._workers[key[0]] = concurrent.futures.ThreadPoolExecutor(1)
+        self._track(self._workers[key[0]].submit(answer_when_free))
+        if verb == "finish":
+            self._workers.pop(key[0]).shutdown(wait=False)
+
+    def _answer(self, key: Key, verb: str, arguments: tuple) -> None:
+        async def answer_later(result: Awaitable) -> None:
+            with self._reporting_errors(key):
+                self._send("result", key, await result)
+
+        self._send("began", key, None)
+        with self._reporting_errors(key):
+            result = getattr(self, verb)(*arguments)
+            if inspect.isawaitable(result):
+                self._track(asyncio.run_coroutine_threadsafe(answer_later(result), self._event_loop))
+            else:
+                self._send("result", key, result)
+
+    @contextlib.contextmanager
+    def _reporting_errors(self, key: Key) -> Iterator[None]:
+        """Sends a UserError as it is, and any other exception as a line of text and its traceback."""
+        try:
+            yield
         except UserError as error:
-            result = error
+            self._send("error", key, error)
         except BaseException as error:  # A game's `sys.exit` must not pass unnoticed in a thread.
-            message = " ".join(str(error).split())
-            result = f"{type(error).__name__}: {message}\n{traceback.format_exc().rstrip()}"
+            lines = [f"{type(error).__name__}: {error}", *traceback.format_exc().splitlines()]
+            self._send("error", key, "\n".join(map(printable, lines)))
+
+    def _send(self, kind: str, key: Key, value: Any) -> None:
         with self._may_send, contextlib.suppress(BrokenPipeError):
-            self._replies.send_bytes(pickle.dumps((serial, result)))
+            self._replies.send_bytes(pickle.dumps((kind, key, value)))
+
+    def _track(self, future: concurrent.futures.Future) -> None:
+        self._in_background.add(future)
+        future.add_done_callback(self._in_background.discard)
+
+    @functools.cached_property
+    def _event_loop(self) -> asyncio.AbstractEventLoop:
+        """The actor has one loop, because a client's connections belong to the loop that opened them."""
+        loop = asyncio.new_event_loop()
+        threading.Thread(target=loop.run_forever, daemon=True).start()
+        return loop
+
+
+def supervise(actor: int, lifeline: int) -> int:
+    """Waits until the actor or the trainer ends, kills what is left, and returns the actor's exit status.
+
+    This takes a process of its own, because a stuck game can hold the actor's interpreter lock.
+    """
+
+    def kill_when_the_trainer_ends() -> None:
+        os.read(lifeline, 1)
+        time.sleep(_GRACE_SECONDS)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(actor, signal.SIGKILL)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # A scheduler may signal every process of a job.
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=kill_when_the_trainer_ends, daemon=True).start()
+    while (ended := os.wait())[0] != actor:
+        pass
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        os.wait()
+    status = os.waitstatus_to_exitcode(ended[1])
+    return status if status >= 0 else 128 - status  # A shell reports a signal in the same way.
+
+
+def main(requests: int, replies: int, lifeline: int, threads: int) -> None:
+    for pipe in (requests, replies, lifeline):
+        os.set_inheritable(pipe, False)
+    if sys.platform == "linux":  # The supervisor adopts every orphan, even one in a session of its own.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    if actor := os.fork():
+        os._exit(supervise(actor, lifeline))
+    GameServer(Connection(replies, readable=False), threads).serve(os.fdopen(requests, "rb"))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -3,17 +3,19 @@
 import collections
 import contextlib
 import dataclasses
+import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any
 
 import jax
-import numpy as np
 from ml_collections import ConfigDict
 from tqdm.auto import tqdm
 
-from pcsd_jax.envs.protocol import Observation, Task
-from pcsd_jax.episodes import Episode, Turn
-from pcsd_jax.errors import Stopped
+from pcsd_jax.envs.protocol import Observation, Reply, Task
+from pcsd_jax.episodes import Episode, EpisodeFailed, Turn, has_success
+from pcsd_jax.errors import Stopped, UserError
+from pcsd_jax.files import printable
 from pcsd_jax.hardware import pod
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.rollout.actors import Actors, GameRestarted
@@ -23,6 +25,11 @@ from pcsd_jax.rollout.task_source import Job
 from pcsd_jax.sampling.sampler import Request, Response, Sampler, Stream
 
 _IDLE_SECONDS = 0.01  # The longest wait for any actor. On a pod, the other hosts wait with this one.
+_HOPELESS = 256  # A long evaluation stops early once this many episodes, and most of those begun, have failed.
+
+Skills = Callable[[Task], str]
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,156 +41,221 @@ class Player:
     stop: pod.StopRequest = dataclasses.field(default_factory=pod.StopRequest)
 
     def play(
-        self,
-        variables: Variables,
-        jobs: Sequence[Job],
-        temperature: float,
-        skills: Callable[[Task], str] | None = None,
+        self, variables: Variables, jobs: Sequence[Job], temperature: float, skills: Skills | None = None
     ) -> tuple[list[Episode], dict[str, float]]:
         """Each host plays its share of the groups. All return every episode, in the jobs' order, and statistics."""
         mine = {index: job for index, job in enumerate(jobs) if job.group % jax.process_count() == jax.process_index()}
         with self.sampler.open(variables, temperature) as stream:
-            rollout = _Rollout(self, stream, skills)
+            rollout = _Rollout(self, stream, mine, skills)
             with contextlib.suppress(Stopped):  # It is raised again below, on all hosts together.
-                rollout.play(mine)
+                rollout.play()
         self.stop.check()
         own = dataclasses.asdict(stream.statistics) | {"waiting_seconds": rollout.waiting_seconds}
-        shares, restarts, by_host = zip(*pod.exchange((rollout.finished, rollout.restarts, own)), strict=True)
+        shares, restarts, by_host = zip(*pod.exchange((rollout.ended, rollout.restarts, own)), strict=True)
         busiest = {name: max(host[name] for host in by_host) for name in own}  # Hosts work side by side.
-        episodes = collections.ChainMap(*shares)
-        return [episodes[index] for index in range(len(jobs))], busiest | {"restarted_episodes": sum(restarts)}
-
-
-@dataclasses.dataclass
-class _LiveEpisode:
-    """An episode in play. Its last turn is put together from the parts below once the game has answered."""
-
-    job: Job
-    turns: list[Turn] = dataclasses.field(default_factory=list)
-    seen: Observation = dataclasses.field(init=False)
-    prompt_ids: np.ndarray = dataclasses.field(init=False)
-    prompt_cut: bool = False
-    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
-    response: Response | None = None  # None until the first reply
-    reply: tuple[str, str, bool] = ("", "", False)  # the response's text, its action, and whether it is valid
+        ended = collections.ChainMap(*shares)
+        episodes = [ended[index] for index in range(len(jobs))]
+        if not (jobs and jobs[0].is_spare):
+            _check_failures(episodes)
+        return _with_failures_lost(episodes), busiest | {"restarted_episodes": sum(restarts)}
 
 
 class _Rollout:
-    """One host's part of one `play`. Episodes are known by the index of their job."""
+    """One host's part of one `play`. An episode is known by the index of its job."""
 
-    def __init__(self, player: Player, stream: Stream, skills: Callable[[Task], str] | None) -> None:
-        self.finished: dict[int, Episode] = {}
+    def __init__(self, player: Player, stream: Stream, jobs: Mapping[int, Job], skills: Skills | None) -> None:
+        self.ended: dict[int, Episode] = {}
+        self.waiting_seconds, self.restarts = 0.0, 0
         self._config, self._dialogue, self._actors = player.config, player.dialogue, player.actors
         self._prompts = TaskPrompts(player.dialogue)
-        self._stream, self._skills, self._stop = stream, skills, player.stop
+        self._stream, self._jobs, self._skills, self._stop = stream, jobs, skills, player.stop
+        self._live: dict[int, Generator[None, Any, Episode]] = {}
+        self._groups = collections.defaultdict[int, list[int]](list)
+        for index, job in jobs.items():
+            self._groups[job.group].append(index)
+        self._scoring: dict[tuple[str, int], list[int]] = {}  # the episodes of each group that an actor is scoring
+        self._failed = 0
+
         # Spare episodes keep the slots full while others wait for their actors. But a spare chat would take over the
         # slot whose cache another chat needs for its next turn.
         self._most_live = player.sampler.slots * (1 if player.dialogue.extends_prompts else 2)
-        self._takes_what_arrives = player.actors.threads > 1
-        if self._takes_what_arrives:  # Episodes then spend most of their time with the actors.
+        if player.actors.threads > 1:  # Episodes then spend most of their time with the actors.
             self._most_live = max(self._most_live, player.actors.processes * player.actors.threads)
-        self._live: dict[int, _LiveEpisode] = {}
-        self.waiting_seconds, self.restarts = 0.0, 0
 
-    def play(self, jobs: Mapping[int, Job]) -> None:
-        unstarted = collections.deque(jobs)
-        stepping: list[int] = []  # the episodes whose actor is at work
-        with tqdm(total=len(jobs), desc="playing", unit="episode", leave=False, disable=None) as progress:
+    def play(self) -> None:
+        """Launches the devices' work, takes the games' observations meanwhile, and hands the responses to the games."""
+        unstarted = collections.deque(self._jobs)
+        stepping: list[int] = []  # the episodes that wait for an observation
+        with tqdm(total=len(self._jobs), desc="playing", unit="episode", leave=False, disable=None) as progress:
             while (unstarted or self._live) and not self._stop.requested:
                 while unstarted and len(self._live) < self._most_live:
                     index = unstarted.popleft()
-                    self._live[index] = _LiveEpisode(jobs[index])
-                    self._actors.start(index, jobs[index].task)
+                    self._actors.start(index, self._jobs[index].task)
+                    self._begin(index)
                     stepping.append(index)
                 self._stream.launch()
-                stepping = self._observe(stepping)
-                progress.update(len(self.finished) - progress.n)
+                observed = {index for index in self._due(stepping) if self._observe(index)}
+                stepping = [index for index in stepping if index not in observed]
                 for response in self._stream.collect():
-                    self._act(response)
+                    self._live[response.tag].send(response)
                     stepping.append(response.tag)
+                # No batch depends on a group's scores, so they can be taken whenever they arrive.
+                for name in self._actors.arrived(list(self._scoring), 0) if self._scoring else ():
+                    self._take_scores(name)
+                if self._failed >= max(_HOPELESS, (len(self.ended) + len(self._live)) // 2 + 1):
+                    _check_failures(list(self.ended.values()))
+                progress.update(len(self.ended) - progress.n)
+        while self._scoring and not self._stop.requested:
+            self._take_scores(next(iter(self._scoring)))
 
-    def _observe(self, stepping: list[int]) -> list[int]:
-        """Takes the actors' observations, and returns the episodes whose actor is still at work.
+    def _episode(self, index: int, job: Job) -> Generator[None, Any, Episode]:
+        """Plays one episode. Each `yield` waits for what the line before it asked of the game or the sampler."""
+        dialogue, max_turns = self._dialogue, self._config.env.max_turns
+        skills = self._skills(job.task) if self._skills else ""
+        stop = dialogue.stop_length if dialogue.prompt_format.stop_strings else None
+        seen: Observation = yield
+        turns, metrics = list[Turn](), dict(seen.metrics)
+        while True:
+            prompt_ids, prompt_cut = self._prompts.prompt(job.task, turns, seen, skills)
+            seed, max_tokens = (*job.seed, len(turns)), self._config.rollout.max_response_tokens
+            self._stream.submit(Request(index, prompt_ids, seed, max_tokens, stop=stop))
+            response: Response = yield
 
-        With one thread every actor is awaited, so that no batch depends on how fast an actor was.
-        """
-        due = stepping
-        if self._takes_what_arrives:
-            is_sampling = len(self._live) > len(stepping)
-            with self._waiting():
-                due = self._actors.arrived(stepping, 0 if is_sampling else _IDLE_SECONDS)
-        observed = set()
-        for index in due:
-            try:
-                with self._waiting():
-                    seen = self._actors.result(index, lambda: self._stop.requested)
-            except GameRestarted:  # The game cannot be replayed, so its episode begins again.
-                self._live[index] = _LiveEpisode(self._live[index].job)
-                self.restarts += 1
-            else:
-                self._advance(index, seen)
-                observed.add(index)
-        return [index for index in stepping if index not in observed]
+            text, action, valid_format = dialogue.read(response.ids)
+            is_last = len(turns) + 1 >= max_turns
+            self._actors.act(index, Move(action, self._whole(text), response.ids.tolist(), is_last))
+            result: Observation = yield
 
-    @contextlib.contextmanager
-    def _waiting(self) -> Iterator[None]:
+            has_end_token = int(response.ids[-1]) in dialogue.chat.end_ids
+            turns.append(
+                Turn(
+                    observation=seen.text,
+                    prompt_ids=prompt_ids,
+                    response_ids=response.ids,
+                    sampler_logp=response.logp,
+                    entropy=response.entropy,
+                    response=text,
+                    action=action,
+                    valid_format=valid_format,
+                    admissible=result.accepted,
+                    prompt_cut=prompt_cut,
+                    response_cut=not has_end_token and dialogue.stop_length(response.ids) is None,
+                    reward=result.reward,
+                )
+            )
+            metrics.update(result.metrics)
+            if result.done or is_last:
+                return self._judged(Episode(job.task, job.group, seen.goal, tuple(turns), metrics=metrics), result)
+            seen = result
+
+    def _judged(self, episode: Episode, last: Observation) -> Episode:
+        """Gives the episode the outcome of its last observation, and its reward."""
+        settings, score = self._config.reward, last.score or 0.0
+        outcome = score if settings.signal == "score" or last.won is None else last.won
+        return dataclasses.replace(
+            episode,
+            last_observation=last.text,
+            won=last.won,
+            score=score,
+            reward=settings.win * outcome + sum(turn.reward for turn in episode.turns),
+            unscored=last.score is None,
+        )
+
+    def _whole(self, reply: str) -> str:
+        return f"<think>{reply}" if self._dialogue.chat.opens_think else reply
+
+    def _begin(self, index: int) -> None:
+        self._live[index] = self._episode(index, self._jobs[index])
+        next(self._live[index])
+
+    def _due(self, stepping: list[int]) -> list[int]:
+        """With one thread every actor is awaited, so that no batch depends on how fast an actor was."""
+        if self._actors.threads == 1:
+            return stepping
+        is_sampling = len(self._live) > len(stepping)
+        return self._timed(self._actors.arrived, stepping, 0 if is_sampling else _IDLE_SECONDS)
+
+    def _observe(self, index: int) -> bool:
+        """Gives the episode its game's next observation. Returns False if it must wait for another."""
+        try:
+            self._live[index].send(self._timed(self._actors.result, index, lambda: self._stop.requested))
+            return True
+        except GameRestarted:
+            self._begin(index)
+            self.restarts += 1
+            return False
+        except StopIteration as end:
+            self.ended[index] = end.value
+        except EpisodeFailed as failure:
+            self._fail(index, failure)
+        del self._live[index]
+        self._actors.finish(index)
+        self._score_if_complete(self._jobs[index])
+        return True
+
+    def _score_if_complete(self, job: Job) -> None:
+        """Sends the job's group to the environment's `score_group`, if it has one and all the episodes have ended."""
+        members = self._groups[job.group]
+        if self._actors.scores_groups(job.task) and all(index in self.ended for index in reversed(members)):
+            members = [index for index in members if not self.ended[index].failure]
+            last_turns = [self.ended[index].turns[-1] for index in members]
+            if replies := [Reply(self._whole(x.response), x.response_ids.tolist(), x.response_cut) for x in last_turns]:
+                self._scoring["group", job.group] = members
+                self._actors.score_group(("group", job.group), job.task, replies)
+
+    def _take_scores(self, name: tuple[str, int]) -> None:
+        members = self._scoring.pop(name)
+        try:
+            observations = self._timed(self._actors.result, name, lambda: self._stop.requested)
+        except EpisodeFailed as failure:
+            for index in members:
+                self._fail(index, failure)
+        else:
+            for index, last in zip(members, observations, strict=True):
+                episode = self.ended[index]
+                *turns, turn = episode.turns
+                turns.append(dataclasses.replace(turn, reward=turn.reward + last.reward))
+                episode = dataclasses.replace(episode, turns=tuple(turns), metrics={**episode.metrics, **last.metrics})
+                self.ended[index] = self._judged(episode, last)
+        self._actors.finish(name)
+
+    def _fail(self, index: int, failure: EpisodeFailed) -> None:
+        job = self._jobs[index]
+        self.ended[index] = Episode(job.task, job.group, failure=printable(str(failure), 1000) or "It failed.")
+        self._failed += 1
+
+    def _timed(self, wait: Callable, *arguments: Any) -> Any:
         start = time.perf_counter()
         try:
-            yield
+            return wait(*arguments)
         finally:
             self.waiting_seconds += time.perf_counter() - start
 
-    def _advance(self, index: int, seen: Observation) -> None:
-        """Completes the turn that led to `seen`, and then ends the episode or asks for its next reply."""
-        live = self._live[index]
-        live.metrics.update(seen.metrics)
-        if live.response is not None:
-            live.turns.append(self._turn(live, live.response, seen))
-            if seen.done or len(live.turns) >= self._config.env.max_turns:
-                self.finished[index] = self._episode(self._live.pop(index), seen)
-                self._actors.finish(index)
-                return
-        live.seen = seen
-        skills = self._skills(live.job.task) if self._skills else ""
-        live.prompt_ids, live.prompt_cut = self._prompts.prompt(live.job.task, live.turns, seen, skills)
-        seed, max_tokens = (*live.job.seed, len(live.turns)), self._config.rollout.max_response_tokens
-        stop = self._dialogue.stop_length if self._dialogue.prompt_format.stop_strings else None
-        self._stream.submit(Request(index, live.prompt_ids, seed, max_tokens, stop=stop))
 
-    def _act(self, response: Response) -> None:
-        live = self._live[response.tag]
-        live.response, live.reply = response, self._dialogue.read(response.ids)
-        text, action, _ = live.reply
-        is_last = len(live.turns) + 1 >= self._config.env.max_turns
-        self._actors.act(response.tag, Move(action, text, response.ids.tolist(), is_last))
+def _check_failures(episodes: Sequence[Episode]) -> None:
+    failed = [episode for episode in episodes if episode.failure]
+    if 2 * len(failed) > len(episodes):
+        raise UserError(f"Most episodes failed: {len(failed)} of {len(episodes)}. {_causes(failed)}")
 
-    def _turn(self, live: _LiveEpisode, response: Response, result: Observation) -> Turn:
-        text, action, valid_format = live.reply
-        ended = int(response.ids[-1]) in self._dialogue.chat.end_ids
-        return Turn(
-            observation=live.seen.text,
-            prompt_ids=live.prompt_ids,
-            response_ids=response.ids,
-            sampler_logp=response.logp,
-            entropy=response.entropy,
-            response=text,
-            action=action,
-            valid_format=valid_format,
-            admissible=result.accepted,
-            prompt_cut=live.prompt_cut,
-            response_cut=not ended and self._dialogue.stop_length(response.ids) is None,
-        )
 
-    def _episode(self, live: _LiveEpisode, last: Observation) -> Episode:
-        reward = self._config.reward
-        return Episode(
-            task=live.job.task,
-            group=live.job.group,
-            goal=live.seen.goal,
-            turns=tuple(live.turns),
-            last_observation=last.text,
-            won=last.won,
-            score=last.score,
-            reward=reward.win * (last.score if reward.signal == "score" else last.won),
-            metrics=live.metrics,
-        )
+def _with_failures_lost(episodes: list[Episode]) -> list[Episode]:
+    """Names the failed episodes, and gives them the worst outcome, so that a failure can never raise a mean."""
+    failed = [episode for episode in episodes if episode.failure]
+    if not failed:
+        return episodes
+    log.warning("%d of %d episodes failed, and count as lost. %s", len(failed), len(episodes), _causes(failed))
+    worst = {}
+    for source in {episode.task.source for episode in failed}:
+        peers = [episode for episode in episodes if episode.task.source == source]
+        worst[source] = {
+            "won": False if has_success(peers) else None,
+            "score": min(episode.score for episode in peers),
+            "reward": min(episode.reward for episode in peers),
+        }
+    return [dataclasses.replace(x, **worst[x.task.source]) if x.failure else x for x in episodes]
+
+
+def _causes(failed: Sequence[Episode]) -> str:
+    """Names the first few tasks, and the first one's cause."""
+    ids = list(dict.fromkeys(repr(episode.task.id) for episode in failed))
+    return f"Their tasks are {', '.join(ids[:5])}{', ...' * (len(ids) > 5)}. The first: {failed[0].failure}"

@@ -30,6 +30,7 @@ class Job:
     task: Task
     group: int
     seed: tuple[int, ...]  # With the turn and the position, it decides each token's randomness.
+    is_spare: bool = False  # A refill may play a single task, so its failure does not stop the run.
 
 
 def training_tasks(tasks: Sequence[Task], seed: int, update: int, count: int) -> list[Task]:
@@ -53,7 +54,7 @@ def spare_tasks(tasks: Sequence[Task], seed: int, update: int, count: int, drawn
 def group_jobs(tasks: Sequence[Task], seed: int, update: int, group_size: int, first_group: int = 0) -> list[Job]:
     """A group of episodes for each task."""
     return [
-        Job(task, group, (TRAINING, seed, update, group, member))
+        Job(task, group, (TRAINING, seed, update, group, member), is_spare=first_group > 0)
         for group, task in enumerate(tasks, first_group)
         for member in range(group_size)
     ]
@@ -178,7 +179,7 @@ def play_update(
         episodes, metrics = play(group_jobs(chosen, config.seed, update, rollout.group_size, first_group=len(drawn)))
         drawn.extend(chosen)
         if source:
-            observed.update(source.observe(groups_of(episodes)))
+            observed.update(source.observe(groups_of([x for x in episodes if not x.failure])))
         return groups_of(episodes), metrics
 
     if source:
@@ -205,7 +206,7 @@ def play_update(
 
 
 def _is_mixed(group: Group) -> bool:
-    return len({episode.reward for episode in group}) > 1
+    return len({episode.reward for episode in group if not (episode.failure or episode.unscored)}) > 1
 
 
 def _mixed_share(groups: Sequence[Group]) -> float:

@@ -1,8 +1,12 @@
 """An environment whose games echo their actions, and fail when told to."""
 
+import asyncio
 import dataclasses
+import multiprocessing
 import os
 import re
+import signal
+import subprocess
 import sys
 import threading
 import time
@@ -25,7 +29,7 @@ ODDITIES = {
     "surrogates": lambda: {"goal": "\ud83d\ude00", "text": "caf\udce9", "admissible": ["\ud800"]},
     "nan": lambda: {"score": float("nan")},
     "infinity": lambda: {"score": float("inf")},
-    "no score": lambda: {"score": None},
+    "nan reward": lambda: {"reward": float("nan")},
     "nan metric": lambda: {"metrics": {"n": float("nan")}},
     "text metric": lambda: {"metrics": {"n": "many"}},
     "bytes": lambda: {"text": b"page"},
@@ -42,9 +46,18 @@ def fail(fault):
     if fault == "exit":
         sys.exit(1)
     if fault == "raise":
-        raise RuntimeError("boom")
+        raise RuntimeError("boom \x1b[2J")
     if fault == "refuse":
         raise UserError("Fix your data.")
+
+
+def end_children():
+    program, fork = subprocess.Popen(["sleep", "600"]), multiprocessing.get_context("fork").Process(target=signal.pause)
+    fork.start()
+    program.terminate()
+    fork.terminate()
+    fork.join(20)
+    return program.wait(20), fork.exitcode
 
 
 class Echo:
@@ -56,6 +69,27 @@ class Echo:
 
     def open(self, task):
         return (JudgedGame if task.type == "judged" else EchoGame)(self.folder, task)
+
+
+class GroupJudge(Echo):
+    """Scores a reply by how many of its group's are longer. The task's id says how the judge behaves."""
+
+    def score_group(self, task, replies):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)  # This raises on any thread but the main one.
+        fail(task.id)
+        seen = [
+            Observation("", repr(reply), (), won=None, score=sum(len(x.text) > len(reply.text) for x in replies))
+            for reply in replies
+        ]
+        if task.id == "unsure":
+            seen[0] = dataclasses.replace(seen[0], score=None)
+        return self.with_all_groups(seen) if task.id.startswith("async") else seen
+
+    async def with_all_groups(self, seen):
+        """Returns only once three groups are being scored at the same time."""
+        self.barrier = getattr(self, "barrier", None) or asyncio.Barrier(3)
+        await self.barrier.wait()
+        return seen
 
 
 class EchoGame:
@@ -76,6 +110,24 @@ class EchoGame:
             (self.folder / f"waiting {self.task.id}").touch()
             while not (self.folder / "go").exists():
                 time.sleep(0.01)
+        if action == "slow":
+            time.sleep(0.25)
+        if action == "crash beside others":
+            while len(list(self.folder.glob("waiting *"))) < 3:
+                time.sleep(0.01)
+            (self.folder / "go").touch()
+            fail("crash")
+        if action == "outage":
+            first_try = self.folder / "first try"
+            if not first_try.exists():
+                first_try.touch()
+            if time.time() < first_try.stat().st_mtime + 1:
+                fail("raise")
+        if action == "end children":
+            action = repr(end_children())
+        if action == "leave a child":
+            action = subprocess.check_output("sleep 600 >/dev/null & echo $!", shell=True, start_new_session=True)
+            action = action.decode().strip()
         if action == "go":
             (self.folder / "go").touch()
         if action == "thread":
@@ -108,7 +160,7 @@ class JudgedGame(EchoGame):
     def step(self, action):
         self.log.append(action)
         metrics = {"steps": len(self.log) - 1} | ({"first": 7} if len(self.log) == 2 else {})
-        return Observation("", repr(self.reply), (), accepted=False, done=action == "stop", metrics=metrics)
+        return Observation("", repr(self.reply), (), accepted=False, done=action == "stop", metrics=metrics, reward=0.5)
 
     def truncate(self):
-        return Observation("", "judged", (), score=-2.5, metrics={"judge": 3})
+        return Observation("", "judged", (), score=-2.5, metrics={"judge": 3}, reward=2)

@@ -1,5 +1,4 @@
 import collections
-import concurrent.futures
 import contextlib
 import dataclasses
 import json
@@ -13,11 +12,15 @@ import psutil
 import pytest
 
 from pcsd_jax.envs.protocol import Observation, Task
+from pcsd_jax.episodes import EpisodeFailed
 from pcsd_jax.errors import Stopped, UserError
 from pcsd_jax.rollout.actors import Actors, GameRestarted
 from pcsd_jax.rollout.game_server import Move
 
 ECHO = f"{Path(__file__).with_name('faulty_environment.py')}:Echo"
+
+
+pytestmark = pytest.mark.usefixtures("short_pauses")
 
 
 def echo_actors(folder, processes=1, timeout=60.0, threads=1, **options):
@@ -67,10 +70,6 @@ def test_a_thousand_large_requests_may_be_outstanding(tmp_path, threads):
 def test_a_finished_game_is_closed_and_its_key_is_free(tmp_path):
     with echo_actors(tmp_path) as actors:
         start(actors, "a", "leaves a mark")
-        with pytest.raises(ValueError, match="no reply pending"):
-            actors.result("a")
-        with pytest.raises(ValueError, match="already open"):
-            start(actors, "a")
         actors.act("a", Move("never read"))
         actors.finish("a")
         assert start(actors, "a") == "a"
@@ -78,7 +77,7 @@ def test_a_finished_game_is_closed_and_its_key_is_free(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "warning"), [("crash", "exit status 9"), ("hang", "no progress for 1 s"), ("raise", "boom")]
+    ("fault", "warning"), [("crash", "exit status 9"), ("hang", "env.timeout, 1 s"), ("raise", "boom")]
 )
 def test_games_go_on_after_a_failure(tmp_path, caplog, fault, warning):
     with echo_actors(tmp_path, timeout=1.0 if fault == "hang" else 60.0) as actors:
@@ -92,20 +91,60 @@ def test_games_go_on_after_a_failure(tmp_path, caplog, fault, warning):
         assert actors.result("before").text == "before|1|2"
         assert actors.result("culprit").text == f"culprit|1|{fault} once"
         assert step(actors, "idle", "2") == "idle|1|2"
-    assert "the task culprit" in caplog.text and warning in caplog.text
+    assert "the task 'culprit'" in caplog.text and warning in caplog.text
 
 
-@pytest.mark.parametrize("fault", ["crash", "raise"])
-def test_repeated_failure_names_the_task_at_fault(tmp_path, caplog, fault):
+@pytest.mark.parametrize(("fault", "cause"), [("crash", "exit status 9"), ("raise", "boom")])
+def test_a_game_that_always_fails_fails_alone_and_its_error_stays_text(tmp_path, caplog, fault, cause):
     with echo_actors(tmp_path) as actors:
         start(actors, "innocent")
         start(actors, "culprit")
         actors.act("culprit", Move(f"{fault} always"))
-        assert step(actors, "innocent", "1") == "innocent|1"
-        with pytest.raises(UserError, match="3 times while playing the task culprit") as error:
+        with pytest.raises(EpisodeFailed, match=f"4 tries.*{cause}") as error:
             actors.result("culprit")
-    assert "Traceback" not in str(error.value)
-    assert len(caplog.records) == 2 and caplog.text.count("Traceback") == (fault == "raise")
+        assert step(actors, "innocent", "1") == "innocent|1"
+    assert len(caplog.records) == 1 and caplog.text.count("Traceback") == (fault == "raise")
+    assert "\x1b" not in caplog.records[0].getMessage() + str(error.value)
+
+
+def test_the_tries_outlast_a_judge_that_is_away_for_a_second(tmp_path, monkeypatch):
+    monkeypatch.undo()
+    with echo_actors(tmp_path) as actors:
+        start(actors, "a")
+        assert step(actors, "a", "outage") == "a|outage"
+
+
+def test_waiting_for_a_thread_does_not_count_as_a_games_time(tmp_path, caplog):
+    """A step takes a quarter of the time-out, and the last game waits for twice the time-out."""
+    with echo_actors(tmp_path, timeout=1.0, threads=16) as actors:
+        for key in range(128):
+            start(actors, key)
+        for key in range(128):
+            actors.act(key, Move("slow"))
+        assert [actors.result(key).text for key in range(128)] == [f"{key}|slow" for key in range(128)]
+    assert not caplog.records
+
+
+def test_a_crash_is_not_charged_to_the_games_beside_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("pcsd_jax.rollout.actors.PAUSES", ())  # One failure is then a game's last.
+    with echo_actors(tmp_path, threads=4) as actors:
+        for key in ("a", "b", "c", "culprit"):
+            start(actors, key)
+        for key in "abc":
+            actors.act(key, Move("await go"))
+        actors.act("culprit", Move("crash beside others"))
+        with pytest.raises(EpisodeFailed, match="exit status 9"):
+            actors.result("culprit")
+        assert [actors.result(key).text for key in "abc"] == [f"{key}|await go" for key in "abc"]
+
+
+def test_a_games_children_end_on_sigterm_and_none_outlives_the_actor(tmp_path):
+    with echo_actors(tmp_path) as actors:
+        start(actors, "a")
+        assert step(actors, "a", "end children") == "a|(-15, -15)"
+        orphan = int(step(actors, "a", "leave a child").rpartition("|")[2])
+        assert not is_gone(orphan)
+    assert is_gone(orphan) or sys.platform != "linux"
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP])
@@ -119,7 +158,7 @@ def test_an_actor_that_stops_reading_cannot_block_the_trainer(tmp_path, caplog, 
         os.kill(pid, signal_number)
         assert step(actors, "a", "x" * 500_000) == "a|1|" + "x" * 500_000
         assert not psutil.pid_exists(pid)
-    assert "Replacing an actor" in caplog.text
+    assert "An actor is being replaced" in caplog.text
 
 
 def test_time_spent_elsewhere_is_not_a_hang(tmp_path, caplog):
@@ -131,12 +170,14 @@ def test_time_spent_elsewhere_is_not_a_hang(tmp_path, caplog):
     assert not caplog.records
 
 
-def test_a_replay_that_goes_differently_is_an_error(tmp_path):
+def test_a_replay_that_goes_differently_starts_again(tmp_path, caplog):
     with echo_actors(tmp_path) as actors:
         start(actors, "a")
         pid_of(actors, "a")
-        with pytest.raises(UserError, match="task a went differently when it was replayed, at step 1"):
+        with pytest.raises(GameRestarted):
             step(actors, "a", "crash once")
+        assert actors.result("a").text == "a"
+    assert "went differently" in caplog.text
 
 
 def test_a_user_error_comes_through_as_it_is(tmp_path, caplog):
@@ -148,29 +189,19 @@ def test_a_user_error_comes_through_as_it_is(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [("refuse", r"^Fix your data\.$"), ("raise", "3 times while loading.*boom")]
+    ("fault", "message"), [("refuse", r"^Fix your data\.$"), ("raise", "4 times before it could play.*boom")]
 )
 def test_an_environment_that_cannot_load_is_reported(tmp_path, fault, message):
     with echo_actors(tmp_path, fault=fault) as actors, pytest.raises(UserError, match=message):
         start(actors, "a")
 
 
-def test_actors_ignore_ctrl_c_and_see_no_accelerator(tmp_path, caplog, monkeypatch):
+def test_actors_are_out_of_reach_of_ctrl_c_and_see_no_accelerator(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     with echo_actors(tmp_path) as actors:
         start(actors, "a")
-        os.kill(pid_of(actors, "a"), signal.SIGINT)
+        assert os.getsid(pid_of(actors, "a")) != os.getsid(0)
         assert step(actors, "a", "devices").endswith("('cpu', '', False)")
-    assert not caplog.records
-
-
-def test_actors_outlive_the_thread_that_started_them(tmp_path, caplog):
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        actors = thread.submit(echo_actors, tmp_path).result()
-        start(actors, "a")
-    with actors:
-        assert [step(actors, "a", "1") for _ in range(100)][-1] == "a" + "|1" * 100
-    assert not caplog.records
 
 
 @pytest.mark.parametrize(("threads", "fault"), [(1, "hang"), (2, "sleep")])
@@ -186,22 +217,23 @@ def test_closing_leaves_no_process_and_no_open_file(tmp_path, threads, fault):
     assert (tmp_path / "closed healthy").exists()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can kill a stuck child with its parent")
-def test_actors_die_with_a_killed_parent_even_when_stuck(tmp_path):
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can adopt orphans")
+def test_stuck_actors_and_their_children_die_with_a_killed_trainer(tmp_path):
     script = f"""
 from pcsd_jax.envs.protocol import Observation, Task
 from pcsd_jax.rollout.actors import Actors, GameRestarted
 from pcsd_jax.rollout.game_server import Move
 actors = Actors({ECHO!r}, {{"folder": {str(tmp_path)!r}}}, 2, 60)
 actors.start(0, Task("0", "echo"))
+actors.act(0, Move("leave a child"))
 actors.act(0, Move("hang once"))
-actors.result(0), actors.result(0)
+actors.result(0), actors.result(0), actors.result(0)
 """
     with psutil.Popen([sys.executable, "-c", script]) as parent:
         wait_until((tmp_path / "failed").exists)
-        children = parent.children()
+        wait_until(lambda: len(parent.children(recursive=True)) == 5)  # Each actor has a supervisor.
+        children = parent.children(recursive=True)
         parent.kill()
-    assert len(children) == 2
     wait_until(lambda: all(is_gone(child.pid) for child in children))
 
 
@@ -210,12 +242,12 @@ def test_observations_arrive_with_plain_types_and_valid_text(tmp_path):
         start(actors, "a")
         actors.act("a", Move("numpy"))
         seen = actors.result("a")
-        assert json.dumps(dataclasses.astuple(seen)) == '["", "a", ["b", "c"], true, true, true, 0.5, {"n": 2.0}]'
+        assert json.dumps(dataclasses.astuple(seen)) == '["", "a", ["b", "c"], true, true, true, 0.5, {"n": 2.0}, 0.0]'
         actors.act("a", Move("surrogates"))
         assert actors.result("a") == Observation("😀", "caf\ufffd", ("\ufffd",))
 
 
-@pytest.mark.parametrize("oddity", ["nan", "infinity", "no score", "bytes", "nan metric", "text metric"])
+@pytest.mark.parametrize("oddity", ["nan", "infinity", "nan reward", "bytes", "nan metric", "text metric"])
 def test_an_unusable_observation_names_its_task(tmp_path, oddity):
     with echo_actors(tmp_path) as actors:
         start(actors, "odd one")
@@ -245,10 +277,11 @@ def test_games_that_cannot_be_replayed_start_again(tmp_path):
                 step(actors, key, action)
             assert actors.result(key).text == key
             assert step(actors, key, "1") == f"{key}|1"
-        with pytest.raises(GameRestarted):
-            step(actors, "culprit", "crash always")
-        actors.result("culprit")
-        with pytest.raises(UserError, match="3 times while playing the task culprit"):
+        for _ in range(2):
+            with pytest.raises(GameRestarted):
+                step(actors, "culprit", "crash always")
+            actors.result("culprit")
+        with pytest.raises(EpisodeFailed, match="4 tries"):
             step(actors, "culprit", "crash always")
 
 
@@ -264,7 +297,7 @@ def test_an_exception_restarts_only_its_own_game(tmp_path, caplog, threads, faul
         assert actors.result("culprit").text == "culprit"
         assert step(actors, "innocent", "pid") == f"innocent|{pid}|{pid}"
         wait_until((tmp_path / "closed culprit").exists)
-    assert len(caplog.records) == 1 and "restarting one game" in caplog.text
+    assert len(caplog.records) == 1
 
 
 def test_a_waiting_game_holds_up_no_other_and_each_keeps_to_one_thread(tmp_path):
@@ -296,7 +329,7 @@ def test_a_hung_thread_is_noticed_while_other_games_answer(tmp_path, caplog):
         actors.act("hung", Move("sleep once"))
         wait_until(lambda: step(actors, "busy", "1") and actors.arrived(["hung"], 0.05))
         assert actors.result("hung").text == "hung|sleep once"
-    assert "the task hung, it made no progress" in caplog.text
+    assert "gave no answer" in caplog.text
 
 
 def test_a_game_that_fails_to_close_costs_only_a_warning(tmp_path, caplog):
@@ -306,4 +339,4 @@ def test_a_game_that_fails_to_close_costs_only_a_warning(tmp_path, caplog):
         pid = pid_of(actors, "b")
         actors.finish("a")
         assert pid_of(actors, "b") == pid
-    assert "Closing a game of the task a raised" in caplog.text
+    assert "Closing a game raised" in caplog.text

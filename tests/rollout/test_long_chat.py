@@ -34,6 +34,9 @@ class EndlessGames:
     def finish(self, key):
         pass
 
+    def scores_groups(self, task):
+        return False
+
 
 @pytest.mark.slow
 def test_the_tokens_computed_grow_linearly_with_the_turns(tiny_model):

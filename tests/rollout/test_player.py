@@ -13,9 +13,9 @@ from chat_models import ScriptedSampler, write_chat_model
 from tiny import ROOT
 
 from pcsd_jax.envs.conformance import check_environment
-from pcsd_jax.envs.protocol import Task, load_environment
+from pcsd_jax.envs.protocol import Reply, Task, load_environment
 from pcsd_jax.episodes import summarise
-from pcsd_jax.errors import Stopped
+from pcsd_jax.errors import Stopped, UserError
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.rollout.actors import Actors
 from pcsd_jax.rollout.dialogue import build_dialogue
@@ -113,7 +113,7 @@ def test_a_signal_stops_play_while_an_actor_hangs(model, tmp_path, caplog):
     with Actors(ECHO, {"folder": str(tmp_path)}, 1, 20) as actors, pytest.raises(Stopped):
         player = player_of(model, script, actors, as_it_is)
         player.play({}, [Job(Task("a", "echo"), 0, (0,))], 1.0)
-    assert "Replacing an actor" not in caplog.text
+    assert not caplog.records
 
 
 def test_with_threads_an_episode_goes_on_while_others_wait(model, tmp_path):
@@ -129,7 +129,7 @@ def test_with_threads_an_episode_goes_on_while_others_wait(model, tmp_path):
     assert [episode.last_observation for episode in episodes] == [*expected, "quick|1|1|go"]
 
 
-def test_a_game_reads_replies_reports_numbers_and_hears_of_the_turn_limit(model, tmp_path):
+def test_a_game_reads_replies_rewards_turns_and_hears_of_the_turn_limit(model, tmp_path):
     def script(prompt):
         return "stop" if "quitter" in prompt and "<tool_response>" in prompt else "on"
 
@@ -139,6 +139,49 @@ def test_a_game_reads_replies_reports_numbers_and_hears_of_the_turn_limit(model,
         ended, cut = episodes = player.play({}, jobs, 1.0)[0]
     last = ended.turns[-1]
     assert ended.last_observation == repr((last.response, last.response_ids.tolist()))
-    assert (cut.last_observation, cut.reward, cut.turns[-1].admissible) == ("judged", -25.0, False)
+    assert (cut.last_observation, cut.reward, cut.turns[-1].admissible) == ("judged", -25.0 + 3, False)
+    assert [[turn.reward for turn in episode.turns] for episode in episodes] == [[0.5, 0.5], [0.5, 2.5]]
     logged = {name: x for name, x in summarise(episodes, {}).items() if name.startswith("env/")}
     assert logged == {"env/steps": 2, "env/first": 7, "env/judge": 3}
+
+
+def play_once(model, folder, environment, groups, threads=1):
+    """`groups` maps a task's id to its episodes' replies. Each episode has one turn."""
+    replies = iter([reply for group in groups.values() for reply in group])
+    jobs = [Job(Task(name, "echo"), group, (0,)) for group, name in enumerate(groups) for _ in groups[name]]
+    with Actors(ECHO.replace("Echo", environment), {"folder": str(folder)}, 1, 20, threads) as actors:
+        fields = {"env.max_turns": 1, "rollout.max_response_tokens": 20, "reward.signal": "won"}
+        return player_of(model, lambda prompt: next(replies), actors, as_it_is, **fields).play({}, jobs, 1.0)[0]
+
+
+def test_a_failed_episode_is_named_counted_and_lost(model, tmp_path, caplog, short_pauses):
+    episodes = play_once(model, tmp_path, "Echo", {"fine": ["1", "2"], "broken": ["raise always", "3"]})
+    assert [bool(episode.failure) for episode in episodes] == [False, False, True, False]
+    assert "boom" in episodes[2].failure and not episodes[2].turns and episodes[2].won is False
+    assert summarise(episodes, {})["failed"] == 1 and "1 of 4 episodes failed" in caplog.text
+    assert "'broken'" in caplog.records[-1].getMessage()
+
+
+def test_if_most_episodes_fail_play_stops_with_the_cause(model, tmp_path, short_pauses):
+    with pytest.raises(UserError, match=r"Most episodes failed: 2 of 3.*'broken'.*boom"):
+        play_once(model, tmp_path, "Echo", {"fine": ["1"], "broken": ["raise always"] * 2})
+
+
+def test_a_group_is_scored_in_one_call_without_its_failed_episodes(model, tmp_path, short_pauses):
+    groups = {"plain": ["aa", "raise always", "a", "a" * 30], "unsure": ["aa", "a"], "raise": ["a", "aa"]}
+    episodes = play_once(model, tmp_path, "GroupJudge", groups)
+    assert [episode.score for episode in episodes] == [1, 0, 2, 0, 0, 1, 0, 0]
+    assert [episode.reward for episode in episodes] == [10 * episode.score for episode in episodes]
+    assert [index for index, episode in enumerate(episodes) if episode.failure] == [1, 6, 7]
+    assert [index for index, episode in enumerate(episodes) if episode.unscored] == [4]
+    cut = episodes[3]
+    assert cut.last_observation == repr(Reply("a" * 20, cut.turns[0].response_ids.tolist(), True))
+    means = summarise(episodes, {})
+    assert (means["score"], means["score/echo"], means["unscored"], means["failed"]) == (4 / 7, 4 / 7, 1 / 8, 3)
+    assert not [name for name in means if "success" in name]
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_async_groups_overlap_and_a_judge_can_use_signals(model, tmp_path, caplog, threads):
+    episodes = play_once(model, tmp_path, "GroupJudge", {f"async {n}": ["a", "a"] for n in range(3)}, threads)
+    assert [episode.last_observation[:14] for episode in episodes] == ["Reply(text='a'"] * 6 and not caplog.records
