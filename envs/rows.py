@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from pcsd_jax.envs.text_files import read_lines
+from pcsd_jax.envs.text_files import ENCODING, reading
 from pcsd_jax.errors import UserError, gist, user_path
 
 MAX_CELL_CHARACTERS = 1 << 26
@@ -32,17 +32,17 @@ def read_rows(
     the text of JSON's decimal numbers. The cells of a CSV file stay text, so that 007 and NA are not lost.
     """
     path = user_path(path)
-    lines = read_lines(path, what, open_file=gzip.open if path.name.lower().endswith(".gz") else open)
     if is_parquet(path):
-        rows = _parquet_rows(path, what, columns)
+        rows = _parquet_rows(path, columns)
     elif is_csv(path):
-        rows = _csv_rows(path, lines)
+        rows = _csv_rows(path, _lines(path))
     else:
-        rows = _json_rows(path, lines, json.JSONDecoder(parse_float=parse_float))
-    if (first := next(rows, None)) is None:
-        raise UserError(f"The {what} {path} has no rows. Check that it was written completely.")
-    yield first
-    yield from rows
+        rows = _json_rows(path, _lines(path), json.JSONDecoder(parse_float=parse_float))
+    with reading(path, what):
+        if (first := next(rows, None)) is None:
+            raise UserError(f"The {what} {path} has no rows. Check that it was written completely.")
+        yield first
+        yield from rows
 
 
 def is_parquet(path: str | Path) -> bool:
@@ -51,6 +51,11 @@ def is_parquet(path: str | Path) -> bool:
 
 def is_csv(path: str | Path) -> bool:
     return str(path).lower().removesuffix(".gz").endswith((".csv", ".tsv"))
+
+
+def _lines(path: Path) -> Iterator[str]:
+    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding=ENCODING) as file:
+        yield from file
 
 
 def _json_rows(path: Path, lines: Iterator[str], decoder: json.JSONDecoder) -> PlacedRows:
@@ -129,11 +134,9 @@ def _csv_records(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, list[s
         ) from error
 
 
-def _parquet_rows(path: Path, what: str, columns: Collection[str] | None) -> PlacedRows:
+def _parquet_rows(path: Path, columns: Collection[str] | None) -> PlacedRows:
     import pyarrow.parquet  # It is large, and only Parquet files need it.
 
-    if not path.is_file():
-        raise UserError(f"The {what} {path} {'is not a file' if path.exists() else 'does not exist'}. Check the path.")
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             names = [name for name in file.schema_arrow.names if columns is None or name in columns]

@@ -87,6 +87,8 @@ class Dataset:
                 tasks.append(self._task(f"{split}/{len(tasks) + 1}", row))
             except ValueError as error:
                 raise UserError(f"{path}, {place}: {error}. Fix or remove that row.") from error
+            except UserError as error:
+                raise UserError(f"{path}, {place}: {error}") from error
         if split == "train" and isinstance(tasks[0].prompt, str):
             log.info("As in TRL, prompts that are plain text get no chat template. For one, set env.prompt={prompt}.")
         return tasks

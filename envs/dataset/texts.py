@@ -5,11 +5,11 @@ import string
 from collections.abc import Mapping
 from typing import Any
 
+from pcsd_jax.envs.messages import read_messages
 from pcsd_jax.envs.protocol import Prompt
 from pcsd_jax.errors import UserError
 
 _FORMATTER = string.Formatter()
-_ROLES = ("system", "user", "assistant", "tool")
 
 
 class RowTemplate:
@@ -55,22 +55,12 @@ def prompt_in_column(value: Any) -> Prompt:
         return value
     if not isinstance(value, list) or not value:
         raise ValueError(f'its "prompt" is {value!r:.80}, which is neither text nor a list of messages')
-    messages = tuple(map(_message, value))
+    chat = read_messages(value)
+    if any(message.tool_calls for message in chat):
+        raise ValueError('its "prompt" has tool calls, and only text can be shown')
+    messages = tuple((message.role, message.content) for message in chat)
     if not messages[-1][1].strip():
         raise ValueError('the last message of its "prompt" is empty')
     if messages[-1][0] != "user":
         raise ValueError(f'its "prompt" ends with a message of the {messages[-1][0]}, and not with the user\'s')
     return messages
-
-
-def _message(message: Any) -> tuple[str, str]:
-    if not isinstance(message, dict) or message.get("role") not in _ROLES:
-        raise ValueError(f'its message {message!r:.80} has no "role" among {", ".join(_ROLES)}')
-    if others := [key for key, value in message.items() if value and key not in ("role", "content")]:
-        raise ValueError(f'a message has the key {others[0]!r}, and only "role" and "content" can be shown')
-    content = message.get("content")
-    if isinstance(content, list) and all(isinstance(x, dict) and isinstance(x.get("text"), str) for x in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise ValueError(f'a message has the "content" {content!r:.80}, which is not text')
-    return message["role"], content

@@ -13,6 +13,7 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
+from pcsd_jax.envs.messages import Message
 from pcsd_jax.envs.rows import is_csv, is_parquet, read_rows
 from pcsd_jax.episodes import Context
 from pcsd_jax.errors import UserError
@@ -22,7 +23,7 @@ from pcsd_jax.model.chat_template import Messages
 from pcsd_jax.rollout.task_source import ROW_ORDER, shuffled
 from pcsd_jax.runs.episode_log import episodes_file, read_episode_file, saved_updates
 from pcsd_jax.runs.folder import Workdir
-from pcsd_jax.training.records import Completion, Conversation, Message, RecordReader
+from pcsd_jax.training.records import Completion, Conversation, read_record
 
 _EMPTY_REASONING = re.compile(r"\A\s*<think>\s*</think>\s*")
 
@@ -56,7 +57,7 @@ class Transcriber:
     def _chat_rows(self, conversation: Conversation) -> list[Row]:
         parts, learnt = list[np.ndarray](), []  # the chat's ids in parts, and which of the parts are learnt
         before: list[tuple[str, str]] = []  # the messages since the last reply
-        for message in conversation.messages:
+        for message, is_learnt in zip(conversation.messages, conversation.learnt, strict=True):
             if message.role != "assistant":
                 before.append((message.role, message.content))
                 continue
@@ -66,7 +67,7 @@ class Transcriber:
                 opening = self._opening(before, conversation.tools)
                 asking = np.concatenate(self._chat.in_context(opening, Context(conversation.prefix)))
             parts += self._chat.written_reply(asking, self._reply(message))
-            if message.learnt:
+            if is_learnt:
                 learnt.append(len(parts) - 1)
             before = []
         # The rows are views of one array, so a chat's memory grows only with its length.
@@ -235,16 +236,16 @@ def _read_chats(path: str, chat: Chat, ignored: dict[str, str]) -> list[Found]:
     """Adds the keys that were not understood to `ignored`, each with the place where it first stood."""
     if is_csv(path):
         raise UserError(f"{path} is a table, whose cells lose the spaces at their ends. Save it as JSON or Parquet.")
-    reader = RecordReader(chat.template, from_arrow=is_parquet(path))
     transcriber, found = Transcriber(chat), []
     for place, record in read_rows(path, "file of demonstrations"):
         where = f"{path}, {place}"
         try:
-            found.append((where, transcriber.rows(reader.read(record))))
+            demonstration, keys = read_record(record, chat.template, padded=is_parquet(path))
+            found.append((where, transcriber.rows(demonstration)))
         except UserError as error:
             raise UserError(f"{where}: {error}") from error
-        for key, holder in reader.ignored.items():
-            ignored.setdefault(key, f"in {holder}, first in {where}")
+        for key in keys:
+            ignored.setdefault(key, f"first in {where}")
     return found
 
 

@@ -153,7 +153,7 @@ MISTAKES = {
     "line 2: .* None, which is neither": with_prompt(None),
     "line 2: .* written inside a string": with_prompt(str(CHAT)),
     "line 2: .* ends with a message of the system": with_prompt(CHAT[:1]),
-    "line 2: .* not text": with_prompt([{"role": "user", "content": [{"type": "image"}]}]),
+    "line 2: .* Only text": with_prompt([{"role": "user", "content": [{"type": "image"}]}]),
     "none can be held out": {"rows": ROWS[:1], "holds_out": True},
 }
 

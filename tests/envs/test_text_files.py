@@ -10,17 +10,11 @@ TEXT = "Café {x}\n\n“second” line\n"
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_every_marked_encoding_and_line_end_reads_the_same(tmp_path, encoding, newline):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_byte_order_mark_and_line_ends_change_nothing(tmp_path, encoding, newline):
     path = tmp_path / "my nötes.txt"
-    path.write_bytes(("\ufeff" + TEXT.replace("\n", newline)).encode(encoding))
+    path.write_bytes(TEXT.replace("\n", newline).encode(encoding))
     assert read_text(path, "note") == TEXT
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf_16_needs_no_mark(tmp_path, encoding):
-    (tmp_path / "a").write_bytes(TEXT.encode(encoding))
-    assert read_text(tmp_path / "a", "note") == TEXT
 
 
 def test_decomposed_accents_read_the_same(tmp_path):
@@ -31,10 +25,8 @@ def test_decomposed_accents_read_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        ("one\ncafé".encode("cp1252"), "not UTF-8 text .see line 2"),
-        (b"PK\x03\x04\x14\0\0\0", "not UTF-8 text"),
-        (b"{\\rtf1\\ansi Be brief.}", "rich text"),
-        ("plain".encode("utf-16")[:-1], "not UTF-16"),
+        ("one\ncafé".encode("cp1252"), "not UTF-8 text"),
+        ("plain".encode("utf-16"), "not UTF-8 text"),
         (b"x" * 101, "over the limit of 100 bytes"),
     ],
 )

@@ -137,7 +137,8 @@ def test_every_key_that_is_not_understood_is_named_once(read, caplog):
     record = {"messages": messages, "source": "web", "loss": 0.37}
     assert read(GOOD, record, record).fingerprint() == read(GOOD, GOOD, GOOD).fingerprint()
     (warning,) = caplog.messages
-    assert sorted(re.findall(r"'(\w+)' \(.*?line 2\)", warning)) == ["loss", "mood", "reasoning", "source", "tone"]
+    named = sorted(re.findall(r"'([\w.]+)' \(.*?line 2\)", warning))
+    assert named == ["content.tone", "loss", "mood", "reasoning", "source"]
 
 
 @pytest.mark.parametrize("note", [{"loss": 2}, {"training": {"epoch": 3}}, {"train": "second half"}])
@@ -188,6 +189,11 @@ def calling(**reply):
             "messages": [x | {"content": [{"type": "text", "text": y} for y in x["content"]]} for x in ADDING],
             "tools": TOOLS,
         },
+        {
+            "messages": [x | {"content": [{"type": "text", "value": x["content"]}]} for x in ADDING],
+            "tools": TOOLS,
+        },
+        {"messages": [says("developer", "Be brief."), *ADDING[1:]], "tools": TOOLS},
         calling(content=None, tool_calls=[{"name": "add", "args": {"a": 1}, "id": "7", "type": "tool_call"}]),
         calling(function_call={"name": "add", "arguments": '{"a": 1}'}),
     ],
@@ -321,9 +327,8 @@ def test_a_path_without_demonstrations_is_named(tmp_path, chat, read):
             read_path(tmp_path / name, chat)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_saved_on_windows_reads_the_same(read, encoding):
-    assert read(f"{GOOD}\r", "\r", f"{GOOD}\r", encoding=encoding).fingerprint() == read(GOOD, GOOD).fingerprint()
+def test_a_file_saved_on_windows_reads_the_same(read):
+    assert read(f"{GOOD}\r", "\r", f"{GOOD}\r", encoding="utf-8-sig").fingerprint() == read(GOOD, GOOD).fingerprint()
 
 
 @pytest.mark.parametrize(("part", "role"), [("prompt", 0), ("response", 1)])
