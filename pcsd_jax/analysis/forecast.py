@@ -11,13 +11,13 @@ from ml_collections import ConfigDict
 
 from pcsd_jax.analysis.fit import AbstractRun
 from pcsd_jax.hardware.compiling import bytes_on_device
-from pcsd_jax.hardware.devices import Peak
+from pcsd_jax.hardware.devices import Choices, Peak
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.learning.samples import minibatches
 from pcsd_jax.model.spec import ModelSpec, byte_count, memory_shapes
 from pcsd_jax.sampling.sampler import Stream
-from pcsd_jax.sampling.scheduler import DryStream
-from pcsd_jax.sampling.work import Decode, Prefill, Request
+from pcsd_jax.sampling.scheduler import Scheduler
+from pcsd_jax.sampling.work import Decode, Prefill, Request, Response, Sampled, SamplerShape, Work
 from pcsd_jax.training.plan import SKILLS_TOKENS, parameter_count
 
 # A seeded stand-in for one update's episodes: random tokens with realistic lengths and shared beginnings.
@@ -97,6 +97,30 @@ def synthetic_workload(
             )
             skills.append(library[group % SKILL_TEXTS])
     return Workload(episodes, skills)
+
+
+class DryStream:
+    """Acts as a `Stream` in which every response has `max_tokens` ids, made up from its seed."""
+
+    def __init__(self, shape: SamplerShape, choices: Choices, devices: int) -> None:
+        self._scheduler = Scheduler(shape, choices, devices)
+        self.statistics = self._scheduler.statistics
+        self.launched: list[Work] = []  # the work of the last launch
+
+    def submit(self, request: Request) -> None:
+        self._scheduler.submit(request)
+
+    def launch(self) -> None:
+        self.launched = list(self._scheduler.plan())
+
+    def collect(self) -> list[Response]:
+        work = self.launched[-1] if self.launched else None
+        if not isinstance(work, Decode):
+            return []
+        steps = np.arange(self._scheduler.shape.sync_tokens)
+        ids = (work.key[:, :1] + work.position[:, None] + steps) % 1000
+        ids = np.where(steps < work.budget[:, None], ids, -1)
+        return self._scheduler.finish(Sampled(ids, np.zeros(ids.shape), np.zeros(ids.shape), work.budget <= len(steps)))
 
 
 def play(stream: Stream | DryStream, episodes: Sequence[list[Row]], slots: int) -> Iterator[None]:

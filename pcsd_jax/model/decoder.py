@@ -1,4 +1,10 @@
-"""One decoder for Qwen2, Qwen3, Qwen3.5 and Llama. Its weights have their Hugging Face names."""
+"""One decoder for Qwen2, Qwen3, Qwen3.5 and Llama. Its weights have their Hugging Face names.
+
+The decoder does not know which token follows which. Its caller passes in the two functions that mix tokens: `attend`,
+and for Qwen3.5's recurrent layers `recur`. Scoring and training pass those that read packed pages (`logprobs.py`), and
+the sampler passes those that read its cache. A layer's *memory* is what these functions keep of earlier tokens: a
+prefix that all rows follow, or the sampler's cache.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,30 +15,120 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pcsd_jax.hardware.layout import AXIS, STACK
-from pcsd_jax.model.attention import KEPT
-from pcsd_jax.model.attention.cudnn import keeps_cudnn_output
+from pcsd_jax.model.attention import KEPT, keeps_cudnn_output
 from pcsd_jax.model.delta_net import GatedDeltaNet, Recur
-from pcsd_jax.model.layers import Compute, Linear, RMSNorm, Table, look_up, look_up_in_parts
-from pcsd_jax.model.rope import Rotation, rotate, rotation_at
+from pcsd_jax.model.layers import (
+    Compute,
+    Linear,
+    RMSNorm,
+    Rotation,
+    Table,
+    look_up,
+    look_up_in_parts,
+    rotate,
+    rotation_at,
+)
 from pcsd_jax.model.spec import DELTA_NET, ModelSpec
 
-# (queries, keys, values, a layer's memory) → (output, new memory). The memory is the caller's
-# business: a skills prefix when scoring, the KV cache when decoding.
+# (queries, keys, values, a layer's memory) → (output, new memory)
 Attend = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
 
-REMAT_POLICIES = {
-    "full": jax.checkpoint_policies.nothing_saveable,
-    "light": jax.checkpoint_policies.save_from_both_policies(
-        jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-        jax.checkpoint_policies.save_from_both_policies(
-            jax.checkpoint_policies.save_only_these_names(KEPT), keeps_cudnn_output
-        ),
-    ),
+_policies = jax.checkpoint_policies
+_keeps_attention = _policies.save_from_both_policies(_policies.save_only_these_names(KEPT), keeps_cudnn_output)
+REMAT_POLICIES = {  # These say what the backward pass keeps of a layer. It computes the rest again.
+    "full": _policies.nothing_saveable,
+    "light": _policies.save_from_both_policies(_policies.dots_with_no_batch_dims_saveable, _keeps_attention),
 }
 
 
-def _norm(spec: ModelSpec, compute: Compute, name: str) -> RMSNorm:
-    return RMSNorm(compute, spec.norm_eps, spec.zero_centred_norms, name=name)
+class Output(NamedTuple):
+    hidden: Array  # [tokens, width] when scoring, and [rows, tokens, width] when sampling
+    head: Array  # [vocab, width], or this device's part under `Compute.split`; the caller computes the logits it needs
+    memory: Any
+
+
+class Decoder(nn.Module):
+    """Runs the layers on `ids` and `positions` [..., tokens], by a scan over their stacked weights and memory.
+
+    The sampler sets `Compute.unrolled`, because a scan would copy every weight for every token. Then each period has
+    weights of its own, and the memory is a list.
+    """
+
+    spec: ModelSpec
+    compute: Compute
+    attend: Attend
+    recur: Recur
+
+    @nn.compact
+    def __call__(self, ids: Array, positions: Array, memory: Any = None) -> Output:
+        spec, compute = self.spec, self.compute
+        embedding = Table(compute, name="embed_tokens")(spec.vocab, spec.width)
+        x = look_up_in_parts(embedding, ids) if compute.split else look_up(embedding, ids)
+        rotation = rotation_at(positions, spec)
+        if compute.unrolled:
+            memory = list(memory or [None] * spec.periods)
+            for index in range(spec.periods):
+                period = Period(spec, compute, self.attend, self.recur, name=f"{STACK}_{index}")
+                x, memory[index] = period(x, memory[index], rotation)
+        else:
+            stack = nn.scan(
+                Period,
+                variable_axes={"params": 0, "lora": 0},
+                split_rngs={"params": True},
+                in_axes=(0, nn.broadcast),
+                length=spec.periods,
+                check_constancy_invariants=False,  # No weight is broadcast, and the check would trace twice.
+            )
+            x, memory = stack(spec, compute, self.attend, self.recur, name=STACK)(x, memory, rotation)
+        head = embedding if spec.tied else Table(compute, name="lm_head")(spec.vocab, spec.width)
+        return Output(_norm(spec, compute, "norm")(x), head, memory)
+
+
+class Period(nn.Module):
+    """The run of layers that the model repeats: four in Qwen3.5, and one in the other families.
+
+    Where there are several, each has its weights under its number.
+    """
+
+    spec: ModelSpec
+    compute: Compute
+    attend: Attend
+    recur: Recur
+
+    @nn.compact
+    def __call__(self, x: Array, memory: list | None, rotation: Rotation) -> tuple[Array, list]:
+        kinds, compute = self.spec.period, self.compute
+        memory = list(memory or [None] * len(kinds))
+        # prevent_cse makes the backward pass compute one layer again at a time. For a lone layer, the scan does that.
+        recomputed = nn.remat(Block, policy=REMAT_POLICIES[compute.remat], prevent_cse=len(kinds) > 1)
+        block = Block if compute.unrolled else recomputed
+        for place, kind in enumerate(kinds):
+            layer = block(self.spec, compute, self.attend, self.recur, kind, name=str(place))
+            if len(kinds) == 1:
+                nn.share_scope(self, layer)
+            x, memory[place] = layer(x, memory[place], rotation)
+        return x, memory
+
+
+class Block(nn.Module):
+    """One layer. Its input and output are [..., tokens, width]."""
+
+    spec: ModelSpec
+    compute: Compute
+    attend: Attend
+    recur: Recur
+    kind: str
+
+    @nn.compact
+    def __call__(self, x: Array, memory: Any, rotation: Rotation) -> tuple[Array, Any]:
+        spec, compute = self.spec, self.compute
+        normed = _norm(spec, compute, "input_layernorm")(x)
+        if self.kind == DELTA_NET:
+            mixed, memory = GatedDeltaNet(compute, spec, self.recur, name="linear_attn")(normed, memory)
+        else:
+            mixed, memory = Attention(spec, compute, self.attend, name="self_attn")(normed, memory, rotation)
+        x += mixed
+        return x + Mlp(spec, compute, name="mlp")(_norm(spec, compute, "post_attention_layernorm")(x)), memory
 
 
 class Attention(nn.Module):
@@ -84,88 +180,5 @@ class Mlp(nn.Module):
         return output.reshape(x.shape)
 
 
-class Block(nn.Module):
-    """One layer. Its input and output are [..., tokens, width]."""
-
-    spec: ModelSpec
-    compute: Compute
-    attend: Attend
-    recur: Recur
-    kind: str
-
-    @nn.compact
-    def __call__(self, x: Array, memory: Any, rotation: Rotation) -> tuple[Array, Any]:
-        spec, compute = self.spec, self.compute
-        normed = _norm(spec, compute, "input_layernorm")(x)
-        if self.kind == DELTA_NET:
-            mixed, memory = GatedDeltaNet(compute, spec, self.recur, name="linear_attn")(normed, memory)
-        else:
-            mixed, memory = Attention(spec, compute, self.attend, name="self_attn")(normed, memory, rotation)
-        x += mixed
-        return x + Mlp(spec, compute, name="mlp")(_norm(spec, compute, "post_attention_layernorm")(x)), memory
-
-
-class Period(nn.Module):
-    """The run of layers that the model repeats. Each has its weights under its number, unless it is the only one."""
-
-    spec: ModelSpec
-    compute: Compute
-    attend: Attend
-    recur: Recur
-
-    @nn.compact
-    def __call__(self, x: Array, memory: list | None, rotation: Rotation) -> tuple[Array, list]:
-        kinds, compute = self.spec.period, self.compute
-        memory = list(memory or [None] * len(kinds))
-        # prevent_cse makes the backward pass compute one layer again at a time. For a lone layer, the scan does that.
-        recomputed = nn.remat(Block, policy=REMAT_POLICIES[compute.remat], prevent_cse=len(kinds) > 1)
-        block = Block if compute.unrolled else recomputed
-        for place, kind in enumerate(kinds):
-            layer = block(self.spec, compute, self.attend, self.recur, kind, name=str(place))
-            if len(kinds) == 1:
-                nn.share_scope(self, layer)
-            x, memory[place] = layer(x, memory[place], rotation)
-        return x, memory
-
-
-class Output(NamedTuple):
-    hidden: Array  # [tokens, width] when scoring, and [rows, tokens, width] when sampling
-    head: Array  # [vocab, width], or this device's part under `Compute.split`; the caller computes the logits it needs
-    memory: Any
-
-
-class Decoder(nn.Module):
-    """Scans over stacked periods and their stacked memory. `ids` and `positions` are [..., tokens].
-
-    Under `Compute.unrolled` the periods' weights are apart, and the memory is a list of theirs. The sampler runs that
-    way, because a scan would copy every weight for every token.
-    """
-
-    spec: ModelSpec
-    compute: Compute
-    attend: Attend
-    recur: Recur
-
-    @nn.compact
-    def __call__(self, ids: Array, positions: Array, memory: Any = None) -> Output:
-        spec, compute = self.spec, self.compute
-        embedding = Table(compute, name="embed_tokens")(spec.vocab, spec.width)
-        x = look_up_in_parts(embedding, ids) if compute.split else look_up(embedding, ids)
-        rotation = rotation_at(positions, int(spec.head_size * spec.rope_share), spec.rope_base, spec.rope_scaling)
-        if compute.unrolled:
-            memory = list(memory or [None] * spec.periods)
-            for index in range(spec.periods):
-                period = Period(spec, compute, self.attend, self.recur, name=f"{STACK}_{index}")
-                x, memory[index] = period(x, memory[index], rotation)
-        else:
-            stack = nn.scan(
-                Period,
-                variable_axes={"params": 0, "lora": 0},
-                split_rngs={"params": True},
-                in_axes=(0, nn.broadcast),
-                length=spec.periods,
-                check_constancy_invariants=False,  # nothing is broadcast, and the check traces twice
-            )
-            x, memory = stack(spec, compute, self.attend, self.recur, name=STACK)(x, memory, rotation)
-        head = embedding if spec.tied else Table(compute, name="lm_head")(spec.vocab, spec.width)
-        return Output(_norm(spec, compute, "norm")(x), head, memory)
+def _norm(spec: ModelSpec, compute: Compute, name: str) -> RMSNorm:
+    return RMSNorm(compute, spec.norm_eps, spec.zero_centred_norms, name=name)

@@ -1,4 +1,4 @@
-"""Layers that hold weights. Each casts its own, and gathers it first under `Compute.sharded`."""
+"""The parts that the decoder is built from: products, embeddings, norms and rotary position embeddings."""
 
 import dataclasses
 import functools
@@ -8,10 +8,13 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from pcsd_jax.hardware.layout import AXIS, role_of
+from pcsd_jax.model.spec import ModelSpec
 
+Rotation = tuple[Array, Array]  # cosines and sines, each [..., tokens, 1, rotated size / 2]
 FEW_ROWS = 64  # Up to this many, as in decoding, a CPU multiplies faster with the operands swapped.
 
 
@@ -20,7 +23,7 @@ class Compute:
     """How the model is run, as opposed to what it is."""
 
     dtype: Any = jnp.float32
-    kernel: str = "xla"  # see attention/__init__.py
+    kernel: str = "xla"  # the attention: "xla", "cudnn" or "pallas"
     xla_tile: int = 64  # Queries and keys that XLA's attention takes at a time. This many stay in a CPU's cache.
     remat: str = "full"  # "light" keeps the projections' outputs for the backward pass
     logit_chunk: int = 128  # tokens whose logits exist at one time
@@ -29,13 +32,48 @@ class Compute:
     sharded: bool = False  # each device has its part of a weight (fsdp), and gathers the rest
     unrolled: bool = False  # the layers' weights are apart ("layers_0", ...), and not stacked for a scan
     split: bool = False  # each device multiplies all devices' tokens by its own part of the MLPs and the tables
-    wave: int = 1  # pages that a recurrent layer takes at a time; see tree_scan.py
+    wave: int = 1  # pages that a recurrent layer takes at a time; see `pages.tree_scan`
 
 
 def matmul(subscripts: str, left: Array, right: Array, out_dtype: Any = None) -> Array:
-    """An einsum in which float32 means float32: accelerators would otherwise round the inputs."""
+    """Computes an einsum without rounding float32 inputs, which accelerators do by default."""
     precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
     return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=out_dtype)
+
+
+def project(x: Array, weight: Array, out_dtype: Any = None) -> Array:
+    """Returns x Wᵀ, for x [..., in] and W [out, in]."""
+    # With more than two axes, XLA would transpose the activations to compute W's gradient.
+    rows = x.reshape(-1, x.shape[-1])
+
+    def plain() -> Array:
+        return matmul("ti,oi->to", rows, weight, out_dtype)
+
+    def swapped() -> Array:
+        # CPU matmuls repack their right operand, which should be the small one. The barrier keeps it so.
+        return lax.optimization_barrier(matmul("oi,ti->ot", weight, rows, out_dtype)).T
+
+    y = lax.platform_dependent(cpu=swapped, default=plain) if len(rows) <= FEW_ROWS else plain()
+    return y.reshape(*x.shape[:-1], -1)
+
+
+class Weighted(nn.Module):
+    """A layer that casts its own weights, and under fsdp gathers them first."""
+
+    compute: Compute
+
+    def whole(self, name: str, value: Array, shape: tuple[int, ...]) -> Array:
+        """Returns the whole weight in the compute dtype, given the `value` that this device stores."""
+        devices = lax.axis_size(AXIS) if self.compute.sharded else 1
+        axis = role_of((*self.path, name)).fsdp_axis(shape, devices)
+        if devices > 1 and axis is not None:
+            return _gather(value, axis, self.compute.dtype)
+        return value.astype(self.compute.dtype)
+
+    def weight(self, name: str, shape: tuple[int, ...], init: Callable[..., Array]) -> Array:
+        # self.param would reject a shard for its shape.
+        stored = self.variable("params", name, lambda: init(self.make_rng("params"), shape))
+        return self.whole(name, stored.value, shape)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
@@ -52,9 +90,17 @@ _gather.defvjp(
 )
 
 
+class Table(Weighted):
+    """The embedding or the output head, [vocab, width]."""
+
+    @nn.compact
+    def __call__(self, vocab: int, width: int) -> Array:
+        return self.weight("weight", (vocab, width), nn.initializers.normal(0.02))
+
+
 @jax.custom_vjp
 def look_up(table: Array, ids: Array) -> Array:
-    """A table [vocab, width] and ids [...] → [..., width].
+    """Returns the rows [..., width] that `ids` [...] name in a table [vocab, width].
 
     The gradient is summed in float32, because in bfloat16 frequent tokens would lose some of theirs.
     """
@@ -70,35 +116,10 @@ look_up.defvjp(lambda table, ids: (table[ids], (table, ids)), _look_up_backward)
 
 
 def look_up_in_parts(part: Array, ids: Array) -> Array:
-    """Like `look_up`, where each device has its own ids and a consecutive part [vocab / devices, width]."""
+    """Does `look_up` where each device has its own ids and a consecutive part [vocab / devices, width]."""
     rows = lax.all_gather(ids, AXIS, tiled=True) - lax.axis_index(AXIS) * len(part)
     found = part.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
     return lax.psum_scatter(found, AXIS, tiled=True)
-
-
-class Weighted(nn.Module):
-    compute: Compute
-
-    def whole(self, name: str, value: Array, shape: tuple[int, ...]) -> Array:
-        """The weight of this name and shape in the compute dtype, given what this device stores of it."""
-        devices = lax.axis_size(AXIS) if self.compute.sharded else 1
-        axis = role_of((*self.path, name)).fsdp_axis(shape, devices)
-        if devices > 1 and axis is not None:
-            return _gather(value, axis, self.compute.dtype)
-        return value.astype(self.compute.dtype)
-
-    def weight(self, name: str, shape: tuple[int, ...], init: Callable[..., Array]) -> Array:
-        # Not self.param, which would reject a shard for its shape.
-        stored = self.variable("params", name, lambda: init(self.make_rng("params"), shape))
-        return self.whole(name, stored.value, shape)
-
-
-class Table(Weighted):
-    """The embedding or the output head, [vocab, width]."""
-
-    @nn.compact
-    def __call__(self, vocab: int, width: int) -> Array:
-        return self.weight("weight", (vocab, width), nn.initializers.normal(0.02))
 
 
 class RMSNorm(Weighted):
@@ -116,7 +137,7 @@ class RMSNorm(Weighted):
 
 
 class Linear(Weighted):
-    """Stored [out, in], as checkpoints are. Adds an adapter where the "lora" collection has one."""
+    """Its weight is [out, in], as in checkpoints. It adds an adapter if the "lora" collection has one."""
 
     features: int
     bias: bool = False
@@ -134,17 +155,22 @@ class Linear(Weighted):
         return y
 
 
-def project(x: Array, weight: Array, out_dtype: Any = None) -> Array:
-    """x Wᵀ, for x [..., in] and W [out, in]."""
-    # With more than two axes, XLA would transpose the activations to compute W's gradient.
-    rows = x.reshape(-1, x.shape[-1])
+def rotation_at(positions: Array, spec: ModelSpec) -> Rotation:
+    """Returns the cosines and sines of the rotary embedding at `positions` [..., tokens]."""
+    size, base, scaling = int(spec.head_size * spec.rope_share), spec.rope_base, spec.rope_scaling
+    frequencies = 1 / np.float32(base) ** (np.arange(0, size, 2, dtype=np.float32) / size)
+    if scaling:
+        slowed = scaling.slowed_share(frequencies, base)
+        frequencies = frequencies * (1 - slowed + slowed / scaling.factor)
+    angles = positions[..., None, None] * frequencies
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    return (scaling.attention_factor * cos, scaling.attention_factor * sin) if scaling else (cos, sin)
 
-    def plain() -> Array:
-        return matmul("ti,oi->to", rows, weight, out_dtype)
 
-    def swapped() -> Array:
-        # CPU matmuls repack their right operand, which should be the small one. The barrier keeps it so.
-        return lax.optimization_barrier(matmul("oi,ti->ot", weight, rows, out_dtype)).T
-
-    y = lax.platform_dependent(cpu=swapped, default=plain) if len(rows) <= FEW_ROWS else plain()
-    return y.reshape(*x.shape[:-1], -1)
+def rotate(x: Array, rotation: Rotation) -> Array:
+    """`x` and the result are [..., tokens, heads, head_size]. What lies beyond the rotation's size stays as it is."""
+    cos, sin = rotation
+    size = 2 * cos.shape[-1]
+    first, second = jnp.split(x[..., :size].astype(jnp.float32), 2, axis=-1)
+    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    return rotated if size == x.shape[-1] else jnp.concatenate([rotated, x[..., size:]], axis=-1)

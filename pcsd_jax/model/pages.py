@@ -2,10 +2,11 @@
 
 A *row* is one sequence: a prompt, then its response. Rows are cut into *pages* of 16 tokens, and rows that begin
 alike share the pages of their common beginning. The distinct pages lie end to end in one flat array, so the model
-computes each of them once. `learning/packing.py` chooses the rows, and `learning/feeding.py` builds these values.
+computes each of them once. `learning/packing.py` chooses the rows and builds these values.
 
 Shared pages make the rows a tree, which is laid out depth first. The tokens that may attend to token j are therefore
-one unbroken range: those from j up to, but not including, `ends[j]`.
+one unbroken range: those from j up to, but not including, `ends[j]`. A recurrent layer runs `tree_scan` instead,
+in which each page starts from the state that its parent left.
 """
 
 import functools
@@ -47,15 +48,9 @@ class Responses(NamedTuple):
 
 
 def single_row(ids: Array) -> Pages:
-    """The pages of one row, `ids` [length], whose length is a multiple of PAGE."""
+    """Returns the pages of one row, `ids` [length], whose length is a multiple of PAGE."""
     pages = jnp.arange(len(ids) // PAGE)
     return Pages(ids, jnp.arange(len(ids)), jnp.full(len(ids), len(ids)), pages[None], pages[None], pages)
-
-
-# A scan over the tree of pages (see `pages.py`), in which a page starts from the state that its parent left.
-#
-# Pages at the same depth do not depend on each other, so a *wave* of them is computed at a time. The state after every
-# page is kept for as long as one layer runs, because its children and the backward pass both need it.
 
 
 # (states [wave, ...], the pages' inputs [wave, ...]) → (the states after those pages, their outputs [wave, ...])
@@ -63,6 +58,8 @@ PageStep = Callable[[Array, Any], tuple[Array, Array]]
 
 
 class Tree(NamedTuple):
+    """Pages at the same depth do not depend on each other, so a *wave* of them is computed at a time."""
+
     parent: Array  # [pages] The parent of a row's first page is one past the last page.
     waves: Array  # [pages, wave] the pages of each wave, then NO_PAGE
     wave_count: Array  # []
@@ -83,9 +80,10 @@ def tree_of(pages: Pages, wave: int) -> Tree:
 # The number of waves is known only at run time, and JAX cannot differentiate such a loop by itself.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def tree_scan(step: PageStep, tree: Tree, first: Array, inputs: Any) -> tuple[Array, Array]:
-    """The state after the last page, and the outputs [pages, ...]. Every row starts from the state `first`.
+    """Returns the state after the last page, and the outputs [pages, ...]. Every row starts from the state `first`.
 
     Gradients flow only from the outputs to the inputs: the first and the last state are a prefix's, which gets none.
+    Every page's state is kept while one layer runs, because its children and the backward pass both need it.
     """
     return _forward(step, tree, first, inputs)[0]
 

@@ -1,18 +1,75 @@
-"""A model's sizes, read from a Hugging Face config.json."""
+"""A model's sizes, read from a Hugging Face config.json, and the shapes of what its layers remember of a text."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pcsd_jax.errors import UserError
 from pcsd_jax.model.pages import PAGE
-from pcsd_jax.model.rope import RopeScaling
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_5")
 ATTENTION, DELTA_NET = "full_attention", "linear_attention"  # The kinds of layer, as `layer_types` calls them.
+
+
+@dataclasses.dataclass(frozen=True)
+class RopeScaling:
+    """Stretches rotary position embeddings over longer texts.
+
+    Both kinds slow the slow rotations down by `factor`, keep the fast ones, and blend those in between. The fields
+    are named as in config.json, and those of llama3 after their counterparts in yarn.
+    """
+
+    rope_type: str  # "llama3" or "yarn"
+    factor: float
+    original_max_position_embeddings: int  # the length that the model was first trained on
+    beta_slow: float  # A rotation that makes fewer turns than this within that length is slow,
+    beta_fast: float  # and one that makes more than this is fast.
+    attention_factor: float = 1.0  # multiplies what is rotated
+    truncate: bool = True  # whether yarn's blend starts and ends at whole dimensions
+
+    @classmethod
+    def from_hf(cls, rope: Mapping[str, Any], config: Mapping[str, Any]) -> "RopeScaling | None":
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        if kind == "default":
+            return None
+        if kind not in ("llama3", "yarn"):
+            raise UserError(f"RoPE scaling {kind!r} is not supported. Use a model with llama3, yarn or no scaling.")
+        length = rope.get("original_max_position_embeddings") or config["max_position_embeddings"]
+        if kind == "llama3":
+            return cls(kind, rope["factor"], length, rope["low_freq_factor"], rope["high_freq_factor"])
+        factor = rope.get("factor") or config["max_position_embeddings"] / length
+
+        def gain(weight: float = 1) -> float:
+            return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+        has_weights = rope.get("mscale") and rope.get("mscale_all_dim")
+        usual_gain = gain(rope["mscale"]) / gain(rope["mscale_all_dim"]) if has_weights else gain()
+        slow, fast = rope.get("beta_slow") or 1, rope.get("beta_fast") or 32
+        gain_used = rope.get("attention_factor") or usual_gain
+        return cls(kind, factor, length, slow, fast, gain_used, rope.get("truncate", True))
+
+    def to_hf(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        if self.rope_type == "yarn":
+            return fields
+        shared = {name: fields[name] for name in ("rope_type", "factor", "original_max_position_embeddings")}
+        return shared | {"low_freq_factor": self.beta_slow, "high_freq_factor": self.beta_fast}
+
+    def slowed_share(self, frequencies: np.ndarray, base: float) -> np.ndarray:
+        """Returns 1 for each slow rotation and 0 for each fast one. llama3 blends by turns, and yarn by dimension."""
+        turns, pairs = frequencies * self.original_max_position_embeddings / (2 * math.pi), len(frequencies)
+        if self.rope_type == "llama3":
+            return np.clip((self.beta_fast - turns) / (self.beta_fast - self.beta_slow), 0, 1)
+        first, last = (pairs * math.log(turns[0] / count, base) for count in (self.beta_fast, self.beta_slow))
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * pairs - 1)
+        return np.clip((np.arange(pairs, dtype=np.float32) - first) / (last - first or 0.001), 0, 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +84,7 @@ class DeltaNetSpec:
 
     @property
     def channels(self) -> int:
-        """Of the convolution, which takes the queries, keys and values side by side."""
+        """The width of the convolution, which takes the queries, keys and values side by side."""
         return 2 * self.num_key_heads * self.key_head_dim + self.num_value_heads * self.value_head_dim
 
 
@@ -63,7 +120,7 @@ class ModelSpec:
 
     @property
     def is_recurrent(self) -> bool:
-        """Whether some layers remember a state, from which no earlier state can be had."""
+        """Whether some layers keep a state, which unlike a KV cache cannot be rewound to an earlier token."""
         return DELTA_NET in self.period
 
     @property
@@ -117,7 +174,7 @@ class ModelSpec:
 
 
 def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The language model's settings. A model that also reads images nests them, but for two that are the whole's."""
+    """Returns the language model's settings. A model that also reads images nests all but two in `text_config`."""
     outer = {name: config[name] for name in ("tie_word_embeddings", "quantization_config") if name in config}
     return {**(config.get("text_config") or config), **outer}
 
@@ -135,7 +192,7 @@ def _family(config: Mapping[str, Any]) -> str:
 
 
 def _period(config: Mapping[str, Any]) -> tuple[str, ...]:
-    """The shortest run of layers that the model repeats."""
+    """Returns the shortest run of layers that the model repeats."""
     layers, interval = config["num_hidden_layers"], config.get("full_attention_interval", 4)
     kinds = config.get("layer_types") or [DELTA_NET if (index + 1) % interval else ATTENTION for index in range(layers)]
     if len(kinds) != layers or not {*kinds} <= {ATTENTION, DELTA_NET}:
@@ -187,7 +244,7 @@ def delta_net_memory(sizes: DeltaNetSpec, dtype: Any) -> Recurrent:
 
 
 def layer_memory(spec: ModelSpec, kind: str, positions: int, dtype: Any) -> tuple[Any, Any]:
-    """The shapes of one layer's memory of one sequence. That of attention is its keys and values."""
+    """Returns the shapes of what one layer remembers of one sequence. Attention remembers its keys and values."""
     if kind == DELTA_NET:
         return delta_net_memory(spec.delta_net, dtype)
     keys = jax.ShapeDtypeStruct((positions, spec.kv_heads, spec.head_size), dtype)
@@ -195,7 +252,7 @@ def layer_memory(spec: ModelSpec, kind: str, positions: int, dtype: Any) -> tupl
 
 
 def memory_shapes(spec: ModelSpec, positions: int, dtype: Any) -> list:
-    """All layers' memory of one sequence, as the decoder's scan takes it: a stack for each layer of a period."""
+    """Returns all layers' memory of one sequence as the decoder's scan takes it, stacked over the periods."""
     period = [layer_memory(spec, kind, positions, dtype) for kind in spec.period]
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((spec.periods, *x.shape), x.dtype), period)
 

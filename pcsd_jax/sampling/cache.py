@@ -1,4 +1,8 @@
-"""The KV cache and the recurrent states of one device's slots, and attention over them."""
+"""The KV cache and the recurrent states of one device's slots, and the attention and the delta rule that read them.
+
+An attention kernel takes queries [rows, tokens, heads, head_size] and returns the same shape. The rows' own keys and
+values are in the cache already. The result of an unused row is meaningless.
+"""
 
 import math
 from collections.abc import Callable
@@ -6,86 +10,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from pcsd_jax.hardware.devices import Choices
-from pcsd_jax.model.attention import MASKED
+from pcsd_jax.model.attention import MASKED, RunningSoftmax
 from pcsd_jax.model.delta_net import Chunk, Projected, chunk_step, convolve, prepare_chunks, token_step, window_after
 from pcsd_jax.model.layers import Compute, matmul
 from pcsd_jax.model.spec import DeltaNetSpec, ModelSpec, Recurrent, layer_memory
-from pcsd_jax.sampling.work import CACHE_BLOCK, Copy, SamplerShape
+from pcsd_jax.sampling.work import CACHE_BLOCK, Copy, Prefill, SamplerShape
 
-# The slots' memory in a recurrent layer, as one device sees it, and the delta rule on it.
-#
-# A state cannot be rewound. So beside its live state a slot keeps the one that its prefill ended with, from which the
-# same prompt, or one that extends it, can start again. `slots.py` chooses between the two.
-
-
-class LayerStates(NamedTuple):
-    live: Recurrent  # [slots, ...] after all the tokens that the slot has read
-    saved: Recurrent  # [slots, ...] after those that it has prefilled
-
-    def restore(self, source: Array, target: Array) -> "LayerStates":
-        """Starts the slot `target` from what `source` has saved. They may be the same slot."""
-        # The barrier ends the read before the writes, which can then be done in place.
-        saved = lax.optimization_barrier(jax.tree.map(lambda x: x[source], self.saved))
-        return jax.tree.map(
-            lambda x, new: lax.dynamic_update_index_in_dim(x, new, target, 0), self, LayerStates(saved, saved)
-        )
-
-
-def prefill_states(
-    sizes: DeltaNetSpec, slot: Array, start: Array, length: Array, tokens: Projected, filters: Array, layer: LayerStates
-) -> tuple[Array, LayerStates]:
-    """A `Recur` for the chunks of a `Prefill`, among which those of one slot are consecutive."""
-    follows = (length > 0) & (slot == jnp.append(-1, slot[:-1]))  # whether a chunk continues the one before it
-    is_last = (length > 0) & ~jnp.append(follows[1:], False)
-    first = _where(start > 0, jax.tree.map(lambda x: x[slot], layer.live))
-    windows = _where(follows, jnp.roll(tokens.qkv[:, -first.window.shape[1] :], 1, axis=0), first.window)
-    tokens = tokens.keeping(jnp.arange(tokens.qkv.shape[1]) < length[:, None])
-
-    def one_chunk(state: Array, inputs: tuple[Array, Any, Chunk]) -> tuple[Array, tuple[Array, Array]]:
-        follows, own_first, chunk = inputs
-        state, output = chunk_step(jnp.where(follows, state, own_first), chunk)
-        return state, (state, output)
-
-    chunks = prepare_chunks(convolve(sizes, windows, tokens, filters))
-    with jax.named_scope("prefill_chunks"):
-        states, outputs = lax.scan(one_chunk, first.state[0], (follows, first.state, chunks))[1]
-    last = Recurrent(states, jax.vmap(window_after)(windows, tokens.qkv, length))
-    return outputs.swapaxes(1, 2), LayerStates(*(_written(x, slot, is_last, last) for x in layer))
-
-
-def decode_states(
-    sizes: DeltaNetSpec,
-    slot: Array | None,
-    start: Array,
-    used: Array,
-    token: Projected,
-    filters: Array,
-    layer: LayerStates,
-) -> tuple[Array, LayerStates]:
-    """A `Recur` for one token in each row. `slot` is None where row i is slot i."""
-    old = layer.live if slot is None else jax.tree.map(lambda x: x[slot], layer.live)
-    # A prompt of a single token has had no prefill, so its slot still holds another text. Full decay erases that.
-    is_first = used & (start == 0)
-    token = token.keeping(used[:, None])
-    token = token._replace(log_decay=jnp.where(is_first[:, None, None], -jnp.inf, token.log_decay))
-    window = _where(~is_first, old.window)
-    state, output = token_step(old.state, convolve(sizes, window, token, filters))
-    new = Recurrent(state, _where(used, jnp.concatenate([window[:, 1:], token.qkv], axis=1), window))
-    return output.swapaxes(1, 2), layer._replace(live=new if slot is None else _written(layer.live, slot, used, new))
-
-
-def _where(chosen: Array, values: Any, others: Array | int = 0) -> Any:
-    """Chooses by row, for `chosen` [rows] and arrays [rows, ...]."""
-    return jax.tree.map(lambda x: jnp.where(jnp.expand_dims(chosen, range(1, x.ndim)), x, others), values)
-
-
-def _written(slots: Recurrent, slot: Array, chosen: Array, rows: Recurrent) -> Recurrent:
-    target = jnp.where(chosen, slot, len(slots.state))  # A write beyond the end is dropped.
-    return jax.tree.map(lambda x, new: x.at[target].set(new, mode="drop", unique_indices=True), slots, rows)
+Cache = list[list[Any]]  # by period and layer: a LayerCache for attention, and LayerStates for a recurrent layer
+Kernel = Callable[[Array, "LayerCache", "Rows"], Array]
+TPU_LANES = 128
 
 
 class Rows(NamedTuple):
@@ -118,7 +54,7 @@ class LayerCache(NamedTuple):
         return LayerCache(written(self.keys, keys), written(self.values, values))
 
     def read(self, slot: Array | None, start: Array, length: int) -> tuple[Array, Array]:
-        """Keys and values as [rows, kv_heads, length, head_size]. `length` divides `start` and the capacity."""
+        """Returns keys and values as [rows, kv_heads, length, head_size]. `length` divides `start` and the capacity."""
 
         def read(x: Array) -> Array:
             if slot is None:
@@ -132,7 +68,23 @@ class LayerCache(NamedTuple):
         return read(self.keys), read(self.values)
 
 
-Cache = list[list[Any]]  # By period and layer: a LayerCache for attention, and LayerStates for a recurrent layer.
+class LayerStates(NamedTuple):
+    """A recurrent layer's memory of each slot.
+
+    A state cannot be rewound. So a slot also keeps the state that its prefill ended with, from which the same prompt,
+    or one that extends it, can start again. The scheduler chooses between the two.
+    """
+
+    live: Recurrent  # [slots, ...] after all the tokens that the slot has read
+    saved: Recurrent  # [slots, ...] after those that it has prefilled
+
+    def restore(self, source: Array, target: Array) -> "LayerStates":
+        """Starts the slot `target` from what `source` has saved. They may be the same slot."""
+        # The barrier ends the read before the writes, which can then be done in place.
+        saved = lax.optimization_barrier(jax.tree.map(lambda x: x[source], self.saved))
+        return jax.tree.map(
+            lambda x, new: lax.dynamic_update_index_in_dim(x, new, target, 0), self, LayerStates(saved, saved)
+        )
 
 
 def empty_cache(spec: ModelSpec, slots: int, capacity: int, dtype: Any) -> Cache:
@@ -179,18 +131,8 @@ def _copy_blocks(layers: list[LayerCache], source: Array, target: Array, length:
         return lax.fori_loop(0, jnp.where(source == target, 0, -(-length // size)), one_block, layers)
 
 
-# Attention over the cache: in plain XLA, and by decoding kernels that read each slot to its own length.
-#
-# Queries are [rows, tokens, heads, head_size], and so is the result. The rows' own keys and values are in the cache
-# already. The result of an unused row is meaningless.
-
-
-Kernel = Callable[[Array, LayerCache, Rows], Array]
-TPU_LANES = 128
-
-
 def choose_kernels(compute: Compute, spec: ModelSpec, shape: SamplerShape, choices: Choices) -> tuple[Kernel, Kernel]:
-    """The attention of prefill, and that of decoding."""
+    """Returns the attention of prefill, and that of decoding."""
     if shape.is_small:  # The others save time by skipping blocks, and here a slot is a single one.
         return xla_attention, xla_attention
     if choices.samples_few_rows:
@@ -199,7 +141,7 @@ def choose_kernels(compute: Compute, spec: ModelSpec, shape: SamplerShape, choic
 
 
 def decoding_kernel(compute: Compute, spec: ModelSpec) -> Kernel:
-    """An accelerator's counterpart of the model's own attention kernel.
+    """Returns the kernel for decoding that goes with the model's own attention kernel.
 
     The TPU kernel reads rows of 128 numbers and rounds them to bfloat16. So float32 decodes with XLA, and so do
     the narrower heads of models such as Qwen2.5-0.5B and SmolLM2.
@@ -219,28 +161,21 @@ def xla_attention(q: Array, cache: LayerCache, rows: Rows, span: int = CACHE_BLO
     q = (q * size**-0.5).reshape(count, tokens, kv_heads, -1, size).swapaxes(1, 2).reshape(count, kv_heads, -1, size)
     position = rows.start[:, None, None, None] + jnp.arange(tokens).repeat(heads // kv_heads)[:, None]
 
-    def one_block(block: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        peak, total, mixed = carry
+    def one_block(block: Array, sums: RunningSoftmax) -> RunningSoftmax:
         keys, values = cache.read(rows.slot, block * span, span)
         scores = matmul("rhqd,rhkd->rhqk", q, keys, jnp.float32)
-        scores = jnp.where(block * span + jnp.arange(span) <= position, scores, MASKED)
-        new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
-        weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        added = matmul("rhqk,rhkd->rhqd", weights.astype(values.dtype), values, jnp.float32)
-        return new_peak, total * fade + weights.sum(axis=-1, keepdims=True), mixed * fade + added
+        return sums.add(jnp.where(block * span + jnp.arange(span) <= position, scores, MASKED), values)
 
-    zero = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
     longest = jnp.max(jnp.where(rows.used, rows.start + tokens, 0))
     with jax.named_scope("cache_blocks"):
-        start = zero + MASKED, zero, jnp.zeros(q.shape, jnp.float32)
-        _, total, mixed = lax.fori_loop(0, -(-longest // span), one_block, start)
+        _, total, mixed = lax.fori_loop(0, -(-longest // span), one_block, RunningSoftmax.start(q))
     total = jnp.maximum(total, 1)  # It is less only if no row is used.
     output = (mixed / total).astype(q.dtype).reshape(count, kv_heads, tokens, -1, size)
     return output.swapaxes(1, 2).reshape(count, tokens, heads, size)
 
 
 def row_by_row_attention(q: Array, cache: LayerCache, rows: Rows) -> Array:
-    """For a CPU, where a loop costs little and a row's block stays in the processor's own cache."""
+    """Takes one row at a time. On a CPU a loop costs little, and a row's block stays in the processor's cache."""
 
     def one_row(row: tuple[Array, Rows]) -> Array:
         q, rows = jax.tree.map(lambda x: x[None], row)
@@ -250,7 +185,7 @@ def row_by_row_attention(q: Array, cache: LayerCache, rows: Rows) -> Array:
 
 
 def paged_attention(q: Array, cache: LayerCache, rows: Rows) -> Array:
-    """The TPU kernel, for one token in every slot. To it, each (slot, KV head) is a sequence with its own pages."""
+    """Decodes one token in every slot on a TPU. To the kernel, each (slot, KV head) is a sequence of pages."""
     from jax.experimental.pallas.ops.tpu import paged_attention as library
 
     slots, kv_heads, capacity, size = cache.keys.shape
@@ -266,9 +201,9 @@ def paged_attention(q: Array, cache: LayerCache, rows: Rows) -> Array:
 
 
 def cudnn_attention(q: Array, cache: LayerCache, rows: Rows, implementation: Any = "cudnn") -> Array:
-    """The GPU kernel, for one token in every slot.
+    """Decodes one token in every slot on a GPU.
 
-    To it, each (slot, KV head) is a sequence whose queries are that head's group, so the cache is read once.
+    To cuDNN, each (slot, KV head) is a sequence whose queries are that head's group, so the cache is read once.
     """
     slots, kv_heads, _, size = cache.keys.shape
     q_rows, keys, values = (x.reshape(slots * kv_heads, -1, 1, size) for x in (q, *cache))
@@ -279,23 +214,50 @@ def cudnn_attention(q: Array, cache: LayerCache, rows: Rows, implementation: Any
     return output.reshape(q.shape)
 
 
-def kernel_error(compute: Compute, spec: ModelSpec, kernel: Kernel | None = None) -> float:
-    """How far the decoding kernel is from XLA on a small input: the worst slot's relative error, by norm.
+def prefill_states(
+    sizes: DeltaNetSpec, work: Prefill, tokens: Projected, filters: Array, layer: LayerStates
+) -> tuple[Array, LayerStates]:
+    """This is the `Recur` for the chunks of a `Prefill`, among which those of one slot are consecutive."""
+    slot, start, length, _ = work
+    follows = (length > 0) & (slot == jnp.append(-1, slot[:-1]))  # whether a chunk continues the one before it
+    is_last = (length > 0) & ~jnp.append(follows[1:], False)
+    first = _where(start > 0, jax.tree.map(lambda x: x[slot], layer.live))
+    windows = _where(follows, jnp.roll(tokens.qkv[:, -first.window.shape[1] :], 1, axis=0), first.window)
+    tokens = tokens.keeping(jnp.arange(tokens.qkv.shape[1]) < length[:, None])
 
-    It runs on this host's first device. Rounding gives under 0.01 in bfloat16, and a fault about 1, or NaN.
-    """
-    kernel = kernel or decoding_kernel(compute, spec)
-    if kernel is xla_attention:
-        return 0.0
-    capacity = 4 * CACHE_BLOCK
-    lengths = np.array([0, 1, 37, 0, 2 * CACHE_BLOCK, 2 * CACHE_BLOCK + 1, capacity, 0], np.int32)  # 0 is unused
-    rows = Rows(None, jnp.asarray(np.maximum(lengths - 1, 0)), jnp.asarray(lengths > 0))
-    random, cache_shape = np.random.default_rng(0), (2, len(lengths), spec.kv_heads, capacity, spec.head_size)
-    q = random.standard_normal((len(lengths), 1, spec.heads, spec.head_size), np.float32).astype(compute.dtype)
-    keys, values = random.standard_normal(cache_shape, np.float32).astype(compute.dtype)
-    ours, plain = (
-        np.asarray(jax.jit(attend)(q, LayerCache(keys, values), rows), np.float32).reshape(len(lengths), -1)
-        for attend in (kernel, xla_attention)
-    )
-    errors = np.linalg.norm(ours - plain, axis=1) / np.linalg.norm(plain, axis=1)
-    return float(errors[lengths > 0].max())
+    def one_chunk(state: Array, inputs: tuple[Array, Any, Chunk]) -> tuple[Array, tuple[Array, Array]]:
+        follows, own_first, chunk = inputs
+        state, output = chunk_step(jnp.where(follows, state, own_first), chunk)
+        return state, (state, output)
+
+    chunks = prepare_chunks(convolve(sizes, windows, tokens, filters))
+    with jax.named_scope("prefill_chunks"):
+        states, outputs = lax.scan(one_chunk, first.state[0], (follows, first.state, chunks))[1]
+    last = Recurrent(states, jax.vmap(window_after)(windows, tokens.qkv, length))
+    return outputs.swapaxes(1, 2), LayerStates(*(_written(x, slot, is_last, last) for x in layer))
+
+
+def decode_states(
+    sizes: DeltaNetSpec, rows: Rows, token: Projected, filters: Array, layer: LayerStates
+) -> tuple[Array, LayerStates]:
+    """This is the `Recur` for one token in each row."""
+    slot, start, used = rows
+    old = layer.live if slot is None else jax.tree.map(lambda x: x[slot], layer.live)
+    # A prompt of a single token has had no prefill, so its slot still holds another text. Full decay erases that.
+    is_first = used & (start == 0)
+    token = token.keeping(used[:, None])
+    token = token._replace(log_decay=jnp.where(is_first[:, None, None], -jnp.inf, token.log_decay))
+    window = _where(~is_first, old.window)
+    state, output = token_step(old.state, convolve(sizes, window, token, filters))
+    new = Recurrent(state, _where(used, jnp.concatenate([window[:, 1:], token.qkv], axis=1), window))
+    return output.swapaxes(1, 2), layer._replace(live=new if slot is None else _written(layer.live, slot, used, new))
+
+
+def _where(chosen: Array, values: Any, others: Array | int = 0) -> Any:
+    """Chooses by row, for `chosen` [rows] and arrays [rows, ...]."""
+    return jax.tree.map(lambda x: jnp.where(jnp.expand_dims(chosen, range(1, x.ndim)), x, others), values)
+
+
+def _written(slots: Recurrent, slot: Array, chosen: Array, rows: Recurrent) -> Recurrent:
+    target = jnp.where(chosen, slot, len(slots.state))  # A write beyond the end is dropped.
+    return jax.tree.map(lambda x, new: x.at[target].set(new, mode="drop", unique_indices=True), slots, rows)

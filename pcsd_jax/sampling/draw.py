@@ -1,4 +1,8 @@
-"""Draws tokens from logits of which each device has a part, with top-k and top-p if asked."""
+"""Draws tokens from logits of which each device has a part, with top-k and top-p if asked.
+
+A draw picks a block of the vocabulary and then a token in it, each by the Gumbel-max trick. That is exact, and needs
+some 800 random numbers where a single pick would need 150,000. Devices exchange only their best candidates.
+"""
 
 import dataclasses
 
@@ -10,74 +14,11 @@ from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.layout import AXIS
 from pcsd_jax.model.attention import MASKED
 
-# Top-k and top-p sampling, for logits of which each device has a part.
-#
-# Training never uses them: its loss needs samples from the policy's whole distribution.
-
-
-@dataclasses.dataclass(frozen=True)
-class Truncation:
-    """Keeps the `top_k` likeliest tokens, and of those the fewest that hold the share `top_p`. Ties stay together."""
-
-    top_k: int = 0  # 0 keeps all
-    top_p: float = 1.0
-
-    def __post_init__(self) -> None:
-        if self.top_k < 0 or not 0 < self.top_p <= 1:
-            raise UserError(
-                f"Cannot sample with top-k {self.top_k} and top-p {self.top_p}. "
-                "Give a top-k of 0 or more, and a top-p above 0 and at most 1."
-            )
-
-    def changes(self) -> dict[str, float]:
-        """The settings that cut anything."""
-        return {name: value for name, value in vars(self).items() if value != getattr(Truncation, name)}
-
-    def apply(self, logits: Array) -> Array:
-        """`logits` [rows, this device's part], with those that are cut set to MASKED."""
-        if self.top_k:
-            logits = _keep_highest(logits, jnp.ones_like(logits), self.top_k)
-        if self.top_p < 1:
-            weights = jnp.exp(logits - lax.pmax(logits.max(axis=1, keepdims=True), AXIS))
-            logits = _keep_highest(logits, weights, self.top_p * _row_sums(weights))
-        return logits
-
-
-NO_TRUNCATION = Truncation()
-
-
-def _keep_highest(logits: Array, weights: Array, enough: Array | int) -> Array:
-    """Keeps each row's highest logits until their `weights` add up to `enough`.
-
-    The lowest one to keep is found bit by bit. That is exact, and the devices exchange only sums and sort nothing.
-    """
-    bits = lax.bitcast_convert_type(logits, jnp.uint32)
-    sign = jnp.uint32(1 << 31)
-    order = jnp.where(bits >= sign, ~bits, bits | sign)  # These integers are in the same order as the floats.
-
-    def try_bit(index: Array, lowest: Array) -> Array:
-        higher = lowest | (sign >> index.astype(jnp.uint32))
-        return jnp.where(_row_sums(jnp.where(order >= higher, weights, 0)) >= enough, higher, lowest)
-
-    lowest = lax.fori_loop(jnp.int32(0), 32, try_bit, jnp.zeros((len(logits), 1), jnp.uint32))
-    return jnp.where(order >= lowest, logits, MASKED)
-
-
-def _row_sums(values: Array) -> Array:
-    return lax.psum(values.sum(axis=1, keepdims=True), AXIS)
-
-
-# Draws tokens from logits of which each device has a part.
-#
-# A draw picks a block of the vocabulary and then a token in it, each by the Gumbel-max trick. That is exact, and
-# needs some 800 random numbers where a single pick would need 150,000. Devices exchange only their best candidates.
-
-
 VOCAB_BLOCK = 256
 
 
 def draw(logits: Array, key: Array, position: Array, greedy: Array, vocab: int) -> tuple[Array, Array, Array]:
-    """One row's token, its log-prob, and the entropy of its distribution. All devices return the same.
+    """Returns one row's token, its log-prob, and the entropy of its distribution. All devices return the same.
 
     `logits` is this device's part, in whole blocks; those beyond `vocab` are MASKED. `key` is [2].
     """
@@ -116,3 +57,58 @@ def _pool(masses: Array, entropies: Array | float) -> tuple[Array, Array]:
     weights = jnp.exp(shifted)
     total = weights.sum(axis=-1)
     return jnp.log(total) + peak[..., 0], jnp.log(total) + jnp.sum(weights * (entropies - shifted), axis=-1) / total
+
+
+@dataclasses.dataclass(frozen=True)
+class Truncation:
+    """Keeps the `top_k` likeliest tokens, and of those the fewest that hold the share `top_p`. Ties stay together.
+
+    Training never truncates, because its loss needs samples from the policy's whole distribution.
+    """
+
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.top_k < 0 or not 0 < self.top_p <= 1:
+            raise UserError(
+                f"Cannot sample with top-k {self.top_k} and top-p {self.top_p}. "
+                "Give a top-k of 0 or more, and a top-p above 0 and at most 1."
+            )
+
+    def changes(self) -> dict[str, float]:
+        """Returns the settings that cut anything."""
+        return {name: value for name, value in vars(self).items() if value != getattr(Truncation, name)}
+
+    def apply(self, logits: Array) -> Array:
+        """Sets those of `logits` [rows, this device's part] that are cut to MASKED."""
+        if self.top_k:
+            logits = _keep_highest(logits, jnp.ones_like(logits), self.top_k)
+        if self.top_p < 1:
+            weights = jnp.exp(logits - lax.pmax(logits.max(axis=1, keepdims=True), AXIS))
+            logits = _keep_highest(logits, weights, self.top_p * _row_sums(weights))
+        return logits
+
+
+NO_TRUNCATION = Truncation()
+
+
+def _keep_highest(logits: Array, weights: Array, enough: Array | int) -> Array:
+    """Keeps each row's highest logits until their `weights` add up to `enough`.
+
+    The lowest one to keep is found bit by bit. That is exact, and the devices exchange only sums and sort nothing.
+    """
+    bits = lax.bitcast_convert_type(logits, jnp.uint32)
+    sign = jnp.uint32(1 << 31)
+    order = jnp.where(bits >= sign, ~bits, bits | sign)  # These integers are in the same order as the floats.
+
+    def try_bit(index: Array, lowest: Array) -> Array:
+        higher = lowest | (sign >> index.astype(jnp.uint32))
+        return jnp.where(_row_sums(jnp.where(order >= higher, weights, 0)) >= enough, higher, lowest)
+
+    lowest = lax.fori_loop(jnp.int32(0), 32, try_bit, jnp.zeros((len(logits), 1), jnp.uint32))
+    return jnp.where(order >= lowest, logits, MASKED)
+
+
+def _row_sums(values: Array) -> Array:
+    return lax.psum(values.sum(axis=1, keepdims=True), AXIS)

@@ -1,4 +1,8 @@
-"""Decides what the devices do next. It depends on the order of requests, but never on timing."""
+"""Decides what the devices do next. The result depends on the order of requests, but never on timing.
+
+A request gets a slot of the KV cache. As much of its prompt as some slot holds already is kept or copied, the rest is
+prefilled in chunks, and then the slot decodes with all the others until its response ends.
+"""
 
 import collections
 import dataclasses
@@ -11,123 +15,6 @@ from pcsd_jax.hardware.devices import Choices
 from pcsd_jax.sampling.work import Copy, Decode, Prefill, Request, Response, Sampled, SamplerShape, Statistics, Work
 
 NO_TOKEN = -1
-
-
-class SlotTable:
-    """Slots are numbered over the whole host, device by device. A slot keeps its tokens after it is released."""
-
-    def __init__(self, shape: SamplerShape, devices: int) -> None:
-        count = shape.slots * devices
-        self.shape, self.devices = shape, devices
-        self.device = np.arange(count) // shape.slots
-        self.tokens = np.full((count, shape.capacity), NO_TOKEN, np.int32)
-        self.length = np.zeros(count, int)  # of the slot's tokens
-        self.cached = np.zeros(count, int)  # how many of them the cache holds; the others wait for a prefill
-        self.free = np.ones(count, bool)
-        self._prompt_length = np.zeros(count, int)
-        self._released_at = np.full(count, -np.inf)  # counted in syncs
-
-    def shared_lengths(self, tokens: np.ndarray, slots: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """[slots]: how long a beginning each slot has in common with `tokens`."""
-        ends_in_a_mismatch = np.append(tokens, NO_TOKEN - 1).astype(np.int32)
-        return np.argmax(self.tokens[slots, : len(tokens) + 1] != ends_in_a_mismatch, axis=1)
-
-    def copyable_lengths(self, shared: np.ndarray) -> np.ndarray:
-        """[slots]: how much of their `shared_lengths` a copy can take. A recurrent state is saved at one place only."""
-        if not self.shape.recurrent:
-            return shared
-        saved_at = np.maximum(self._prompt_length - 1, 0)
-        return np.where(shared >= saved_at, saved_at, 0)
-
-    def continued_by(self, prompt: np.ndarray) -> int | None:
-        """The free slot whose last prompt this one extends, as a chat's next turn does."""
-        (slots,) = np.nonzero(self.free & (self._prompt_length > 0) & (self._prompt_length < len(prompt)))
-        shared = self.shared_lengths(prompt[:-1], slots)
-        (continued,) = np.nonzero(shared >= self._prompt_length[slots])
-        best = min(continued.tolist(), key=lambda index: (-shared[index], self.length[slots[index]]), default=None)
-        return None if best is None else int(slots[best])
-
-    def choose(self, prompt: np.ndarray, backlog: np.ndarray, sync: int) -> int:
-        """A free slot on the device that would have the prompt prefilled first.
-
-        `backlog` is [devices]: the tokens that wait for a prefill.
-        """
-        # A slot that was released at the last sync is taken last, because a chat's next turn may be on its way.
-        rested = self.free & (self._released_at < sync - 1)
-        (slots,) = np.nonzero(rested if rested.any() else self.free)
-        reusable = self.copyable_lengths(self.shared_lengths(prompt[:-1])).reshape(self.devices, -1).max(axis=1)
-        missing = (len(prompt) - 1 - reusable)[self.device[slots]]
-        finish = backlog[self.device[slots]] + missing
-        return int(slots[np.lexsort((self._released_at[slots], missing, finish))[0]])
-
-    def occupy(self, slot: int, prompt: np.ndarray) -> tuple[int, int] | None:
-        """Gives the slot a prompt. If its beginning is to be copied, returns the source slot and the length.
-
-        The prompt's last token is left to decoding, so a prefill needs no logits.
-        """
-        tokens, chunk = prompt[:-1], self.shape.chunk
-        shared = self.shared_lengths(tokens)
-        copyable = self.copyable_lengths(shared)
-        # A live state can only go on, and a prefill must follow to save it. Otherwise the slot copies its saved one.
-        goes_on = not self.shape.recurrent or shared[slot] == self.length[slot] < len(tokens)
-        kept = shared[slot] if goes_on else 0
-        # Another slot's copy must save at least a chunk, and waiting for that slot's own prefill must save another.
-        worth = copyable - chunk - chunk * (copyable > self.cached)
-        worth[self.device != self.device[slot]] = -1
-        source = int(worth.argmax()) if worth.max() >= max(kept, copyable[slot]) else slot
-        self.tokens[slot, : self.length[slot]] = NO_TOKEN
-        self.tokens[slot, : len(tokens)] = tokens
-        self.length[slot], self.cached[slot] = len(tokens), kept
-        self.free[slot], self._prompt_length[slot] = False, len(prompt)
-        return (source, int(copyable[source])) if copyable[source] > kept else None
-
-    def extend(self, slots: np.ndarray, tokens: np.ndarray, counts: np.ndarray) -> None:
-        """Records the first `counts` [rows] of `tokens` [rows, steps], which decoding has read into the cache."""
-        rows, steps = np.nonzero(np.arange(tokens.shape[1]) < counts[:, None])
-        self.tokens[slots[rows], self.length[slots[rows]] + steps] = tokens[rows, steps]
-        self.length[slots] = self.cached[slots] = self.length[slots] + counts
-
-    def release(self, slot: int, sync: int) -> None:
-        self.free[slot], self._released_at[slot] = True, sync
-
-
-class PartialResponses:
-    def __init__(self, slots: int, max_response: int) -> None:
-        self.last_token, self.budget, self._length = np.zeros((3, slots), np.int32)
-        self.key = np.zeros((slots, 2), np.uint32)
-        self._ids = np.zeros((slots, max_response), np.int32)
-        self._logp, self._entropy = np.zeros((2, slots, max_response), np.float32)
-
-    def begin(self, slot: int, request: Request) -> None:
-        self.last_token[slot], self.budget[slot], self._length[slot] = request.prompt[-1], request.max_tokens, 0
-        self.key[slot] = np.random.SeedSequence(request.seed).generate_state(2)
-
-    def extend(self, slots: np.ndarray, sampled: Sampled) -> None:
-        """`sampled` has one row for each of `slots`."""
-        is_new = sampled.ids >= 0
-        rows, steps = np.nonzero(is_new)
-        places = slots[rows], self._length[slots[rows]] + steps
-        self._ids[places], self._logp[places] = sampled.ids[is_new], sampled.logp[is_new]
-        self._entropy[places] = sampled.entropy[is_new]
-        self._length[slots] += is_new.sum(axis=1)
-        self.budget[slots] -= is_new.sum(axis=1)
-        self.last_token[slots] = self._ids[slots, self._length[slots] - 1]
-
-    def stop_length(self, slot: int, stop: Callable[[np.ndarray], int | None], new_tokens: int) -> int | None:
-        """How many ids a request's stop rule keeps, if it has stopped."""
-        ids = self._ids[slot, : self._length[slot]].copy()
-        if stop(ids) is None:
-            return None
-        # The earliest stop counts, so that the result does not depend on how often the host looks.
-        answers = (stop(ids[:length]) for length in range(len(ids) - new_tokens + 1, len(ids) + 1))
-        return next(answer for answer in answers if answer is not None)
-
-    def take(self, slot: int, tag: int, length: int | None) -> Response:
-        """The slot's response, or only its first `length` tokens."""
-        arrays = (self._ids, self._logp, self._entropy)
-        return Response(tag, *(array[slot, : self._length[slot]][:length].copy() for array in arrays))
-
-
 FULL_ENOUGH = 0.75  # A prefill runs at once if more than this share of its chunks are real.
 PATIENCE = 32  # Otherwise a prompt waits up to this many decode steps for the other devices to get prompts too,
 BUSY_SLOTS = 4  # provided that this many slots of an average device are decoding, so that prompts will come.
@@ -225,7 +112,7 @@ class Scheduler:
             del self._unread[slot]
 
     def _backlog(self) -> np.ndarray:
-        """[devices]: the tokens that wait for a prefill."""
+        """Counts each device's tokens that wait for a prefill."""
         table = self._table
         missing = table.length - table.cached
         for slot, unread in self._unread.items():
@@ -234,7 +121,7 @@ class Scheduler:
         return missing.reshape(self.devices, -1).sum(axis=1)
 
     def _copies(self) -> Iterator[Copy]:
-        """The copies whose sources are ready.
+        """Yields the copies whose sources are ready.
 
         They run in the order of admission. So a free slot is read before a later request overwrites it, and
         `cached` is not asked about it, because it already describes that later request.
@@ -253,7 +140,7 @@ class Scheduler:
             yield Copy(*_columns(copies, self.shape.slots, fields=3))
 
     def _unread_chunks(self) -> list[list[tuple[int, range]]]:
-        """For each device, the slots that could be prefilled now, oldest first, with the starts of their chunks."""
+        """Lists each device's slots that could be prefilled now, oldest first, with the starts of their chunks."""
         table, chunk, chunks = self._table, self.shape.chunk, self._lists()
         for slot, unread in self._unread.items():
             if not unread.copy:
@@ -261,7 +148,7 @@ class Scheduler:
         return chunks
 
     def _next_prefill_size(self, may_wait: bool) -> int | None:
-        """The largest prefill that is full enough, or the smallest if a prompt cannot wait any longer."""
+        """Chooses the largest prefill that is full enough, or the smallest if a prompt cannot wait any longer."""
         counts = np.array([sum(len(starts) for _, starts in slots) for slots in self._unread_chunks()])
         if not counts.any():
             return None
@@ -312,36 +199,126 @@ class Scheduler:
         return [[] for _ in range(self.devices)]
 
 
+class SlotTable:
+    """Slots are numbered over the whole host, device by device. A slot keeps its tokens after it is released."""
+
+    def __init__(self, shape: SamplerShape, devices: int) -> None:
+        count = shape.slots * devices
+        self.shape, self.devices = shape, devices
+        self.device = np.arange(count) // shape.slots
+        self.tokens = np.full((count, shape.capacity), NO_TOKEN, np.int32)
+        self.length = np.zeros(count, int)  # of the slot's tokens
+        self.cached = np.zeros(count, int)  # how many of them the cache holds; the others wait for a prefill
+        self.free = np.ones(count, bool)
+        self._prompt_length = np.zeros(count, int)
+        self._released_at = np.full(count, -np.inf)  # counted in syncs
+
+    def shared_lengths(self, tokens: np.ndarray, slots: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Returns how long a beginning each slot has in common with `tokens`."""
+        ends_in_a_mismatch = np.append(tokens, NO_TOKEN - 1).astype(np.int32)
+        return np.argmax(self.tokens[slots, : len(tokens) + 1] != ends_in_a_mismatch, axis=1)
+
+    def copyable_lengths(self, shared: np.ndarray) -> np.ndarray:
+        """Returns how much of each `shared` length a copy can take. A recurrent state is saved at one place only."""
+        if not self.shape.recurrent:
+            return shared
+        saved_at = np.maximum(self._prompt_length - 1, 0)
+        return np.where(shared >= saved_at, saved_at, 0)
+
+    def continued_by(self, prompt: np.ndarray) -> int | None:
+        """Finds the free slot whose last prompt this one extends, as a chat's next turn does."""
+        (slots,) = np.nonzero(self.free & (self._prompt_length > 0) & (self._prompt_length < len(prompt)))
+        shared = self.shared_lengths(prompt[:-1], slots)
+        (continued,) = np.nonzero(shared >= self._prompt_length[slots])
+        best = min(continued.tolist(), key=lambda index: (-shared[index], self.length[slots[index]]), default=None)
+        return None if best is None else int(slots[best])
+
+    def choose(self, prompt: np.ndarray, backlog: np.ndarray, sync: int) -> int:
+        """Chooses a free slot on the device that would have the prompt prefilled first.
+
+        `backlog` is [devices]: the tokens that wait for a prefill.
+        """
+        # A slot that was released at the last sync is taken last, because a chat's next turn may be on its way.
+        rested = self.free & (self._released_at < sync - 1)
+        (slots,) = np.nonzero(rested if rested.any() else self.free)
+        reusable = self.copyable_lengths(self.shared_lengths(prompt[:-1])).reshape(self.devices, -1).max(axis=1)
+        missing = (len(prompt) - 1 - reusable)[self.device[slots]]
+        finish = backlog[self.device[slots]] + missing
+        return int(slots[np.lexsort((self._released_at[slots], missing, finish))[0]])
+
+    def occupy(self, slot: int, prompt: np.ndarray) -> tuple[int, int] | None:
+        """Gives the slot a prompt. If its beginning is to be copied, returns the source slot and the length.
+
+        The prompt's last token is left to decoding, so a prefill needs no logits.
+        """
+        tokens, chunk = prompt[:-1], self.shape.chunk
+        shared = self.shared_lengths(tokens)
+        copyable = self.copyable_lengths(shared)
+        # A live state can only go on, and a prefill must follow to save it. Otherwise the slot copies its saved one.
+        goes_on = not self.shape.recurrent or shared[slot] == self.length[slot] < len(tokens)
+        kept = shared[slot] if goes_on else 0
+        # Another slot's copy must save at least a chunk, and waiting for that slot's own prefill must save another.
+        worth = copyable - chunk - chunk * (copyable > self.cached)
+        worth[self.device != self.device[slot]] = -1
+        source = int(worth.argmax()) if worth.max() >= max(kept, copyable[slot]) else slot
+        self.tokens[slot, : self.length[slot]] = NO_TOKEN
+        self.tokens[slot, : len(tokens)] = tokens
+        self.length[slot], self.cached[slot] = len(tokens), kept
+        self.free[slot], self._prompt_length[slot] = False, len(prompt)
+        return (source, int(copyable[source])) if copyable[source] > kept else None
+
+    def extend(self, slots: np.ndarray, tokens: np.ndarray, counts: np.ndarray) -> None:
+        """Records the first `counts` [rows] of `tokens` [rows, steps], which decoding has read into the cache."""
+        rows, steps = np.nonzero(np.arange(tokens.shape[1]) < counts[:, None])
+        self.tokens[slots[rows], self.length[slots[rows]] + steps] = tokens[rows, steps]
+        self.length[slots] = self.cached[slots] = self.length[slots] + counts
+
+    def release(self, slot: int, sync: int) -> None:
+        self.free[slot], self._released_at[slot] = True, sync
+
+
+class PartialResponses:
+    """What each slot has sampled so far, and what it needs to go on."""
+
+    def __init__(self, slots: int, max_response: int) -> None:
+        self.last_token, self.budget, self._length = np.zeros((3, slots), np.int32)
+        self.key = np.zeros((slots, 2), np.uint32)
+        self._ids = np.zeros((slots, max_response), np.int32)
+        self._logp, self._entropy = np.zeros((2, slots, max_response), np.float32)
+
+    def begin(self, slot: int, request: Request) -> None:
+        self.last_token[slot], self.budget[slot], self._length[slot] = request.prompt[-1], request.max_tokens, 0
+        self.key[slot] = np.random.SeedSequence(request.seed).generate_state(2)
+
+    def extend(self, slots: np.ndarray, sampled: Sampled) -> None:
+        """`sampled` has one row for each of `slots`."""
+        is_new = sampled.ids >= 0
+        rows, steps = np.nonzero(is_new)
+        places = slots[rows], self._length[slots[rows]] + steps
+        self._ids[places], self._logp[places] = sampled.ids[is_new], sampled.logp[is_new]
+        self._entropy[places] = sampled.entropy[is_new]
+        self._length[slots] += is_new.sum(axis=1)
+        self.budget[slots] -= is_new.sum(axis=1)
+        self.last_token[slots] = self._ids[slots, self._length[slots] - 1]
+
+    def stop_length(self, slot: int, stop: Callable[[np.ndarray], int | None], new_tokens: int) -> int | None:
+        """Returns how many ids a request's stop rule keeps, if it has stopped."""
+        ids = self._ids[slot, : self._length[slot]].copy()
+        if stop(ids) is None:
+            return None
+        # The earliest stop counts, so that the result does not depend on how often the host looks.
+        answers = (stop(ids[:length]) for length in range(len(ids) - new_tokens + 1, len(ids) + 1))
+        return next(answer for answer in answers if answer is not None)
+
+    def take(self, slot: int, tag: int, length: int | None) -> Response:
+        """Returns the slot's response, or only its first `length` tokens."""
+        arrays = (self._ids, self._logp, self._entropy)
+        return Response(tag, *(array[slot, : self._length[slot]][:length].copy() for array in arrays))
+
+
 def _columns(by_device: list[list[tuple[int, ...]]], room: int, fields: int) -> np.ndarray:
-    """Each device's tuples, padded with zeros to `room`, as an array [fields, devices * room]."""
+    """Pads each device's tuples with zeros to `room`, and returns an array [fields, devices * room]."""
     columns = np.zeros((fields, len(by_device), room), np.int32)
     for device, entries in enumerate(by_device):
         columns[:, device, : len(entries)] = np.reshape(entries, (-1, fields)).T
     return columns.reshape(fields, -1)
-
-
-MADE_UP_IDS = 1000
-
-
-class DryStream:
-    """Acts as a `Stream` in which every response has `max_tokens` ids, made up from its seed."""
-
-    def __init__(self, shape: SamplerShape, choices: Choices, devices: int) -> None:
-        self._scheduler = Scheduler(shape, choices, devices)
-        self.statistics = self._scheduler.statistics
-        self.launched: list[Work] = []  # the work of the last launch
-
-    def submit(self, request: Request) -> None:
-        self._scheduler.submit(request)
-
-    def launch(self) -> None:
-        self.launched = list(self._scheduler.plan())
-
-    def collect(self) -> list[Response]:
-        work = self.launched[-1] if self.launched else None
-        if not isinstance(work, Decode):
-            return []
-        steps = np.arange(self._scheduler.shape.sync_tokens)
-        ids = (work.key[:, :1] + work.position[:, None] + steps) % MADE_UP_IDS
-        ids = np.where(steps < work.budget[:, None], ids, -1)
-        return self._scheduler.finish(Sampled(ids, np.zeros(ids.shape), np.zeros(ids.shape), work.budget <= len(steps)))

@@ -1,4 +1,8 @@
-"""The sampler's requests and responses, the sizes of its programs, and the work that it hands to them."""
+"""The sampler's requests and responses, the sizes of its programs, and the work that the scheduler hands to them.
+
+The scheduler fills `Copy`, `Prefill` and `Decode` with NumPy arrays. Their first axis has an equal part for each of the
+host's devices, and a slot is numbered within its device.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pcsd_jax.hardware.devices import Choices
+
+CACHE_BLOCK = 256  # positions that are read or copied at a time
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +47,6 @@ class Statistics:
     decode_seconds: float = 0.0
 
 
-CACHE_BLOCK = 256  # positions that are read or copied at a time
-
-
 @dataclasses.dataclass(frozen=True)
 class SamplerShape:
     """A slot is the room in the KV cache for one prompt and its response."""
@@ -71,7 +74,7 @@ class SamplerShape:
         return longest + -longest % min(CACHE_BLOCK, longest)
 
     def prefill_sizes(self, choices: Choices, devices: int) -> tuple[int, ...]:
-        """The tokens that each device takes in a prefill program, largest first.
+        """Returns the tokens that each device takes in a prefill program, largest first.
 
         The largest is just enough that multiplying by the weights takes longer than reading them.
         """
@@ -82,7 +85,7 @@ class SamplerShape:
         return (1024 // devices, 256) if devices <= 2 else (256,)
 
     def decode_widths(self, choices: Choices) -> tuple[int, ...]:
-        """The slots that each device takes in a decode program, largest first.
+        """Returns the slots that each device takes in a decode program, largest first.
 
         An accelerator spends its time on reading the weights, so fewer slots would be no faster there. A CPU takes
         as long for 2 rows as for 8, but little more than half of that for a single one.
@@ -90,12 +93,6 @@ class SamplerShape:
         if self.is_small or not choices.samples_few_rows:
             return (self.slots,)
         return self.slots, *(width for width in (max(8, self.slots // 4), 1) if width < self.slots)
-
-
-# The work that the scheduler hands to the programs.
-#
-# The scheduler fills these with NumPy arrays. The first axis has an equal part for each of the host's devices,
-# and a slot is numbered within its device.
 
 
 class Copy(NamedTuple):

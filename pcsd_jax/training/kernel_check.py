@@ -14,7 +14,9 @@ from pcsd_jax.model.attention import TILE, attend
 from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.logprobs import LanguageModel
 from pcsd_jax.model.pages import Pages
-from pcsd_jax.sampling.cache import kernel_error
+from pcsd_jax.model.spec import ModelSpec
+from pcsd_jax.sampling import cache
+from pcsd_jax.sampling.work import CACHE_BLOCK
 
 TOLERANCE = 0.05  # Rounding to bfloat16 gives about 0.005, and one wrong tile far more than this.
 ADVICE = "Run with --config.model.attention=xla, which is slower but uses no kernel, and please report this."
@@ -29,7 +31,7 @@ def check_kernels(model: LanguageModel, device: Any) -> dict[str, float]:
         with jax.default_device(device):
             by_rows = [attention_errors(model, rows) for rows in ((4, 16) if kernel == "cudnn" else (4,))]
             errors = {name: float(np.max([x[name] for x in by_rows])) for name in by_rows[0]}
-            errors["decoding"] = kernel_error(model.compute, model.spec)
+            errors["decoding"] = decoding_error(model.compute, model.spec)
     except Exception as error:  # Kernels refuse devices and library versions with errors of many kinds.
         raise UserError(f"The {kernel} attention kernel does not run here ({gist(error)}). {ADVICE}") from error
     for name, error_size in errors.items():
@@ -42,7 +44,7 @@ def check_kernels(model: LanguageModel, device: Any) -> dict[str, float]:
 
 
 def attention_errors(model: LanguageModel, rows: int) -> dict[str, float]:
-    """The largest relative error of any token, for rows that share pages, with and without a prefix.
+    """Returns the largest relative error of any token, for rows that share pages, with and without a prefix.
 
     The bin has room for `rows`, by which cuDNN chooses between its two layouts.
     """
@@ -73,8 +75,23 @@ def attention_errors(model: LanguageModel, rows: int) -> dict[str, float]:
     return {name: _relative_error(found[name], expected[name]) for name in expected}
 
 
+def decoding_error(compute: Compute, spec: ModelSpec, kernel: cache.Kernel | None = None) -> float:
+    """Returns the largest relative error of any slot. The slots' lengths lie on both sides of a block's end."""
+    kernel = kernel or cache.decoding_kernel(compute, spec)
+    if kernel is cache.xla_attention:
+        return 0.0
+    capacity, random = 4 * CACHE_BLOCK, np.random.default_rng(0)
+    lengths = np.array([0, 1, 37, 0, 2 * CACHE_BLOCK, 2 * CACHE_BLOCK + 1, capacity, 0], np.int32)  # 0 is unused
+    rows = cache.Rows(None, jnp.asarray(np.maximum(lengths - 1, 0)), jnp.asarray(lengths > 0))
+    q = jnp.asarray(random.standard_normal((len(lengths), 1, spec.heads, spec.head_size)), compute.dtype)
+    keys, values = random.standard_normal((2, len(lengths), spec.kv_heads, capacity, spec.head_size))
+    layer = cache.LayerCache(jnp.asarray(keys, compute.dtype), jnp.asarray(values, compute.dtype))
+    found, expected = (np.asarray(jax.jit(x)(q, layer, rows))[lengths > 0] for x in (kernel, cache.xla_attention))
+    return _relative_error(found, expected)
+
+
 def shared_rows(random: np.random.Generator, rows: int) -> Pages:
-    """Three rows with a common header, of which two also share their prompt. Some rows and pages stay unused."""
+    """Packs three rows with a common header, of which two also share their prompt. Some rows and pages stay unused."""
     header, first, second, *responses = (random.integers(1, 1000, size) for size in (40, 230, 100, 50, 17, 120))
     prompts = [np.concatenate([header, rest]) for rest in (first, first, second)]
     shape = Shape(3 * TILE, rows, 2 * TILE)
@@ -82,7 +99,7 @@ def shared_rows(random: np.random.Generator, rows: int) -> Pages:
     return lay_out(batch.bins[0], shape, 120)[0]
 
 
-def _relative_error(found: jax.Array, expected: jax.Array) -> float:
+def _relative_error(found: Any, expected: Any) -> float:
     """Both are [tokens, ...]. A token's error is relative to its own size plus the typical one."""
     ours, theirs = (np.asarray(x, np.float32).reshape(len(x), -1) for x in (found, expected))
     sizes = np.linalg.norm(theirs, axis=1)

@@ -46,7 +46,7 @@ def plain(q, k, v, prefix):
 @pytest.mark.parametrize("has_prefix", [False, True])
 @pytest.mark.parametrize(("kernel", "rows"), [("xla", 4), ("pallas", 4), ("cudnn", 4), ("cudnn", 16)])
 def test_attention_matches_plain_rows(kernel, rows, has_prefix, monkeypatch):
-    monkeypatch.setattr("pcsd_jax.model.attention.cudnn.MOST_MASKED_TOKENS", 320)  # Blocks then begin inside rows.
+    monkeypatch.setattr("pcsd_jax.model.attention.MOST_MASKED_TOKENS", 320)  # Blocks then begin inside rows.
 
     def draw(length, heads):
         return random.standard_normal((length, heads, 64), np.float32)
@@ -80,7 +80,7 @@ def test_the_check_at_start_up_passes_a_right_kernel_and_stops_on_a_wrong_gradie
     def forgetting_a_token(q, k, v, ends):
         return attention.xla_attention(q, k.at[300].set(jax.lax.stop_gradient(k[300])), v, ends, 128)
 
-    monkeypatch.setattr("pcsd_jax.model.attention.tpu.tpu_attention", forgetting_a_token)
+    monkeypatch.setattr("pcsd_jax.model.attention_tpu.tpu_attention", forgetting_a_token)
     with pytest.raises(UserError, match=r"gradient of the keys.*model\.attention=xla"):
         kernel_check.check_kernels(model, jax.devices()[0])
 

@@ -14,6 +14,7 @@ from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.spec import STANDARD_SPECS
 from pcsd_jax.sampling import cache as kernels
 from pcsd_jax.sampling.cache import LayerCache, Rows
+from pcsd_jax.training.kernel_check import decoding_error
 
 QWEN_3B, QWEN_7B, QWEN_HALF_B = (STANDARD_SPECS[f"Qwen/Qwen2.5-{size}-Instruct"] for size in ("3B", "7B", "0.5B"))
 
@@ -21,20 +22,20 @@ QWEN_3B, QWEN_7B, QWEN_HALF_B = (STANDARD_SPECS[f"Qwen/Qwen2.5-{size}-Instruct"]
 @pytest.mark.parametrize("spec", [QWEN_3B, pytest.param(QWEN_7B, marks=pytest.mark.slow)])
 def test_the_tpu_kernel_matches_xla(spec):
     with pltpu.force_tpu_interpret_mode():
-        assert 0 < kernels.kernel_error(Compute(jnp.bfloat16, "pallas"), spec) < 0.01
+        assert 0 < decoding_error(Compute(jnp.bfloat16, "pallas"), spec) < 0.01
 
 
 def test_the_arguments_given_to_cudnn_mean_the_same_attention():
     """JAX's own XLA implementation stands in for cuDNN, which needs a GPU."""
     stand_in = functools.partial(kernels.cudnn_attention, implementation="xla")
-    assert 0 < kernels.kernel_error(Compute(), QWEN_HALF_B, stand_in) < 1e-5
+    assert 0 < decoding_error(Compute(), QWEN_HALF_B, stand_in) < 1e-5
 
 
 def test_a_kernel_that_reads_one_position_too_many_is_caught():
     def faulty(q, cache, rows):
         return kernels.cudnn_attention(q, cache, rows._replace(start=rows.start + 1), "xla")
 
-    assert kernels.kernel_error(Compute(), QWEN_HALF_B, faulty) > 0.3
+    assert decoding_error(Compute(), QWEN_HALF_B, faulty) > 0.3
 
 
 def test_narrow_heads_float32_and_the_xla_setting_turn_the_kernel_off():

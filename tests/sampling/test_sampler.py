@@ -16,7 +16,7 @@ from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.logprobs import LanguageModel
 from pcsd_jax.model.weights import random_adapters
 from pcsd_jax.sampling.draw import draw
-from pcsd_jax.sampling.programs import reshard
+from pcsd_jax.sampling.reshard import reshard
 from pcsd_jax.sampling.sampler import Request, Sampler, SamplerShape, sampler_bytes
 
 # Neither the vocabulary nor the MLP divides by three devices, and each of them gets some of the known ids.
@@ -128,9 +128,9 @@ def test_a_chat_continues_from_the_cache_also_after_a_stop_rule_cut_its_reply(de
 def test_every_host_gets_the_weights_split_over_its_own_devices():
     """Four devices stand for two hosts of two."""
     layout = Layout(jax.devices()[:4], "fsdp")
-    published = jax.jit(functools.partial(reshard, layout, 2, jnp.float32))(VARIABLES)
+    resharded = jax.jit(functools.partial(reshard, layout, 2, jnp.float32))(VARIABLES)
     parts = [
-        np.asarray(x.data) for x in published["params"]["layers_1"]["mlp"]["down_proj"]["weight"].addressable_shards
+        np.asarray(x.data) for x in resharded["params"]["layers_1"]["mlp"]["down_proj"]["weight"].addressable_shards
     ]
     whole = VARIABLES["params"]["layers"]["mlp"]["down_proj"]["weight"][1]
     np.testing.assert_array_equal(np.concatenate(parts, axis=1), np.tile(whole, (1, 2)))

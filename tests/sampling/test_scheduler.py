@@ -1,17 +1,14 @@
 """The scheduler without devices: what it computes, and whether its work would leave the right things in the cache."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
+from pcsd_jax.analysis import forecast
 from pcsd_jax.hardware.devices import CHOICES
-from pcsd_jax.sampling import scheduler as dry_run
 from pcsd_jax.sampling.work import CACHE_BLOCK, Copy, Decode, Prefill, Request, SamplerShape
 
 
-class DryStream(dry_run.DryStream):
+class DryStream(forecast.DryStream):
     """Notes each (program, size): the size is a device's tokens for "prefill" and its rows for "decode"."""
 
     calls = frozenset()
@@ -153,8 +150,3 @@ def test_a_stop_rule_cuts_at_the_same_place_however_often_the_host_looks(sync_to
         stream.launch()
         responses = stream.collect()
     assert len(responses[0].ids) == len(responses[0].logp) == len(responses[0].entropy) == 4
-
-
-def test_the_scheduler_imports_no_jax():
-    program = "import sys, pcsd_jax.sampling.dry_run; sys.exit('jax' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -1,4 +1,4 @@
-"""The algorithm of `xla.py` as Pallas kernels for a TPU.
+"""The algorithm of `attention.xla_attention`, as Pallas kernels for a TPU.
 
 JAX's own splash kernel would need the pages copied into padded rows, and a program for each row length. These kernels
 read the flat pages as they are. Their grid is the list of tiles that are not empty, whose length is known at run time.
@@ -17,13 +17,13 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pcsd_jax.model.attention.tiles import KEPT, MASKED, TILE, active_tiles, fold_keys, fold_queries, unfold_queries
+from pcsd_jax.model.attention import KEPT, MASKED, TILE, active_tiles, fold_keys, fold_queries, unfold_queries
 
 QUERY_TILE, KEY_TILE = 128, TILE
 
 
 def tpu_attention(q: Array, k: Array, v: Array, ends: Array) -> Array:
-    """Scaled queries [tokens, heads, size] against keys and values [keys, kv_heads, size], with `ends` [keys]."""
+    """Takes scaled queries [tokens, heads, size], keys and values [keys, kv_heads, size], and `ends` [keys]."""
     folded = fold_queries(q, k.shape[1], QUERY_TILE), fold_keys(k, KEY_TILE), fold_keys(v, KEY_TILE)
     return unfold_queries(_attention(*folded, ends), QUERY_TILE)
 
@@ -99,14 +99,14 @@ def _key_gradient_kernel(step: "_Step", *refs: Any) -> None:
 
 
 def _score_gradients(step: "_Step", *refs: Any) -> tuple[Array, Array]:
-    """The softmax and the scores' gradient, both [keys, queries]."""
+    """Returns the softmax and the scores' gradient, both [keys, queries]."""
     q, d_mixed, normaliser, centre, k, v = refs
     weights = jnp.exp(step.scores(q, k) - normaliser[...])
     return weights, weights * (_product(v[...], 1, d_mixed[...], 1) - centre[...])
 
 
 def _product(left: Array, left_axis: int, right: Array, right_axis: int) -> Array:
-    """Two matrices multiplied over the given axes, in the dtype of the left one, and summed in float32."""
+    """Multiplies two matrices over the given axes, in the dtype of the left one, and sums in float32."""
     precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
     axes = ((left_axis,), (right_axis,)), ((), ())
     return lax.dot_general(left, right.astype(left.dtype), axes, precision, jnp.float32)
@@ -123,7 +123,7 @@ class _Step:
         self._ends = ends
 
     def scores(self, q: Any, k: Any) -> Array:
-        """[keys, queries], MASKED where the query cannot see the key."""
+        """Returns scores [keys, queries], which are MASKED where the query cannot see the key."""
         shape = KEY_TILE, QUERY_TILE
         key = self._first_key + lax.broadcasted_iota(jnp.int32, shape, 0)
         query = self._first_query + lax.broadcasted_iota(jnp.int32, shape, 1)
