@@ -1,1 +1,1 @@
-"""From episodes to new weights: pages, scoring and the optimiser step."""
+"""Turns episodes into new weights: packing, scoring and the optimiser step."""

@@ -1,7 +1,11 @@
-"""Decides which rows go together into a micro-batch, so that the pages are full and shared beginnings stay together.
+"""Packs rows into micro-batches, and feeds those to the devices. Scoring and the step both call `Collator.run`.
 
-A *micro-batch* is what the devices compute in one call: one *bin* of rows for each device. Its shape is one of a few,
-since each shape is a program to compile. Nothing here uses a device.
+A row is cut into *pages* of a few tokens. Rows that begin alike share their first pages, so the pages form a tree, and
+a shared page is computed once. A *micro-batch* is what the devices compute in one call: one *bin* of rows for each
+device. A bin has one of a few shapes, since each shape is a program to compile.
+
+`Packer` chooses each bin's shape and rows, and `lay_out` writes a bin as arrays. Neither changes the result beyond
+rounding, so a reader who follows an update can skip to `Collator` at the end.
 """
 
 import bisect
@@ -20,8 +24,8 @@ import numpy as np
 from pcsd_jax.hardware.layout import Layout
 from pcsd_jax.model.pages import MOST_MASKED_TOKENS, NO_PAGE, PAGE, ROW_COPIES, Pages, Responses
 
-WINDOW = 48  # How many waiting rows are tried for the last places in a bin.
-REPEATED_PAGES = 8  # About how many pages a bin loses to gaps, and to beginnings that other bins compute too.
+WINDOW = 48  # This many waiting rows are tried for the last places in a bin.
+REPEATED_PAGES = 8  # A bin loses about this many pages to gaps, and to beginnings that other bins compute too.
 FULL_ENOUGH = 0.75  # A shape whose rows would run out before this share of its pages is filled is passed over.
 
 
@@ -66,12 +70,12 @@ class MicroBatch:
 
     @property
     def tokens(self) -> int:
-        """How many the devices compute, padding included."""
+        """The devices compute this many tokens, padding included."""
         return self.shape.tokens * len(self.bins)
 
     @property
     def padding(self) -> int:
-        """How many of those belong to no row."""
+        """This many of the computed tokens belong to no row."""
         used = 0
         for rows in self.bins:
             inner = set().union(*(path[:-1] for path in rows.values()))
@@ -81,7 +85,7 @@ class MicroBatch:
 
 
 def bin_shapes(tokens: int, longest_row: int, multiple: int, *, pads_rows: bool, several: bool) -> tuple[Shape, ...]:
-    """The shapes for a budget of `tokens`, the main one first. Their sizes are multiples of `multiple`.
+    """Returns the shapes for a budget of `tokens`, the main one first. Their sizes are multiples of `multiple`.
 
     With `several`, bins of 7/8 and 3/8 of the budget are added, with which nearly any total can be met without padding.
     `pads_rows` is for a kernel that copies pages into rows of one length. The small bin then takes the long rows, so
@@ -115,8 +119,10 @@ def bin_shapes(tokens: int, longest_row: int, multiple: int, *, pads_rows: bool,
 
 
 def chat_shapes(tokens: int, longest_row: int, multiple: int) -> tuple[Shape, ...]:
-    """The shapes for chats, largest first. A chat gains nothing from a bin that holds only its beginning, and one or
-    two may fill a bin, so there are more sizes to choose from. Each has room for many short turns.
+    """Returns the shapes for chats, largest first. Each has room for many short turns.
+
+    There are more sizes than for other rows, because one or two chats may fill a bin, and splitting a chat over two
+    bins would compute its beginning twice.
     """
     longest, largest = (math.ceil(size / multiple) * multiple for size in (longest_row, max(tokens, longest_row)))
     step = math.ceil(max(largest / 8, 512) / multiple) * multiple
@@ -137,7 +143,7 @@ class Packer:
             yield MicroBatch(shape, [self._fill(shape, waiting) for _ in range(self.devices)])
 
     def _next_shape(self, waiting: "_Waiting") -> Shape:
-        """The largest shape of the combination that holds the waiting pages with the least padding."""
+        """Finds the mix of shapes that holds the waiting pages with the least padding, and returns its largest."""
         longest = max(waiting.lengths)
         long_enough = [shape for shape in self.shapes if shape.length >= longest]
         if not long_enough:
@@ -161,13 +167,14 @@ class Packer:
         return usable[max(_cheapest_cover(pages, tuple(usable)))]
 
     def _finished_pages(self, shape: Shape, waiting: "_Waiting") -> int:
-        """How many pages no waiting row would need any more after a micro-batch of this shape."""
+        """Counts the pages that no waiting row would need any more after a micro-batch of this shape."""
         trial = waiting.copy()
         for _ in range(self.devices):
             self._fill(shape, trial)
         return waiting.pages - trial.pages
 
     def _fill(self, shape: Shape, waiting: "_Waiting") -> Bin:
+        """Takes rows from `waiting` until a bin of this shape is full."""
         chosen: Bin = {}
         pages: set[int] = set()
 
@@ -176,7 +183,7 @@ class Packer:
             pages.update(chosen[row])
 
         def cost(row: Row) -> int:
-            path = waiting.paths[row]  # The bin has some beginning of it.
+            path = waiting.paths[row]  # The bin may have its first pages already, and only the others cost room.
             return len(path) - bisect.bisect(path, False, key=lambda page: page not in pages)
 
         def room() -> int:
@@ -232,7 +239,7 @@ class _Waiting:
         return list(itertools.islice(self.paths, count))
 
     def pages_used_only_by(self, row: Row) -> int:
-        """Rows share only beginnings, so these are the last of the path."""
+        """Counts the pages that no other waiting row has. Rows share only beginnings, so these end the path."""
         path = self.paths[row]
         return len(path) - bisect.bisect(path, False, key=lambda page: self._uses[page] == 1)
 
@@ -248,7 +255,7 @@ class _Waiting:
 
 
 def _best_fit(costs: Sequence[int], gains: Sequence[int], room: int) -> int | None:
-    """The index of a row that fits and, alone or with a second one, gains the most. None if no row fits."""
+    """Returns the index of the row that fits and, alone or with a second one, gains the most, or else None."""
     cost, gain = np.array(costs), np.array(gains)
     if cost.min() > room:
         return None
@@ -259,7 +266,7 @@ def _best_fit(costs: Sequence[int], gains: Sequence[int], room: int) -> int | No
 
 @functools.cache
 def _cheapest_cover(pages: int, sizes: tuple[int, ...]) -> tuple[int, ...]:
-    """Bin sizes that add up to at least `pages`. Each bin counts a little extra, so that fewer are preferred."""
+    """Returns bin sizes that add up to at least `pages`. Each bin counts a little extra, so fewer are preferred."""
     if pages <= 0:
         return ()
     covers = [(size, *_cheapest_cover(pages - size, sizes)) for size in sizes]
@@ -267,7 +274,7 @@ def _cheapest_cover(pages: int, sizes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def lay_out(rows: Bin, shape: Shape, max_response: int) -> tuple[Pages, Responses]:
-    """One bin as host arrays. The rows must be in depth-first order."""
+    """Writes one bin as host arrays. The rows must be in depth-first order."""
     page_count = shape.tokens // PAGE
     ids, positions = np.zeros((2, page_count, PAGE), np.int32)
     last_page_below = np.arange(page_count, dtype=np.int32)  # An unused page is seen only by itself.
@@ -327,7 +334,10 @@ class Collator:
         call: Callable[[MicroBatch, Pages, Responses], Any],
         on_host: Callable[[Any], Any] = lambda result: result,
     ) -> dict[Row, Any]:
-        """Each row's part of `on_host(call(...))`: a tree of arrays [devices, rows, T] becomes one of [response]."""
+        """Packs the rows, calls `call` on each micro-batch, and returns each row's part of the results.
+
+        `on_host(call(...))` must be a tree of arrays [devices, rows, T]. A row gets that tree with arrays [response].
+        """
         results = {}
         for batch, result in self._one_ahead(rows, call):
             leaves, structure = jax.tree.flatten(on_host(jax.device_get(result)))
@@ -343,7 +353,7 @@ class Collator:
         return results
 
     def abstract(self, tree: Any) -> Any:
-        """The shapes and shardings that one device's host arrays have once all devices' are distributed."""
+        """Returns the shapes and shardings that `distribute` would give if every device had a tree like this."""
         devices, sharding = len(self.layout.devices), self.layout.each
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct((devices, *x.shape), x.dtype, sharding=sharding), tree)
 

@@ -1,16 +1,21 @@
-"""Training samples: what they hold, how scored turns become them, and how they are dealt into mini-batches."""
+"""What goes into the step and comes out of it: samples made of scored turns, their mini-batches, and the metrics."""
 
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct
 from ml_collections import ConfigDict
 
 from pcsd_jax.episodes import TEACHER, ScoredTurn, TokenReport
-from pcsd_jax.learning.packing import Row
+from pcsd_jax.hardware.compiling import Program
+from pcsd_jax.hardware.layout import Layout
+from pcsd_jax.learning.packing import Row, Shape
+from pcsd_jax.model.logprobs import LanguageModel, LastLayer, Variables
 from pcsd_jax.objective.methods import Credit, Method
 from pcsd_jax.rollout.task_source import shuffled
 
@@ -33,7 +38,7 @@ TOKEN_COLUMNS = {
 
 
 def column_shapes(method: Method, config: ConfigDict) -> dict[str, ShapeDtypeStruct]:
-    """The columns of a method's samples, padded. The step is compiled for them in advance."""
+    """Returns the padded shape of each column of a method's samples. The step is compiled for them in advance."""
     max_response = config.rollout.max_response_tokens
     by_token = [name for name in TOKEN_COLUMNS if name != "ref_logp" or method.needs_reference(config)]
     by_token += [f"values/{name}" for name in method.value_names]
@@ -44,7 +49,7 @@ def column_shapes(method: Method, config: ConfigDict) -> dict[str, ShapeDtypeStr
 
 
 def sample_of(turn: ScoredTurn, credit: Credit) -> Sample:
-    """`credit` is the result of `on_host.checked_credit`."""
+    """`credit` is the result of `methods.checked_credit`."""
     columns = {name: values for name, read in TOKEN_COLUMNS.items() if (values := read(turn)) is not None}
     columns |= {f"values/{name}": by_turn[turn] for name, by_turn in credit.values.items()}
     columns["advantage"] = np.atleast_1d(np.float32(credit.advantages.get(turn, turn.advantage)))  # type: ignore[arg-type]
@@ -55,7 +60,7 @@ def sample_of(turn: ScoredTurn, credit: Credit) -> Sample:
 
 
 def padded_columns(samples: Sequence[Sample], shapes: Mapping[str, ShapeDtypeStruct], rows: int) -> dict:
-    """Each column as one array [rows, its padded length], with zeros in the padding."""
+    """Returns each column as one array [rows, its padded length], with zeros in the padding."""
     arrays = {name: np.zeros((rows, *x.shape), x.dtype) for name, x in shapes.items()}
     for name, array in arrays.items():
         for row, sample in zip(array, samples, strict=False):
@@ -64,7 +69,7 @@ def padded_columns(samples: Sequence[Sample], shapes: Mapping[str, ShapeDtypeStr
 
 
 def minibatches(rows: Sequence[Row], most: int, seed: tuple[int, ...]) -> list[np.ndarray]:
-    """Row numbers, shuffled and split evenly. The result does not depend on the hardware.
+    """Shuffles the rows' numbers, and splits them evenly into batches of up to `most`, whatever the hardware.
 
     Rows that extend each other, as a chat's turns do, form a chain and stay together. Their common history is then
     computed once, and not again in each mini-batch.
@@ -75,40 +80,75 @@ def minibatches(rows: Sequence[Row], most: int, seed: tuple[int, ...]) -> list[n
     return np.array_split(order, math.ceil(len(rows) / most))
 
 
-TokenValues = Mapping[Sample, Mapping[str, np.ndarray]]  # The arrays are [response]; see `in_step.token_values`.
+class TeacherTargets:
+    """Gives the step what a `divergence` needs of the teacher: its last hidden states and its output layer.
+
+    The step computes the teacher's logits from those, a chunk at a time. `teacher` may be wider than the student.
+    """
+
+    def __init__(self, teacher: LanguageModel, layout: Layout, max_response: int) -> None:
+        self._teacher, self._layout, self._max_response = teacher, layout, max_response
+        self._copy = Program(jax.jit(lambda x: jnp.copy(x).astype(teacher.compute.dtype), out_shardings=layout.same))
+
+    def head(self, weights: Variables) -> jax.Array:
+        """Copies the output layer to each device, because the step overwrites the weights of a live teacher."""
+        return self._copy(weights["params"]["embed_tokens" if self._teacher.spec.tied else "lm_head"]["weight"])
+
+    def hidden(self, bins: Sequence[Any], shape: Shape) -> jax.Array:
+        """Returns [devices, padded tokens, width]. A host gathers only the samples of its own devices."""
+        by_device = [[x.teacher_hidden for x in samples if x.teacher_hidden is not None] for samples in bins]
+        wanted = self.shapes(shape, max(sum(map(len, arrays)) for arrays in by_device)).hidden
+
+        def on_device(index: Any) -> np.ndarray:
+            arrays = by_device[index[0].start or 0]
+            padding = np.zeros((wanted.shape[1] - sum(map(len, arrays)), wanted.shape[2]), wanted.dtype)
+            return np.concatenate([*arrays, padding])[None]
+
+        return jax.make_array_from_callback(wanted.shape, self._layout.each, on_device)
+
+    def shapes(self, shape: Shape, response_tokens: int = 0) -> Any:
+        """Returns the shapes of both. Rows that share responses can have more such tokens than a bin holds."""
+        spec, compute, layout = self._teacher.spec, self._teacher.compute, self._layout
+        tokens = min(shape.tokens, shape.rows * self._max_response)
+        tokens += -tokens % compute.logit_chunk
+        while tokens < response_tokens:
+            tokens *= 2
+        hidden = jax.ShapeDtypeStruct((len(layout.devices), tokens, spec.width), compute.dtype, sharding=layout.each)
+        head = jax.ShapeDtypeStruct((spec.vocab, spec.width), compute.dtype, sharding=layout.same)
+        return LastLayer(hidden, head)  # type: ignore[arg-type]
 
 
-class StepResult(NamedTuple):
-    values: TokenValues
-    grad_norm: float  # Not finite if the step was skipped.
+TokenValues = Mapping[Sample, Mapping[str, np.ndarray]]  # The arrays are [response]; see `step.token_values`.
 
 
-@dataclasses.dataclass(frozen=True)
-class StepMetrics:
+class StepMetrics(NamedTuple):
     metrics: dict[str, float]
-    tokens: Mapping[Sample, TokenReport]  # A sample whose step was skipped is absent.
+    tokens: Mapping[Sample, TokenReport]  # A sample is absent if no step trained on it.
 
 
 def summarise_steps(
-    steps: Sequence[StepResult], method: Method, learning_rate: float, tokens: Mapping[str, int]
+    steps: Sequence[tuple[TokenValues, float]], method: Method, learning_rate: float, tokens: Mapping[str, int]
 ) -> StepMetrics:
-    """Skipped steps are counted, and are left out of every mean. `tokens` is as in `Collator.tokens`."""
-    taken = [step for step in steps if math.isfinite(step.grad_norm)]
-    values = {sample: by_name for step in taken for sample, by_name in step.values.items()}
+    """Each step has its values and its gradient's norm. One whose norm is not finite is left out of every mean.
+
+    `tokens` counts what the steps computed, as in `Collator.tokens`.
+    """
+    taken = [(values, norm) for values, norm in steps if math.isfinite(norm)]
+    responses = [pair for values, _ in taken for pair in values.items()]
     reports = {}
-    for sample, by_name in values.items():
+    for sample, by_name in responses:
         has_teacher = np.any(sample.columns.get("has_teacher"))
         gap = by_name["gap"] if has_teacher else None
         weight = by_name.get("weight") if has_teacher or method.weighting_reads_tokens else None
         reports[sample] = TokenReport(sample.columns.get("advantage", np.zeros(1)), gap, weight)
 
     metrics = {"steps/taken": len(taken), "steps/skipped": len(steps) - len(taken), "learning_rate": learning_rate}
-    metrics |= _sampler_mismatch(steps[0].values)
+    metrics |= _sampler_mismatch(steps[0][0])
     metrics["hardware/padding"] = tokens["unused"] / tokens["computed"]
     metrics["hardware/computed_per_token"] = tokens["computed"] / tokens["real"]
     if taken:
-        metrics["grad_norm"] = float(np.mean([step.grad_norm for step in taken]))
-        metrics |= _token_means([by_name for step in taken for by_name in step.values.values()])
+        metrics["grad_norm"] = float(np.mean([norm for _, norm in taken]))
+        metrics |= _token_means([by_name for _, by_name in responses])
     if gaps := [x.gap for x in reports.values() if x.gap is not None]:
         metrics |= {f"distill/gap_{name}": value for name, value in gap_statistics(gaps).items()}
     if weights := [x.weight for x in reports.values() if x.weight is not None]:
@@ -118,7 +158,7 @@ def summarise_steps(
 
 
 def _token_means(responses: Sequence[Mapping[str, np.ndarray]]) -> dict[str, float]:
-    """Only names with a slash are metrics. The losses are averaged as the step averages them; see `means.py`."""
+    """Only names with a slash are metrics. The losses are averaged as the step averages them; see `mean_terms`."""
     joined = {name: np.concatenate([x[name] for x in responses], dtype=float) for name in responses[0]}
     means = {name: values.mean() for name, values in joined.items() if "/" in name}
     for name in means:
@@ -128,7 +168,7 @@ def _token_means(responses: Sequence[Mapping[str, np.ndarray]]) -> dict[str, flo
 
 
 def gap_statistics(gaps: Sequence[np.ndarray]) -> dict[str, float]:
-    """The mean, standard deviation and lag-1 autocorrelation of responses' gaps, each [response].
+    """Returns the mean, standard deviation and lag-1 autocorrelation of responses' gaps, each [response].
 
     The autocorrelation is Pearson's, between each token's gap and the next one's in the same response. It is left out
     where it is undefined.
@@ -141,7 +181,7 @@ def gap_statistics(gaps: Sequence[np.ndarray]) -> dict[str, float]:
 
 
 def _sampler_mismatch(first_step: TokenValues) -> dict[str, float]:
-    """Only in the first step are the weights still those that sampled."""
+    """Compares the step's log-probs with the sampler's. Only the first step still has the weights that sampled."""
     if "sampler_logp" not in next(iter(first_step)).columns:
         return {}
     errors = np.abs(np.concatenate([x["logp"] - sample.columns["sampler_logp"] for sample, x in first_step.items()]))

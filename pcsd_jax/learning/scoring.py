@@ -1,4 +1,4 @@
-"""Log-probs of sampled responses without gradients: the reference's, the teacher's and the old policy's."""
+"""Scores the sampled responses without gradients, as the KL reference, the old policy or the teacher."""
 
 import collections
 import dataclasses
@@ -13,59 +13,26 @@ from jax import Array, lax
 
 from pcsd_jax.episodes import Context, Turn, View
 from pcsd_jax.hardware.compiling import Call, Program
-from pcsd_jax.hardware.layout import AXIS, EACH, SAME, STACK, Layout, placed, role_of, weight_path
-from pcsd_jax.learning.packing import Collator, Row, Shape
+from pcsd_jax.hardware.layout import AXIS, EACH, SAME, STACK, placed, role_of, weight_path
+from pcsd_jax.learning.packing import Collator, Row
+from pcsd_jax.learning.samples import TeacherTargets
+from pcsd_jax.learning.step import map_over_devices
 from pcsd_jax.model.attention import TILE
 from pcsd_jax.model.chat import Chat
-from pcsd_jax.model.logprobs import LanguageModel, LastLayer, Prefix, Variables
+from pcsd_jax.model.logprobs import LanguageModel, Prefix, Variables
 from pcsd_jax.model.pages import Pages, Responses
 from pcsd_jax.model.spec import memory_shapes
 
 
 @dataclasses.dataclass(frozen=True)
 class HiddenStates:
-    """A scored micro-batch's, which can be indexed as if they were [devices, rows, T, width]."""
+    """A micro-batch's last hidden states. Rows share tokens, but index them as if they were [devices, rows, T]."""
 
     distinct: np.ndarray  # [devices, tokens, width]
     place: np.ndarray  # [devices, rows, T] as in `Responses`
 
     def __getitem__(self, index: tuple) -> np.ndarray:
         return self.distinct[index[0], self.place[index]]
-
-
-class TeacherTargets:
-    """`teacher` is the teacher's model, which may be wider than the student."""
-
-    def __init__(self, teacher: LanguageModel, layout: Layout, max_response: int) -> None:
-        self._teacher, self._layout, self._max_response = teacher, layout, max_response
-        self._copy = Program(jax.jit(lambda x: jnp.copy(x).astype(teacher.compute.dtype), out_shardings=layout.same))
-
-    def head(self, weights: Variables) -> jax.Array:
-        """A whole copy on each device. The step overwrites the weights of a live teacher."""
-        return self._copy(weights["params"]["embed_tokens" if self._teacher.spec.tied else "lm_head"]["weight"])
-
-    def hidden(self, bins: Sequence[Any], shape: Shape) -> jax.Array:
-        """[devices, padded tokens, width] for bins of samples. A host gathers only those of its own devices."""
-        by_device = [[x.teacher_hidden for x in samples if x.teacher_hidden is not None] for samples in bins]
-        wanted = self.shapes(shape, max(sum(map(len, arrays)) for arrays in by_device)).hidden
-
-        def on_device(index: Any) -> np.ndarray:
-            arrays = by_device[index[0].start or 0]
-            padding = np.zeros((wanted.shape[1] - sum(map(len, arrays)), wanted.shape[2]), wanted.dtype)
-            return np.concatenate([*arrays, padding])[None]
-
-        return jax.make_array_from_callback(wanted.shape, self._layout.each, on_device)
-
-    def shapes(self, shape: Shape, response_tokens: int = 0) -> Any:
-        """What the step is given. Rows that share their responses can have more of those tokens than a bin holds."""
-        spec, compute, layout = self._teacher.spec, self._teacher.compute, self._layout
-        tokens = min(shape.tokens, shape.rows * self._max_response)
-        tokens += -tokens % compute.logit_chunk
-        while tokens < response_tokens:
-            tokens *= 2
-        hidden = jax.ShapeDtypeStruct((len(layout.devices), tokens, spec.width), compute.dtype, sharding=layout.each)
-        head = jax.ShapeDtypeStruct((spec.vocab, spec.width), compute.dtype, sharding=layout.same)
-        return LastLayer(hidden, head)  # type: ignore[arg-type]
 
 
 class Scores(NamedTuple):
@@ -75,10 +42,11 @@ class Scores(NamedTuple):
 
 
 class Scorer:
-    """The scoring programs for weights with the structure of `variables`.
+    """Computes log-probs with any weights that have the structure of `variables`.
 
     Under fsdp every micro-batch gathers all the weights again. With `whole`, each device holds a whole copy for as long
-    as it scores, which takes more memory and leaves the links between the devices idle.
+    as it scores, which takes more memory and leaves the links between the devices idle. `usual_prefix` is the
+    number of tokens in the longest skills. With `keeps_hidden`, it also returns what a method's `divergence` needs.
     """
 
     def __init__(
@@ -92,6 +60,7 @@ class Scorer:
     ) -> None:
         layout, dtype = collator.layout, model.compute.dtype
         self.model, self.collator, self._usual_prefix = model, collator, usual_prefix
+        self.targets = TeacherTargets(model, layout, collator.max_response) if keeps_hidden else None
         self.weight_shapes = layout.sharded_shapes(variables, dtype)
         if whole:
             model = dataclasses.replace(model, compute=dataclasses.replace(model.compute, sharded=False))
@@ -119,16 +88,22 @@ class Scorer:
             return jax.tree.map_with_path(converted, variables)
 
         specs = jax.tree.map(lambda x: x.sharding.spec, self.weight_shapes)
-        self._score = layout.map(score, (specs, EACH, EACH, SAME), (SAME,))
-        self._read_prefix = layout.map(read_prefix, (specs, EACH, EACH), (SAME,))
+        self._score = map_over_devices(layout, score, (specs, EACH, EACH, SAME), (SAME,))
+        self._read_prefix = map_over_devices(layout, read_prefix, (specs, EACH, EACH), (SAME,))
         self._convert = Program(jax.jit(convert, out_shardings=jax.tree.map(lambda x: x.sharding, self.weight_shapes)))
 
+    def logp(self, variables: Variables, turns: Sequence[Turn]) -> dict[Turn, np.ndarray]:
+        """Returns the log-probs [response] of each turn's response after its own prompt."""
+        rows = {Row(turn.prompt_ids, turn.response_ids): turn for turn in turns}
+        scores = self.score(self.prepare(variables), list(rows))
+        return {turn: scores[row].logp for row, turn in rows.items()}
+
     def prepare(self, variables: Variables) -> Variables:
-        """The weights as the programs take them. This makes a copy, unless they are so already."""
+        """Returns the weights in the dtype and the sharding that `score` takes. It copies them only if it must."""
         return self._convert(variables) if self._needs_copy(variables) else variables
 
     def read_prefix(self, weights: Variables, ids: np.ndarray) -> Prefix | None:
-        """Reads `ids` [length] once, for all the rows that follow them."""
+        """Computes the keys and values of `ids` [length] once, for all the rows that follow them."""
         if not len(ids):
             return None
         padded = np.pad(ids, (0, self._padded_length(len(ids)) - len(ids))).astype(np.int32)
@@ -146,7 +121,7 @@ class Scorer:
         return placed(Prefix(memory, jax.ShapeDtypeStruct((), jnp.int32)), self.collator.layout.same)  # type: ignore[arg-type]
 
     def calls(self, name: str, variables: Variables, with_prefix: bool) -> list[Call]:
-        """The programs that scoring with weights like `variables` runs. Those called `name` follow `packer.shapes`."""
+        """Lists the programs to compile ahead. Those named `name` are in the order of `packer.shapes`."""
         prefix = self.prefix_shapes() if with_prefix else None
         calls = [
             Call(name, self._score, (self.weight_shapes, *self.collator.abstract_batch(shape), prefix))
@@ -164,7 +139,7 @@ class Scorer:
         return any(x.dtype != to.dtype or not x.sharding.is_equivalent_to(to.sharding, x.ndim) for x, to in pairs)
 
     def _padded_length(self, length: int) -> int:
-        """The usual length, doubled as often as needed. Each padded length has programs of its own."""
+        """Doubles the usual length until the prefix fits, because each padded length needs programs of its own."""
         padded = TILE * max(math.ceil(self._usual_prefix / TILE), 1)
         while padded < length:
             padded *= 2
@@ -172,7 +147,10 @@ class Scorer:
 
 
 class Teacher:
-    """Scores turns in contexts. It keeps its last `kept_prefixes` of `skills`, so give 0 if its weights change."""
+    """Scores each turn's response after the student's prompt with a context added.
+
+    It caches the keys and values of up to `kept_prefixes` texts of `skills`, so that must be 0 if its weights change.
+    """
 
     def __init__(self, scorer: Scorer, chat: Chat, skills: Collection[str], kept_prefixes: int) -> None:
         self._scorer, self._chat, self._skills, self._kept_prefixes = scorer, chat, frozenset(skills), kept_prefixes
@@ -190,7 +168,7 @@ class Teacher:
         return views
 
     def _by_prefix(self, contexts: Mapping[Turn, Mapping[str, Context]]) -> dict[str, dict[Row, tuple[Turn, str]]]:
-        """The rows to score, by the text that is read once in front of them.
+        """Groups the rows to score by the text that is read once in front of them.
 
         Each such text takes calls of its own. That pays for the library's skills, and for a text whose copies would
         fill a micro-batch. Any other text becomes part of its rows, which are all scored together.

@@ -1,1 +1,1 @@
-"""The maths: advantages, token losses and the methods made of them. No I/O."""
+"""The maths: advantages, token losses and the methods made of them. Nothing here does I/O."""

@@ -1,47 +1,64 @@
-"""Advantage estimators. Each takes one task's episodes, and gives every turn of each a number."""
+"""Compares the episodes of a group. An advantage estimator gives each of their turns a number."""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from pcsd_jax.episodes import Episode
+from pcsd_jax.episodes import Episode, Group, Turn, groups_of, turns_of
+from pcsd_jax.errors import UserError
 
-Advantage = Callable[[Sequence[Episode], ConfigDict], Sequence[np.ndarray]]
+Advantage = Callable[[Group, ConfigDict], Sequence[np.ndarray]]  # It returns an array [turns] for each episode.
 
 
-def episode_advantage(group: Sequence[Episode], config: ConfigDict) -> list[np.ndarray]:
+def with_advantages(episodes: Sequence[Episode], advantage: Advantage, config: ConfigDict) -> list[Episode]:
+    """Sets `turn.advantage`. The estimator never sees an unscored episode, whose turns get 0."""
+    by_turn: dict[Turn, float] = dict.fromkeys(turns_of(episodes), 0.0)
+    for group in groups_of([episode for episode in episodes if not episode.unscored]):
+        values, expected = advantage(group, config), [(len(episode.turns),) for episode in group]
+        shapes = [np.shape(x) for x in values] if np.iterable(values) else repr(values)
+        if shapes != expected:
+            raise UserError(
+                f"{config.advantage} must return, for each episode, one number per turn. For this group those are the "
+                f"shapes {expected}, but it returned {shapes}."
+            )
+        by_turn.update(zip(turns_of(group), map(float, np.concatenate(list(values))), strict=True))
+    return [x.map_turns(lambda turn: dataclasses.replace(turn, advantage=by_turn[turn])) for x in episodes]
+
+
+def episode_advantage(group: Group, config: ConfigDict) -> list[np.ndarray]:
     """(R − mean R) / (std R + 1e-6) over the episodes, the same for all of an episode's turns."""
     values = _standardise(np.array([episode.reward for episode in group]), ddof=0)
     return [np.full(len(episode.turns), value) for episode, value in zip(group, values, strict=True)]
 
 
-def centred_advantage(group: Sequence[Episode], config: ConfigDict) -> list[np.ndarray]:
+def centred_advantage(group: Group, config: ConfigDict) -> list[np.ndarray]:
     """R − mean R, as in Dr. GRPO."""
     mean = np.mean([episode.reward for episode in group])
     return [np.full(len(episode.turns), episode.reward - mean) for episode in group]
 
 
-def turn_advantage(group: Sequence[Episode], config: ConfigDict) -> list[np.ndarray]:
+def turn_advantage(group: Group, config: ConfigDict) -> list[np.ndarray]:
     """R, less a penalty for an invalid format, standardised over all of the group's turns."""
     return _by_episode(_standardise(_returns(group, config, discount=1), ddof=1), group)
 
 
-def gigpo_advantage(group: Sequence[Episode], config: ConfigDict) -> list[np.ndarray]:
+def gigpo_advantage(group: Group, config: ConfigDict) -> list[np.ndarray]:
     """The turn advantage, plus the discounted return standardised among turns that saw the same thing."""
     scale = config.reward.gigpo_divides_by_std
     values = _standardise(_returns(group, config, discount=1), ddof=1, scale=scale)
     returns = _returns(group, config, config.reward.gigpo_discount)
     alike = collections.defaultdict(list)
-    for row, turn in enumerate(turn for episode in group for turn in episode.turns):
+    for row, turn in enumerate(turns_of(group)):
         alike[turn.observation].append(row)
     for rows in alike.values():
         values[rows] += _standardise(returns[rows], ddof=1, scale=scale)
     return _by_episode(values, group)
 
 
-def _returns(group: Sequence[Episode], config: ConfigDict, discount: float) -> np.ndarray:
+def _returns(group: Group, config: ConfigDict, discount: float) -> np.ndarray:
     """[the group's turns]. The reward comes with an episode's last turn."""
     returns = []
     for episode in group:
@@ -59,7 +76,7 @@ def _standardise(x: np.ndarray, ddof: int, scale: bool = True) -> np.ndarray:
     return (x - x.mean()) / (x.std(ddof=ddof) + 1e-6 if scale else 1)
 
 
-def _by_episode(values: np.ndarray, group: Sequence[Episode]) -> list[np.ndarray]:
+def _by_episode(values: np.ndarray, group: Group) -> list[np.ndarray]:
     return np.split(values, np.cumsum([len(episode.turns) for episode in group])[:-1])
 
 

@@ -1,25 +1,14 @@
-"""The methods that `config.method` can name."""
+"""The methods that `config.method` can name, and the baselines from SDAR's code (arXiv 2605.15155)."""
+
+import dataclasses
 
 import jax.numpy as jnp
 from jax import Array
 from ml_collections import ConfigDict
 
-from pcsd_jax.episodes import Context
-from pcsd_jax.objective import agent_opsd, grsd, ocsd, on_policy
-from pcsd_jax.objective.losses import Sum, Tokens, base_loss, distillation, distilled_loss, policy_loss, regularisers
-from pcsd_jax.objective.methods import (
-    Credit,
-    Learned,
-    Method,
-    Update,
-    constant_gate,
-    pcsd_config,
-    persistent_gate,
-    response_gate,
-    scaled_advantages,
-    skills_context,
-    token_gate,
-)
+from pcsd_jax.objective import followups, on_policy
+from pcsd_jax.objective.losses import Sum, Tokens, base_loss, distillation, policy_loss, regularisers
+from pcsd_jax.objective.methods import Method, constant_gate, response_gate, token_gate
 
 
 def _importance_ratio(tokens: Tokens) -> Array:
@@ -38,7 +27,7 @@ skill_sd = Method(
 
 
 def _advantage_scale(tokens: Tokens) -> Array:
-    """How far the teacher agrees with the reward. Its share starts at a half, and fades out by update 100."""
+    """Scales A up where the teacher agrees with it. The scaled share starts at a half, and is gone by update 100."""
     share = 0.5 * jnp.maximum(0, 1 - tokens.update / 100)
     agreement = jnp.exp(jnp.sign(tokens.advantage) * (tokens.teacher_logp - tokens.old_logp))
     return 1 - share + share * jnp.clip(agreement, 0.8, 1.2)
@@ -54,36 +43,19 @@ rlsd = Method(
 )
 
 
-__all__ = [
-    "METHODS",
-    "Context",
-    "Credit",
-    "Learned",
-    "Method",
-    "Update",
-    "constant_gate",
-    "distilled_loss",
-    "pcsd_config",
-    "persistent_gate",
-    "response_gate",
-    "scaled_advantages",
-    "skills_context",
-    "token_gate",
-]
-
-METHODS = {
+_METHODS = {
     "pcsd": Method(),
-    "grpo": Method(loss=base_loss, weighting=constant_gate, context=None),
+    "grpo": Method(loss=base_loss, weighting=None, context=None),
     "sdar": Method(weighting=token_gate),
     "step_mean": Method(weighting=response_gate),
     "opsd": Method(loss=Sum(**regularisers.terms, distillation=distillation), weighting=token_gate),
     "grpo_opsd": Method(weighting=constant_gate),
     "skill_sd": skill_sd,
     "rlsd": rlsd,
-    "skill_grpo": Method(loss=base_loss, weighting=constant_gate, context=None, student_sees_skills=True),
-    "agent_opsd": agent_opsd.method,
-    "grsd": grsd.method,
-    "ocsd": ocsd.method,
+    "skill_grpo": Method(loss=base_loss, weighting=None, context=None, student_sees_skills=True),
+    "agent_opsd": followups.agent_opsd,
+    "grsd": followups.grsd,
+    "ocsd": followups.ocsd,
     "opd": on_policy.opd,
     "gkd": on_policy.gkd,
     "opsd_full": on_policy.opsd_full,
@@ -91,4 +63,6 @@ METHODS = {
     "sdft": on_policy.sdft,
     "pcsd_full": on_policy.pcsd_full,
 }
-BUILT_IN = frozenset(METHODS)  # A user's program may add to METHODS.
+# In all of these only the KL penalty reads the reference, so loss.kl_coef=0 saves its forward pass.
+METHODS = {name: dataclasses.replace(method, reads_reference=False) for name, method in _METHODS.items()}
+BUILT_IN = frozenset(METHODS)

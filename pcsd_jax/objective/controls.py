@@ -1,35 +1,39 @@
-"""A control for any method whose teacher reads a task's skills: the same method, with another task's.
+"""Controls, in which the teacher reads another task's context.
 
-If the control gains as much as the method, the gain does not come from what the teacher knows about the task.
+If a control gains as much as its method, the gain does not come from what the teacher knows about the task.
 """
 
 import dataclasses
 from collections.abc import Sequence
 
-from pcsd_jax.episodes import TEACHER, Context, Group, ScoredTurn, turns_of
+from pcsd_jax.episodes import TEACHER, Context, Group, turns_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.objective.builtin import METHODS
-from pcsd_jax.objective.methods import Method, Update, Views, placed_context, skills_context
+from pcsd_jax.objective.methods import Method, Update, Views, placed_context
+
+
+def other_contexts(contexts: Sequence[Context], spare: Sequence[Context] = ()) -> list[Context]:
+    """Gives each task the next context that differs from its own and is not empty, or an empty one if none does.
+
+    `spare` holds the contexts of further tasks, which are used only if none of `contexts` will do.
+    """
+    others = []
+    for index, own in enumerate(contexts):
+        following = *contexts[index:], *contexts[:index], *spare
+        others.append(next((x for x in following if x != own and not x.is_empty), Context()))
+    return others
 
 
 def with_other_context(method: Method) -> Method:
-    if method.views or method.context is not skills_context:
+    if not method.reads_skills:
         raise UserError("This method chooses its teacher's text itself. Write its control as a `views` of your own.")
-    return dataclasses.replace(method, views=_other_tasks_text)
+    return dataclasses.replace(method, views=_views)
 
 
-def _other_tasks_text(groups: Sequence[Group], update: Update) -> Views:
-    """Each group gets the next group's text that differs from its own, or an empty one if none does."""
-    texts = [update.skills_for(group[0].task) for group in groups]
-    views: dict[ScoredTurn, dict[str, Context]] = {}
-    for index, group in enumerate(groups):
-        other = next((text for text in texts[index:] + texts[:index] if text != texts[index]), "")
-        views |= {turn: {TEACHER: placed_context(other, update.config)} for turn in turns_of(group)}
-    return views
+def _views(groups: Sequence[Group], update: Update) -> Views:
+    others = other_contexts([placed_context(update.skills_for(group[0].task), update.config) for group in groups])
+    return {turn: {TEACHER: other} for group, other in zip(groups, others, strict=True) for turn in turns_of(group)}
 
 
-# For `--config.method=pcsd_jax.objective.controls:pcsd`. None of these four reads the reference except for the KL.
-sdar, pcsd, opd, pcsd_full = (
-    dataclasses.replace(with_other_context(METHODS[name]), reads_reference=False)
-    for name in ("sdar", "pcsd", "opd", "pcsd_full")
-)
+# A config names these as in `method=pcsd_jax.objective.controls:pcsd`.
+sdar, pcsd, opd, pcsd_full = (with_other_context(METHODS[name]) for name in ("sdar", "pcsd", "opd", "pcsd_full"))

@@ -1,4 +1,4 @@
-"""Per-token losses. The step averages them over a mini-batch; see `means.py`."""
+"""The loss of each token, and the ways in which the step averages it over a mini-batch."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from ml_collections import ConfigDict
 
+from pcsd_jax.errors import UserError
+
 
 class Tokens(NamedTuple):
     """What a loss sees: a response in each row, padded to T. `logp`, `entropy` and `divergence` have a gradient."""
@@ -14,7 +16,7 @@ class Tokens(NamedTuple):
     mask: Array  # [rows, T] true for a response's tokens
     logp: Array  # [rows, T] under the current policy
     entropy: Array  # [rows, T] of the current policy
-    # The samples' columns. Supervised samples have none.
+    # The rest comes from scoring and from the method. Supervised training has none of it.
     old_logp: Any = None  # [rows, T] under the policy that sampled
     ref_logp: Any = None  # [rows, T] under the initial model; see `Method.reads_reference`
     teacher_logp: Any = None  # [rows, T] 0 where no teacher scored the turn
@@ -30,10 +32,24 @@ class Tokens(NamedTuple):
     @property
     def gap(self) -> Array:
         """δ = log π_T − log π_θ, [rows, T]. It is 0, and has no gradient, in turns that no teacher scored."""
+        if self.teacher_logp is None:
+            return jnp.zeros_like(self.logp)
         return jnp.where(self.has_teacher, self.teacher_logp - self.logp, 0)
 
 
-Loss = Callable[[Tokens, ConfigDict], Array]  # Returns [rows, T], as do all the functions below.
+Loss = Callable[[Tokens, ConfigDict], Array]  # A loss returns one number for each token, [rows, T].
+
+
+def check_shape(value: Any, tokens: Tokens, what: str) -> Array:
+    """Returns `value` if it has one number for each token. Broadcasting would hide such a mistake in a user's code."""
+    shape = getattr(value, "shape", None)
+    if shape != tokens.mask.shape:
+        came = f"a {type(value).__name__}" if shape is None else f"the shape {shape}"
+        raise UserError(
+            f"{what} must have the shape [rows, T], which is {tokens.mask.shape} here, but it returned {came}. "
+            "Return one number for each token: the step applies the mask and takes the mean."
+        )
+    return value
 
 
 class Sum:
@@ -134,3 +150,20 @@ def _safe_exp(x: Array) -> Array:
 regularisers = Sum(kl=kl_penalty, entropy=entropy_bonus)
 base_loss = Sum(policy=policy_loss, **regularisers.terms)  # GRPO's loss, B
 distilled_loss = Sum(**base_loss.terms, distillation=distillation)  # B + λ w δ
+
+
+def mean_terms(counted: Any, default: str, config: ConfigDict) -> tuple[Any, Any]:
+    """Returns each token's factor and count, such that the mean loss is Σ factor × loss / Σ count.
+
+    Both sums run over tokens, so they can be added up over micro-batches and devices. `counted` is 1 for the tokens
+    that the mean is over, [rows, T] or [T], and `default` is the method's own kind of mean.
+    """
+    kind = config.loss.mean
+    if kind == "auto":
+        kind = "responses" if config.loss.policy == "gspo" else default
+    if kind == "tokens":
+        return counted, counted
+    share_of_response = counted / counted.sum(-1, keepdims=True).clip(min=1)
+    if kind == "responses":
+        return share_of_response, share_of_response
+    return counted, share_of_response * config.rollout.max_response_tokens  # Dr. GRPO divides by this constant.

@@ -32,12 +32,14 @@ opd = Method(
         **regularisers.terms,
         distillation=lambda tokens, config: policy_loss(tokens, config) - _without_gain(tokens, config),
     ),
+    weighting=None,
     credit=_opd_credit,
     value_names=("gain",),
 )
 
 gkd = Method(
     loss=divergence_alone,
+    weighting=None,
     divergence=lambda student, teacher, config: jensen_shannon(student, teacher),
     context=lambda episode, group, skills: "",  # The teacher is another model, and reads the student's own prompt.
 )
@@ -48,7 +50,7 @@ def _clipped_forward_kl(student: Array, teacher: Array, config: ConfigDict) -> A
     return jnp.minimum(jnp.exp(teacher) * (teacher - student), config.loss.entry_clip).sum(axis=-1)
 
 
-opsd_full = Method(loss=divergence_alone, divergence=_clipped_forward_kl)
+opsd_full = Method(loss=divergence_alone, weighting=None, divergence=_clipped_forward_kl)
 
 
 def _hindsight(episode: Episode, group: Group) -> str:
@@ -70,7 +72,7 @@ def _sdpo_views(groups: Sequence[Group], update: Update) -> Views:
 
 
 def _sdpo_divergence(student: Array, teacher: Array, config: ConfigDict) -> Array:
-    """On the student's 100 likeliest tokens and a tail."""
+    """The Jensen-Shannon divergence, on the student's 100 likeliest tokens and one entry for all the others."""
     return jensen_shannon(with_tail(top_k(student, student, 100)), with_tail(top_k(teacher, student, 100)))
 
 
@@ -80,6 +82,7 @@ def _sdpo_loss(tokens: Tokens, config: ConfigDict) -> Array:
 
 sdpo = Method(
     loss=Sum(distillation=_sdpo_loss),
+    weighting=None,
     divergence=_sdpo_divergence,
     views=_sdpo_views,
     counted=lambda tokens: tokens.has_teacher,
@@ -87,6 +90,7 @@ sdpo = Method(
 
 sdft = Method(
     loss=divergence_alone,
+    weighting=None,
     divergence=lambda student, teacher, config: forward_kl(student, teacher),
     counted=lambda tokens: jnp.arange(tokens.mask.shape[-1]) >= 3,
     mean="responses",

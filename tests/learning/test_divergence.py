@@ -10,7 +10,6 @@ from tiny import plain_forward, tiny_config, tiny_spec, write_model
 
 from pcsd_jax.episodes import TEACHER, Context, ScoredTurn
 from pcsd_jax.errors import UserError
-from pcsd_jax.hardware.layout import EACH, SAME
 from pcsd_jax.learning.packing import Shape
 from pcsd_jax.learning.samples import sample_of
 from pcsd_jax.learning.scoring import Teacher
@@ -90,9 +89,7 @@ def check(model_folder, name, devices, turns=TURNS, contexts=CONTEXTS, **overrid
     views = Teacher(programs.teacher, experiment.chat, (), 0).score(teacher_weights, contexts)
     scored = [dataclasses.replace(turn, views=views.get(turn, {}), advantage=0.0) for turn in turns]
     samples = [sample_of(turn, Credit()) for turn in scored]
-    sums, _ = learner.accumulate(state, samples, 1, learner.targets.head(teacher_weights))
-    specs = plan.layout.specs(state.trained)
-    grads, _ = plan.layout.map(lambda sums: learner.step.mean_gradient(sums, specs), (EACH,), (specs, SAME))(sums)
+    grads, _, _ = learner.gradient(state, samples, 1, teacher_weights)
 
     frozen, teacher_weights, trained = jax.device_get((frozen, teacher_weights, state.trained))
     models = learner.step.model, programs.teacher.model

@@ -8,7 +8,6 @@ from tiny import plain_forward, tiny_config
 
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import TEACHER, Context, Episode, ScoredTurn, View
-from pcsd_jax.hardware.layout import EACH, SAME
 from pcsd_jax.learning.samples import sample_of
 from pcsd_jax.objective.methods import Update, checked_credit
 from pcsd_jax.training.experiment import set_up
@@ -53,15 +52,13 @@ def test_four_devices_give_the_formulas_loss_and_gradient(tiny_model, method, po
     config = tiny_config(tiny_model, method=method, parallel=parallel, train__micro_tokens=64, pcsd__coef=COEF)
     config.loss.update(policy=policy, clip_high=0.28, cispo_cap=1.5, kl_coef=0.0, entropy_coef=0.0)
     experiment = set_up(config, jax.devices()[:4])
-    layout, learner = experiment.plan.layout, experiment.programs(experiment.load_frozen()).learner
+    learner = experiment.programs(experiment.load_frozen()).learner
     state = initial_snapshot(experiment.plan, experiment.method, experiment.tensors).state
 
     update = Update(1, config, lambda task: "skills", None, None, None, None)
     credit = checked_credit(experiment.method, [Episode(Task("", ""), 0, turns=TURNS)], update)
     samples = [sample_of(turn, credit) for turn in TURNS]
-    sums, _ = learner.accumulate(state, samples, 1)
-    specs = layout.specs(state.trained)
-    grads, _ = layout.map(lambda sums: learner.step.mean_gradient(sums, specs), (EACH,), (specs, SAME))(sums)
+    grads, _, _ = learner.gradient(state, samples, 1)
 
     def plain(variables):
         return plain_loss(method, policy, learner.step.model, variables, experiment.chat.size)

@@ -10,7 +10,6 @@ import pytest
 from tiny import plain_scores, tiny_config
 
 from pcsd_jax.episodes import TEACHER, Context, ScoredTurn, View
-from pcsd_jax.hardware.layout import EACH, SAME
 from pcsd_jax.learning.samples import gap_statistics, sample_of
 from pcsd_jax.learning.step import Diverged, learning_rate
 from pcsd_jax.objective.losses import Tokens, distilled_loss
@@ -45,11 +44,7 @@ def make_learner(model, devices=1, **overrides):
 
 
 def mean_gradient(learner, state):
-    layout = learner.collator.layout
-    specs, (sums, _) = layout.specs(state.trained), learner.accumulate(state, SAMPLES, 1)
-    return jax.device_get(
-        layout.map(lambda sums: learner.step.mean_gradient(sums, specs), (EACH,), (specs, SAME))(sums)[0]
-    )
+    return jax.device_get(learner.gradient(state, SAMPLES, 1)[0])
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,8 @@ from tiny import ROOT
 from pcsd_jax.configs import base
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import Episode, ScoredTurn, Turn, View
-from pcsd_jax.objective import in_step, methods
+from pcsd_jax.learning.step import learned_loss
+from pcsd_jax.objective import methods
 from pcsd_jax.objective.losses import Tokens
 from pcsd_jax.objective.methods import Method, Update
 from pcsd_jax.user_code import import_object
@@ -28,11 +29,11 @@ def test_the_gate_starts_as_pcsd_and_learns_to_favour_the_tokens_of_good_turns()
 
     @jax.jit
     def weights(params):
-        return [in_step.with_weights(x, tokens._replace(params=params), CONFIG).weight for x in (gate, Method())]
+        return [x.weighted(tokens._replace(params=params), CONFIG).weight for x in (gate, Method())]
 
     params = gate.learned.init(jax.random.key(0), CONFIG)
     np.testing.assert_array_equal(*weights(params))
-    gradient = jax.jit(jax.grad(lambda x: in_step.learned_loss(gate, tokens, x, CONFIG).sum() / mask.sum()))(params)
+    gradient = jax.jit(jax.grad(lambda x: learned_loss(gate, tokens, x, CONFIG).sum() / mask.sum()))(params)
     learned, pcsd = weights(jax.tree.map(lambda x, slope: x - slope, params, gradient))
     np.testing.assert_array_equal(np.sign(learned - pcsd), advantage * mask)
 

@@ -13,7 +13,7 @@ from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import Context, Episode, ScoredTurn, Turn, View, turns_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.learning.samples import sample_of
-from pcsd_jax.objective import grsd, methods, ocsd
+from pcsd_jax.objective import followups, methods
 from pcsd_jax.objective.builtin import METHODS
 from pcsd_jax.objective.methods import Update, scaled_advantages
 from pcsd_jax.settings import load_config
@@ -43,7 +43,7 @@ class RecordedTeacher:
         def view(turn, context):
             name = "teacher_logp"
             if context.before_reply:
-                name = "ablated_logp" if ocsd.PLACEHOLDER in context.before_reply else "full_logp"
+                name = "ablated_logp" if followups.PLACEHOLDER in context.before_reply else "full_logp"
             return View(context, np.array(RECORDED["turns"][int(turn.observation)][name], np.float32), None)
 
         return {turn: {name: view(turn, x) for name, x in named.items()} for turn, named in contexts.items()}
@@ -118,18 +118,18 @@ def test_grsd_writes_lessons_and_then_a_guide_for_each_mixed_group(config, limit
 
 def test_grsd_cuts_the_teachers_prompt_from_the_left():
     group = [episode(True, prompt_tokens=4093), episode(False, prompt_tokens=4096)]
-    views = grsd.views([group], update_with(lambda messages, **limits: ["abcdef"] * len(messages), "webshop"))
+    views = followups.grsd.views([group], update_with(lambda messages, **limits: ["abcdef"] * len(messages), "webshop"))
     assert [views[turn]["teacher"].before_template for turn in turns_of(group)] == ["def", ""]
 
 
 def test_ocsd_shows_what_followed_with_and_without_the_observations():
     two_follow, one_follows = episode(True, turns=4, unsure=1), episode(True, turns=4, unsure=2)
-    views = ocsd.views([[two_follow, one_follows]], update_with())
+    views = followups.ocsd.views([[two_follow, one_follows]], update_with())
     assert list(views) == [two_follow.turns[1], one_follows.turns[2]]
     (full, ablated), (short, _) = ([x.before_reply for x in named.values()] for named in views.values())
     assert full.index("seen 2") < full.index("take ... from ...") < full.index("seen 3") and "cup" not in full
     for turn in two_follow.turns:
-        full = full.replace(turn.observation, ocsd.PLACEHOLDER)
+        full = full.replace(turn.observation, followups.PLACEHOLDER)
     assert ablated == full and "seen 3" in short and "take" not in short
 
 
@@ -146,7 +146,7 @@ def test_ocsd_shows_what_followed_with_and_without_the_observations():
     ],
 )
 def test_ocsd_leaves_out_an_actions_names_and_arguments(action, outline):
-    assert ocsd.outline(action) == outline
+    assert followups.outline(action) == outline
 
 
 def test_agent_opsd_stays_finite_however_large_the_gaps():

@@ -12,7 +12,8 @@ from pcsd_jax.configs import base
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import Episode, ScoredTurn, Turn, View
 from pcsd_jax.learning.samples import sample_of
-from pcsd_jax.objective import in_step, methods
+from pcsd_jax.learning.step import learned_loss, token_values, tokens_of
+from pcsd_jax.objective import methods
 from pcsd_jax.objective.methods import Update
 
 BLOCKS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
@@ -40,14 +41,14 @@ def test_the_method_runs(block):
     sample = sample_of(episodes[0].turns[0], methods.checked_credit(method, episodes, update))
     columns = {name: values[None] for name, values in sample.columns.items()} | {"update": 1}
     logp, params = columns["old_logp"], method.learned and method.learned.init(None, config)
-    tokens = in_step.tokens_of(logp < 0, logp, -logp, columns, params)
+    tokens = tokens_of(logp < 0, logp, -logp, columns, params)
     if method.divergence:
         uniform = np.full((3, 40), -np.log(40), np.float32)
-        tokens = tokens._replace(divergence=in_step.checked_divergence(method, config, uniform, uniform)[None])
+        tokens = tokens._replace(divergence=method.divergence(uniform, uniform, config)[None])
 
     def step():
-        values = in_step.token_values(method, in_step.with_weights(method, tokens, config), config)
-        return values, method.learned and in_step.learned_loss(method, tokens, params, config)
+        values = token_values(method, method.weighted(tokens, config), config)
+        return values, method.learned and learned_loss(method, tokens, params, config)
 
     values, _ = jax.eval_shape(step)
     assert {x.shape for x in values.values()} == {(1, 3)} and ("weight" in values or method.divergence)

@@ -12,7 +12,8 @@ from pcsd_jax.configs import base
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import Episode, Turn
 from pcsd_jax.errors import UserError
-from pcsd_jax.objective import in_step, losses
+from pcsd_jax.learning import step
+from pcsd_jax.objective import losses
 from pcsd_jax.objective.advantages import ADVANTAGES
 from pcsd_jax.objective.builtin import METHODS
 from pcsd_jax.objective.methods import Method
@@ -28,7 +29,7 @@ TARGETS = Targets(np.array(BATCH["advantage"])[:, None], *(np.array(BATCH[name])
 def token_values(method, config, logp=LOGP, targets=TARGETS):
     fixed = targets._asdict() | {"update": BATCH["update"], "has_teacher": method.has_teacher}
     tokens = losses.Tokens(MASK, logp, ENTROPY, weight=None, **fixed)
-    return in_step.token_values(method, in_step.with_weights(method, tokens, config), config)
+    return step.token_values(method, method.weighted(tokens, config), config)
 
 
 def loss_and_gradients(method, targets=TARGETS, **pcsd):
@@ -146,10 +147,9 @@ def test_advantages_match_the_reference(name):
     np.testing.assert_allclose(np.concatenate(values), RECORDED["expected"][name], atol=2e-5)
 
 
-def test_weights_are_logged_only_if_the_loss_uses_them():
-    config = base.get_config()
-    assert "weight" not in token_values(Method(loss=losses.base_loss), config)
-    assert token_values(Method(loss=lambda tokens, config: tokens.weight * tokens.logp), config)["weight"].any()
+@pytest.mark.parametrize(("method", "logs_weights"), [("grpo", False), ("sdar", True)])
+def test_only_a_method_with_a_weighting_logs_weights(method, logs_weights):
+    assert ("weight" in token_values(METHODS[method], base.get_config())) == logs_weights
 
 
 def test_a_turn_without_a_teacher_is_not_distilled_whatever_its_weight():

@@ -10,11 +10,11 @@ from tiny import tiny_config
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import TEACHER, Context, Episode, ScoredTurn, View
 from pcsd_jax.errors import UserError
-from pcsd_jax.objective import in_step, methods
+from pcsd_jax.learning.step import token_values
+from pcsd_jax.objective import methods
 from pcsd_jax.objective.advantages import ADVANTAGES
 from pcsd_jax.objective.builtin import METHODS
-from pcsd_jax.objective.in_step import mean_of
-from pcsd_jax.objective.losses import Tokens, is_clipped, policy_loss
+from pcsd_jax.objective.losses import Tokens, is_clipped, mean_terms, policy_loss
 from pcsd_jax.objective.methods import Update
 from pcsd_jax.settings import check_config
 
@@ -70,7 +70,7 @@ def test_policy_losses_and_means(policy, mean, cap):
     config = tiny_config("none")
     config.loss.update(policy=policy, mean=mean, sampler_cap=cap, clip_high=0.28, cispo_cap=1.5)
     meant = {"gspo": "responses"}.get(policy, "tokens") if mean == "auto" else mean
-    factor, count = mean_of(METHODS["grpo"], TOKENS, config)
+    factor, count = mean_terms(MASK.astype(np.float32), "tokens", config)
 
     def loss(logp):
         return (factor * policy_loss(TOKENS._replace(logp=logp), config)).sum() / count.sum()
@@ -104,7 +104,7 @@ def test_opd_is_grpo_on_advantages_raised_by_the_gap(policy):
 
     def term(name, logp):
         tokens = TOKENS._replace(logp=logp, advantage=advantage, values={"gain": gain})
-        return in_step.token_values(opd, tokens, config)[name].sum() / MASK.sum()
+        return token_values(opd, tokens, config)[name].sum() / MASK.sum()
 
     raised = ADVANTAGE + 0.7 * (TEACHERS - OLD)
     assert_same_loss_and_gradient(lambda x: term("loss/total", x), lambda x: plain(x, policy, "tokens", 0, raised)[0])
