@@ -68,7 +68,7 @@ class Game(Protocol):
 
         read_reply(text: str, ids: list[int]) -> None  is given the whole reply, before `step` is given its action
         truncate() -> Observation | None               is called when env.max_turns ends the episode; an Observation
-                                                       that it returns replaces the last step's, with its score
+                                                       that it returns replaces the last step's, and their rewards add
     """
 
     def reset(self) -> Observation: ...
@@ -98,9 +98,13 @@ class Environment(Protocol):
         check_splits(splits: Sequence[str]) -> None    raises or warns, before these splits' tasks are played
         forgives_nonsense: bool                        if False, a meaningless action may change the game
         sample_actions: Sequence[str]                  what `check_environment` plays if the games list no actions
+        validated_splits: Sequence[str]                the splits that training validates on, if not just the first
+        fingerprint(split: str) -> str                 a digest of the split's games; a resume refuses another
+        no_success_note: str                           is logged once, when an episode first has a score but no `won`
+        split_as_in(options: Mapping, is_old: bool)    is called with a stored run's options, to keep its held-out tasks
 
-    So is `fingerprint(split: str) -> str`, a digest of what the split's games say that is the same on every machine.
-    A run refuses to resume if it has changed.
+    So is `score_group(task, replies: list[Reply]) -> list[Observation]`, which may be async. It gets the last reply of
+    each episode in a group, and its Observations replace those episodes' last ones.
     """
 
     validation_splits: tuple[str, ...]  # training validates on the first
@@ -112,9 +116,6 @@ class Environment(Protocol):
     def open(self, task: Task) -> Game: ...
 
 
-MEMBERS = (*Environment.__annotations__, "tasks", "open")
-
-
 def load_environment(name: str, options: Mapping[str, Any]) -> Environment:
     """Calls the class or function at the import path `name` with `options` as keywords."""
     factory = import_object(name)
@@ -123,14 +124,27 @@ def load_environment(name: str, options: Mapping[str, Any]) -> Environment:
     except TypeError as error:
         raise UserError(f"{name} does not fit the config's env fields: {error}. Make them agree.") from error
     environment = factory(**options)
-    if missing := [member for member in MEMBERS if not hasattr(environment, member)]:
-        raise UserError(f"The environment {name} has no `{missing[0]}`. Define it; see docs/environments.md.")
+    check_members(environment)
     return environment
 
 
+def check_members(environment: Any) -> None:
+    name = type(environment).__name__
+    for member in ("validation_splits", "type_labels", "tasks", "open"):
+        if not hasattr(environment, member):
+            raise UserError(f"The environment {name} has no `{member}`. Define it.")
+    splits = environment.validation_splits
+    if not isinstance(splits, tuple | list) or not splits:
+        raise UserError(f'The validation_splits of {name} are {splits!r}. Make them a tuple such as ("valid",).')
+    if not isinstance(environment.type_labels, Mapping):
+        raise UserError(f"The type_labels of {name} must be a dict of task type → heading.")
+
+
 def plain_observation(observation: Observation, task: Task) -> Observation:
-    """A copy with built-in types and valid Unicode, which tokenizers and JSON both accept."""
+    """Returns a copy with built-in types and valid Unicode, which tokenizers and JSON both accept."""
     try:
+        if isinstance(observation.admissible, str):
+            raise TypeError("One string would be read as a list of letters.")
         plain = Observation(
             goal=valid_unicode(observation.goal),
             text=valid_unicode(observation.text),
@@ -144,13 +158,20 @@ def plain_observation(observation: Observation, task: Task) -> Observation:
         )
     except (AttributeError, TypeError, ValueError) as error:
         raise UserError(
-            f"The task {task.id} gave {observation!r:.200}. Make its game return an Observation whose goal, text "
-            "and admissible actions are strings, whose score is a number, and whose metrics map names to numbers."
+            f"The task {task.id} gave {observation!r:.200}. Make its game return an Observation whose goal and text "
+            "are strings, whose actions are a tuple of strings, and whose score and metrics are numbers."
         ) from error
     for name, value in (("score", plain.score or 0.0), ("reward", plain.reward), *plain.metrics.items()):
         if not math.isfinite(value):
             raise UserError(f"The task {task.id} gave the {name} {value}. Make its game return a finite {name}.")
     return plain
+
+
+def plain_scores(observations: Any, task: Task, replies: Sequence[Reply]) -> list[Observation]:
+    """Checks and copies what `score_group` gave for these replies."""
+    if not isinstance(observations, Sequence) or len(observations) != len(replies):
+        raise UserError(f"score_group gave {observations!r:.200} for {task.id}. Return one Observation for each reply.")
+    return [plain_observation(observation, task) for observation in observations]
 
 
 def valid_unicode(text: str) -> str:

@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from pcsd_jax.envs.protocol import Game, Observation, Reply, Task, load_environment, plain_observation
+from pcsd_jax.envs.protocol import Game, Observation, Reply, Task, load_environment, plain_observation, plain_scores
 from pcsd_jax.errors import UserError
 from pcsd_jax.files import printable
 
@@ -89,16 +89,11 @@ class GameServer:
             opened[0].close()
 
     def score_group(self, number: int, task: Task, replies: list[Reply]) -> Any:
-        def checked(seen: Any) -> list[Observation]:
-            if not isinstance(seen, Sequence) or len(seen) != len(replies):
-                raise UserError(f"score_group gave {seen!r:.200} for {task.id}. Return one Observation for each reply.")
-            return [plain_observation(observation, task) for observation in seen]
-
         async def checked_later(seen: Awaitable) -> list[Observation]:
-            return checked(await seen)
+            return plain_scores(await seen, task, replies)
 
         seen = self._environment.score_group(task, replies)
-        return checked_later(seen) if inspect.isawaitable(seen) else checked(seen)
+        return checked_later(seen) if inspect.isawaitable(seen) else plain_scores(seen, task, replies)
 
     def serve(self, requests: BufferedReader) -> None:
         """Answers requests until the trainer hangs up, and then closes the games."""

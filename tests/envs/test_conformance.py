@@ -9,7 +9,7 @@ from tiny import launch
 from pcsd_jax.envs.alfworld import AlfWorld
 from pcsd_jax.envs.alfworld.generate import generate_games
 from pcsd_jax.envs.conformance import check_environment
-from pcsd_jax.envs.protocol import Task, load_environment
+from pcsd_jax.envs.protocol import Observation, Task, load_environment
 from pcsd_jax.envs.webshop import WebShop
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.folder import Workdir
@@ -103,10 +103,10 @@ def test_protocol():
 
 def test_task_rules():
     counter = itertools.count()
-    breaks("stable tasks", guess_with(tasks=lambda split: [Task(str(next(counter)), "guess")]))
-    breaks("unique task ids", guess_with(tasks=lambda split: [Task(split, "guess")] * 2), "'train' 2 times")
-    breaks("disjoint splits", guess_with(tasks=lambda split: [Task("1-2", "guess")]), "'1-2'")
-    breaks("labelled types", guess_with(type_labels={}), "'guess'")
+    breaks("protocol", guess_with(tasks=lambda split: [Task(str(next(counter)), "guess")]), "changed")
+    breaks("protocol", guess_with(tasks=lambda split: [Task(split, "guess")] * 2), "in 'train' and 'train'")
+    breaks("protocol", guess_with(tasks=lambda split: [Task("1-2", "guess")]), "'1-2'")
+    breaks("protocol", guess_with(type_labels={}), "'guess'")
 
 
 def test_template_and_skills(tmp_path):
@@ -121,24 +121,24 @@ def test_template_and_skills(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rule", "change"),
+    ("rule", "detail", "change"),
     [
-        ("finite score", {"score": float("inf")}),
-        ("finite score", {"score": float("nan")}),
-        ("a win ends the game", {"won": True}),
-        ("playable", {"done": True}),
-        ("protocol", {"text": None}),
-        ("protocol", {"admissible": "guess 1"}),
-        ("listed actions are accepted", {"admissible": ("give up",)}),
-        ("nonsense is harmless", {"accepted": True}),
+        ("playable", "finite score", {"score": float("inf")}),
+        ("playable", "finite reward", {"reward": float("nan")}),
+        ("playable", "won but not done", {"won": True}),
+        ("playable", "done at its reset", {"done": True}),
+        ("playable", "are strings", {"text": None}),
+        ("playable", "tuple of strings", {"admissible": "guess 1"}),
+        ("playable", "does not accept", {"admissible": ("give up",)}),
+        ("nonsense is harmless", "for an action", {"accepted": True}),
     ],
 )
-def test_observation_rules(rule, change):
+def test_observation_rules(rule, detail, change):
     class Game(example.GuessGame):
         def observe(self, *args, **kwargs):
             return dataclasses.replace(super().observe(*args, **kwargs), **change)
 
-    breaks(rule, playing(Game))
+    breaks(rule, playing(Game), detail)
 
 
 def test_listed_actions_are_stripped_as_the_trainer_strips_them():
@@ -147,7 +147,7 @@ def test_listed_actions_are_stripped_as_the_trainer_strips_them():
             super().__init__(*args)
             self.guesses = {f"{action} ": number for action, number in self.guesses.items()}
 
-    breaks("listed actions are accepted", playing(Padded), "stripped")
+    breaks("playable", playing(Padded), "stripped")
 
 
 def test_a_game_that_cannot_open():
@@ -224,7 +224,7 @@ class FreeText(example.GuessGame):
 def test_a_game_that_lists_no_actions_needs_samples():
     breaks("playable", playing(FreeText), "sample_actions")
     check_environment(playing(FreeText), sample_actions=["Call A", "something that is refused"])
-    with pytest.raises(UserError, match="a sample action is accepted"):
+    with pytest.raises(UserError, match="no game accepts"):
         check_environment(playing(FreeText), sample_actions=["call a"])
     with pytest.raises(UserError, match="list of strings"):
         check_environment(playing(FreeText), sample_actions="Call A")
@@ -275,8 +275,22 @@ def test_an_own_parser_is_checked_and_keeps_the_case_of_listed_actions():
             self.guesses = {action.upper(): number for action, number in self.guesses.items()}
 
     environment = playing(Shouts)
-    breaks("listed actions are accepted", environment, "lower case")
+    breaks("playable", environment, "lower case")
     environment.parse = lambda reply: (reply, True)
     check_environment(environment)
     breaks("the parser takes any reply", guess_with(parse=lambda reply: (reply.split()[0], True)), "IndexError")
     breaks("the parser takes any reply", guess_with(parse=lambda reply: reply), "action, valid")
+
+
+def test_group_scores_are_checked_whether_or_not_they_are_awaited():
+    def score_all(task, replies):
+        return [Observation("", "", (), won=None, score=None) for _ in replies]
+
+    async def forget_one(task, replies):
+        return score_all(task, replies[1:])
+
+    check_environment(guess_with(score_group=score_all))
+    breaks("groups are scored", guess_with(score_group=forget_one), "one Observation for each")
+    breaks(
+        "groups are scored", guess_with(score_group=lambda task, replies: [x.text[0] for x in replies]), "IndexError"
+    )

@@ -61,7 +61,7 @@ def end_children():
 
 
 class Echo:
-    template = skills_dir = validation_splits = type_labels = tasks = None  # actors use none of these
+    validation_splits, type_labels, tasks = ("valid",), {}, None  # Actors use none of these.
 
     def __init__(self, folder, fault="", replayable=True):
         fail(fault)
