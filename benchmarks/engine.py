@@ -16,8 +16,7 @@ from pathlib import Path
 import psutil
 
 from pcsd_jax.envs.alfworld import AlfWorld, open_game
-from pcsd_jax.envs.alfworld.games import GameState
-from pcsd_jax.envs.alfworld.splits import GAMES_FOLDER
+from pcsd_jax.envs.alfworld.games import GAMES_FOLDER, GameState
 from pcsd_jax.errors import UserError
 
 STEPS = 50

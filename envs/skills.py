@@ -3,13 +3,12 @@
 import collections
 import dataclasses
 import functools
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
-from pcsd_jax.envs.keywords import Keywords, words
 from pcsd_jax.envs.protocol import Task
-from pcsd_jax.envs.question_kinds import QUESTION_KINDS, question_kind
 from pcsd_jax.envs.text_files import read_json_object, read_text
 from pcsd_jax.errors import UserError, user_path
 
@@ -17,6 +16,11 @@ MAPPING_FILE = "skill_mapping.json"
 _GENERAL = "general_skills"
 _OTHER = "other"  # SDAR's name for the skill of tasks whose text has none of the keywords.
 _ANY_TYPE = "*"
+# SDAR's libraries for Search-QA are keyed by four kinds of question, which mostly follow from the question's source.
+_DIRECT, _ATTRIBUTE = "direct_retrieval", "entity_attribute_lookup"
+_QUESTION_KINDS = {_DIRECT, _ATTRIBUTE, "multi_hop_reasoning", "compare"}
+_KIND_OF_SOURCE = {"nq": _DIRECT, "triviaqa": _DIRECT, "popqa": _ATTRIBUTE, "hotpotqa": "multi_hop_reasoning"}
+_COMPARISON = re.compile(r"\bwhich\b.*\bor\b", re.IGNORECASE | re.DOTALL)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +30,7 @@ class SkillLibrary:
     mapping_file: Path
     general: str  # The rules that every task gets.
     by_type: Mapping[str, str]  # A task type, or the start of one → its procedure.
-    by_keywords: tuple[tuple[Keywords, str], ...]  # Keywords and their procedure, in the order they are tried.
+    by_keywords: tuple[tuple[tuple[str, ...], str], ...]  # Keywords and their procedure, in the order they are tried.
     other: str | None  # The procedure for a task whose text has none of the keywords.
     names: Mapping[str, str] = dataclasses.field(default_factory=dict)  # A procedure → its name in the mapping file.
 
@@ -67,11 +71,11 @@ class SkillLibrary:
         )
 
     def for_task(self, task: Task) -> str:
-        """The general rules and the task's procedure, joined by a blank line."""
+        """Returns the general rules and the task's procedure, joined by a blank line."""
         return _joined(self.general, self._procedure(task))
 
     def tasks_per_skill(self, tasks: Iterable[Task]) -> dict[str, int]:
-        """How many of the tasks each skill serves, by its name. A skill that serves none is listed with 0.
+        """Counts the tasks that each skill serves, by its name. A skill that serves none is listed with 0.
 
         Tasks that get no procedure, only the general rules, are counted under "general_skills".
         """
@@ -84,14 +88,15 @@ class SkillLibrary:
         if prefixes := [key for key in self.by_type if task.type.startswith(key)]:
             return self.by_type[max(prefixes, key=len)]
         # One of the kinds alone, such as "compare", may be a type of any environment.
-        if _ANY_TYPE not in self.by_type and self.by_type.keys() >= QUESTION_KINDS:
-            return self.by_type[question_kind(task)]
-        for keywords, text in self.by_keywords:
-            if keywords.occur_in(task.text):
-                return text
-        for keywords, text in self.by_keywords:
-            if keywords.occur_loosely_in(task.text):
-                return text
+        if _ANY_TYPE not in self.by_type and self.by_type.keys() >= _QUESTION_KINDS:
+            kind = "compare" if _COMPARISON.search(task.text) else "multi_hop_reasoning"
+            return self.by_type[_KIND_OF_SOURCE.get(task.type, kind)]
+        # A shared stem is weaker evidence than the word itself: "short" need not be about "shorts".
+        for pattern, spelled in ((_with_plurals, _words), (_stem_pattern, _stems)) if self.by_keywords else ():
+            text = spelled(task.text)
+            for keywords, procedure in self.by_keywords:
+                if pattern(keywords).search(text):
+                    return procedure
         if task.text and self.other is not None:
             return self.other
         if _ANY_TYPE in self.by_type:
@@ -103,13 +108,13 @@ class SkillLibrary:
 
 
 def skills_for(task: Task, library: SkillLibrary | None) -> str:
-    """What the teacher reads: the task's own privileged text, else its skills in the library, else nothing."""
+    """Returns what the teacher reads: the task's own privileged text, else its skills in the library, else nothing."""
     return task.privileged or (library.for_task(task) if library else "")
 
 
 @functools.lru_cache(maxsize=1024)
 def _joined(general: str, procedure: str) -> str:
-    """Cached, so that a caller who keeps the skills of 170,000 tasks holds a few strings and not a copy for each."""
+    """The cache lets 170,000 tasks share a few strings, where each would have its own copy."""
     return "\n\n".join(text for text in (general, procedure) if text)
 
 
@@ -131,8 +136,42 @@ def _read_skill(mapping_file: Path, file: str) -> str:
     return read_text(mapping_file.parent / relative, "skill file").strip()
 
 
-def _keywords(mapping_file: Path, phrases: list[Any]) -> Keywords:
+def _keywords(mapping_file: Path, phrases: list[Any]) -> tuple[str, ...]:
     for phrase in phrases:
-        if not isinstance(phrase, str) or not words(phrase):
+        if not isinstance(phrase, str) or not _words(phrase).strip():
             raise UserError(f'{mapping_file} has {phrase!r} under "task_keywords". Put a word in its place.')
-    return Keywords(phrases)
+    return tuple(phrases)
+
+
+def _words(text: str) -> str:
+    """Puts spaces round each word or symbol, so that "c++" can be a keyword. Case, hyphens and "'s" are dropped."""
+    text = re.sub(r"(?<=\w)['’]s\b", "", text.lower())
+    return " ".join(["", *re.findall(r"[^\W_]+|[^\w\s'’\-‐‑]", text), ""])
+
+
+def _stems(text: str) -> str:
+    return " ".join(map(_stem, _words(text).split(" ")))
+
+
+@functools.lru_cache(maxsize=2**16)
+def _stem(word: str) -> str:
+    # NLTK takes a second to import, and most skill libraries have no keywords.
+    from nltk.stem.porter import PorterStemmer
+
+    return PorterStemmer().stem(word)
+
+
+@functools.cache
+def _with_plurals(keywords: tuple[str, ...]) -> re.Pattern[str]:
+    """Matches any of the keywords, with each of its words as it is written or in a regular plural."""
+
+    def forms(word: str) -> str:
+        plural = re.sub("(?<=[^aeiou])y$", "ie", word) + ("es" if word.endswith(("s", "x", "z", "ch", "sh")) else "s")
+        return f"(?:{re.escape(word)}|{re.escape(plural)})"
+
+    return re.compile("|".join(f" {' '.join(map(forms, _words(keyword).split()))} " for keyword in keywords))
+
+
+@functools.cache
+def _stem_pattern(keywords: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(re.escape(_stems(keyword)) for keyword in keywords))

@@ -7,14 +7,12 @@ import jax
 import numpy as np
 import pytest
 
-from pcsd_jax.alfworld_small.build import build
-from pcsd_jax.alfworld_small.demonstrator import WITHOUT_SKILLS, next_move
+from pcsd_jax.alfworld_small.build import WITHOUT_SKILLS, ScriptedTurn, build
 from pcsd_jax.alfworld_small.environment import GameWithNotes
 from pcsd_jax.configs.alfworld_small import get_config
 from pcsd_jax.envs.alfworld import AlfWorld
 from pcsd_jax.envs.alfworld.generate import Household, generate_games
 from pcsd_jax.envs.conformance import check_environment
-from pcsd_jax.envs.prompts import parse_response
 from pcsd_jax.envs.protocol import Observation
 from pcsd_jax.model.folder import find_folder, read_spec
 from pcsd_jax.rollout.task_source import validation_jobs
@@ -37,8 +35,7 @@ def script_wins(environment, task, carelessness):
     game, dice = environment.open(task), random.Random(task.id)
     seen = game.reset()
     for _ in range(50):
-        move = next_move(seen.goal, seen.text, carelessness, dice)
-        assert parse_response(move.response) == (move.command, True)
+        move = ScriptedTurn(seen.goal, seen.text, carelessness, dice).move()
         assert move.command in seen.admissible
         if (seen := game.step(move.command)).done:
             break
@@ -133,7 +130,7 @@ def test_the_script_wins_every_type_of_task_unless_it_is_careless(experiment):
 )
 def test_the_script_reads_the_wordings_that_only_real_games_have(task, need):
     notes = GameWithNotes(Kitchen()).reset().text
-    assert next_move(task, notes, 0, random.Random(0)).reasoning.startswith(f"I need {need}.")
+    assert ScriptedTurn(task, notes, 0, random.Random(0)).move().reasoning.startswith(f"I need {need}.")
 
 
 def test_the_bundled_folder_is_small():

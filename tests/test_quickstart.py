@@ -12,8 +12,7 @@ from pcsd_jax.envs.conformance import check_environment
 from pcsd_jax.envs.prompts import parse_response
 from pcsd_jax.errors import UserError
 from pcsd_jax.model.folder import find_folder
-from pcsd_jax.quickstart.build import build
-from pcsd_jax.quickstart.demonstrator import next_moves
+from pcsd_jax.quickstart.build import build, next_moves
 from pcsd_jax.quickstart.environment import Quickstart
 from pcsd_jax.quickstart.imitation import build_from_flags
 from pcsd_jax.rollout.dialogue import Dialogue
@@ -81,11 +80,11 @@ def test_the_careful_script_wins_nearly_every_game_within_the_configs_limits(exp
         for _ in range(config.env.max_turns):
             assert not experiment.dialogue.prompt([], seen)[1], "the prompt was cut"
             moves = next_moves(seen, carelessness=0)
-            move = dice.choices(list(moves), list(moves.values()))[0]
-            ids = chat.prompt(move.response)[1:-1]
+            reasoning, command = dice.choices(list(moves), list(moves.values()))[0]
+            ids = chat.prompt(f"<think> {reasoning}</think><action>{command}</action>")[1:-1]
             assert len(ids) < config.rollout.max_response_tokens
-            assert parse_response(chat.text(ids)) == (move.command, True)
-            if (seen := game.step(move.command)).done:
+            assert parse_response(chat.text(ids)) == (command, True)
+            if (seen := game.step(command)).done:
                 break
         wins.append(seen.won)
     assert np.mean(wins) > 0.9

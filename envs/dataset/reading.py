@@ -12,7 +12,7 @@ from typing import Any
 from pcsd_jax.envs.dataset.environment import Dataset
 from pcsd_jax.envs.downloads import download
 from pcsd_jax.envs.rows import PlacedRows
-from pcsd_jax.envs.search_qa.game import exact_match, normalised
+from pcsd_jax.envs.search_qa import exact_match, normalised
 from pcsd_jax.envs.text_files import read_json_object
 from pcsd_jax.errors import UserError, cache_folder, user_path
 

@@ -8,15 +8,14 @@ import importlib.metadata
 import logging
 import shutil
 from pathlib import Path
-from typing import Any
 
 import tantivy
-from filelock import FileLock
 from tqdm import tqdm
 
-from pcsd_jax.envs.search_qa.records import read_records
+from pcsd_jax.envs.search_qa.data import read_passages
 from pcsd_jax.envs.text_files import clean_text
 from pcsd_jax.errors import UserError, cache_folder, gist
+from pcsd_jax.files import staged
 
 MAX_QUERY_TERMS = 256  # Later words of a query are ignored, which bounds the time of a search.
 _FORMAT = 1  # Raise this when the schema or the analyser changes, so that old indexes are built again.
@@ -46,7 +45,7 @@ class PassageIndex:
         self._analyser = _analyser()
 
     def search(self, query: str, count: int) -> list[str]:
-        """The best `count` passages that share a word with the query. Equal scores keep the corpus's order."""
+        """Returns the best `count` passages that share a word with the query. Equal scores keep the corpus's order."""
         # The query is split into words here, so that no character in it is read as query syntax.
         terms = self._analyser.analyze(clean_text(query))[:MAX_QUERY_TERMS]
         any_term = tantivy.Query.boolean_query(
@@ -62,7 +61,7 @@ class PassageIndex:
         self.search("test", 1)
 
     def _hits_with_all_ties(self, query: tantivy.Query, count: int) -> list[tuple[float, tantivy.DocAddress]]:
-        """At least the best `count` hits, and every hit that ties with the last of them.
+        """Returns at least the best `count` hits, and every hit that ties with the last of them.
 
         Tantivy's own order of ties, and the last bits of its scores, depend on how its threads divided the corpus.
         """
@@ -91,7 +90,7 @@ def _analyser() -> tantivy.TextAnalyzer:
 
 
 def _index_folder(corpus: Path) -> Path:
-    """A folder for the corpus's path, and in it one for this version of the file.
+    """Names a folder for the corpus's path, and in it one for this version of the file.
 
     The version comes from the file's size and time, because every actor would take minutes to hash a large corpus.
     """
@@ -104,19 +103,13 @@ def _index_folder(corpus: Path) -> Path:
 
 def _build_once(corpus: Path, folder: Path) -> None:
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.parent.with_suffix(".lock")):
-            # Another process may have built it while this one waited for the lock.
-            if folder.is_dir():
-                return
-            # What is there belongs to an earlier version of the corpus, or to a build that was interrupted.
-            for outdated in folder.parent.iterdir():
-                shutil.rmtree(outdated, ignore_errors=True)
-            logger.info("Indexing %s into %s. This is done once.", corpus, folder)
-            partial = folder.with_name("partial")
-            partial.mkdir()
-            _write_index(corpus, partial)
-            partial.rename(folder)
+        with staged(folder) as draft:
+            if not folder.is_dir():  # Another process may have built it while this one waited.
+                for outdated in set(folder.parent.iterdir()) - {draft.parent}:  # These index earlier versions.
+                    shutil.rmtree(outdated, ignore_errors=True)
+                logger.info("Indexing %s into %s. This is done once.", corpus, folder)
+                draft.mkdir()
+                _write_index(corpus, draft)
     except (OSError, ValueError) as error:  # Tantivy reports a full disk as a ValueError.
         raise UserError(
             f"Cannot write the search index to {folder} ({gist(error)}). "
@@ -132,22 +125,12 @@ def _write_index(corpus: Path, folder: Path) -> None:
     index.register_tokenizer("english", _analyser())
     writer = index.writer(_WRITER_BYTES, _WRITER_THREADS)
     digest = hashlib.sha256()
-    passages = read_records(corpus, ("contents", "title", "text"), passage_text)
+    passages = tqdm(read_passages(corpus), desc="Indexing", unit=" passages", delay=2, mininterval=2)
     try:
-        for row, passage in enumerate(tqdm(passages, desc="Indexing", unit=" passages", delay=2, mininterval=2)):
+        for row, passage in enumerate(passages):
             writer.add_document(tantivy.Document(text=passage, row=row))
             digest.update(passage.encode() + b"\0")
         writer.commit()
     finally:
         writer.wait_merging_threads()
     (folder / _DIGEST_FILE).write_text(digest.hexdigest())
-
-
-def passage_text(record: dict[str, Any]) -> str:
-    """A passage as the agent sees it: its title in quotes, a newline, and its text."""
-    contents = record.get("contents")
-    if contents is None and isinstance(record.get("text"), str):
-        contents = f'"{record["title"]}"\n{record["text"]}' if record.get("title") else record["text"]
-    if not isinstance(contents, str):
-        raise ValueError(f'it has no text under "contents" or "text" (its fields are {", ".join(record)})')
-    return clean_text(contents).strip()

@@ -1,29 +1,22 @@
-"""The data folder: finding it, fetching WebShop's two files and tagging the titles' nouns."""
+"""WebShop's data folder: fetching its two files, tagging the titles' nouns, and reading them into products."""
 
+import dataclasses
+import hashlib
 import json
+import re
 import shlex
+import shutil
 import sys
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from filelock import FileLock
+from pcsd_jax.envs.downloads import hub_file
+from pcsd_jax.envs.text_files import read_text
+from pcsd_jax.errors import UserError, cache_folder, command_line, user_path
+from pcsd_jax.files import staged
 
-from pcsd_jax.envs.downloads import download, hub_url
-from pcsd_jax.envs.webshop.catalogue import (
-    INSTRUCTIONS_FILE,
-    PRODUCTS_FILE,
-    Product,
-    how_to_replace,
-    prepare_command,
-    read_json,
-    read_products,
-    strings,
-)
-from pcsd_jax.errors import UserError, cache_folder, user_path
-
-NOUNS_FILE = "title_nouns.json"
+PRODUCTS_FILE, INSTRUCTIONS_FILE, NOUNS_FILE = "items_shuffle_1000.json", "items_ins_v2_1000.json", "title_nouns.json"
 SPACY_MODEL = "en_core_web_sm"
 # The authors' own links to Google Drive are reported gone. These Hugging Face data sets hold copies of their files.
 COPIES = (
@@ -34,48 +27,69 @@ SHA256 = {
     PRODUCTS_FILE: "30a4765c3a327af72d9a9a95a6b2486d516f0fa1d3ecd83681901ce82a21b269",
     INSTRUCTIONS_FILE: "f88a36314a397b53b3d9c3fa5878e5f7b26d35019a51ec83fbedeca61a948f6f",
 }
+MAX_FILE_BYTES = 64 * 2**20  # The larger file has 4.5 MB.
+PRICE_WHEN_MISSING = 100.0
+
+T = TypeVar("T")
 
 
-def prepared_folder(data_dir: str | Path) -> Path:
-    """The folder, with its three files.
+@dataclasses.dataclass(frozen=True)
+class Product:
+    asin: str
+    title: str
+    description: str
+    bullets: tuple[str, ...]
+    price_range: tuple[float, ...]  # What the page shows: one price, or the two ends of a range.
+    price: float  # What a purchase costs, which lies within the range.
+    options: Mapping[str, tuple[str, ...]]
+    category: str
+    query: str  # The search by which WebShop's authors collected the product.
+    category_path: frozenset[str]
+    attributes: tuple[str, ...]
+    instruction: str | None
+    instruction_attributes: tuple[str, ...]
 
-    The default folder is prepared on first use. If a folder that the user named lacks files, its path is more likely
-    mistyped, so that is an error.
-    """
-    folder = _folder(data_dir)
-    missing = _missing(folder)
-    if missing and data_dir:
-        raise UserError(
-            f"{folder} lacks WebShop's {', '.join(missing)}. Check env.data_dir, or run {prepare_command(folder)}."
-        )
-    return prepare() if missing else folder
+
+def uniform(*key: object) -> float:
+    """Draws a number in [0, 1) by hashing `key`, so that no process, machine or Python version can change it."""
+    digest = hashlib.sha256("\0".join(map(str, key)).encode(errors="surrogatepass")).digest()
+    return int.from_bytes(digest[:6], "big") / 2**48
 
 
 def prepare(data_dir: str | Path = "") -> Path:
     """Adds to the folder whichever of the three files it lacks, checks them, and returns the folder."""
-    folder = _folder(data_dir)
-    if _missing(folder):
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder / ".lock"):
-                _add_missing_files(folder)
-        except OSError as error:
-            raise UserError(f"Cannot write to {folder}: {error}. Give another --data_dir.") from error
-    read_nouns(folder, read_products(folder))
+    folder = user_path(data_dir or cache_folder("webshop"))
+    missing = _missing(folder)
+    # The tagger is loaded first, so that a user who lacks it hears of that before any download.
+    tagger = _load_tagger() if NOUNS_FILE in missing else None
+    try:
+        for name in missing:
+            with staged(folder / name) as draft:
+                if name == NOUNS_FILE:
+                    draft.write_text(json.dumps(_tag_nouns(_read_products(folder), tagger)), encoding="utf-8")
+                else:
+                    shutil.copyfile(_fetch(name, folder), draft)
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error}. Give another --data_dir.") from error
+    read_catalogue(folder)
     return folder
 
 
-def read_nouns(folder: Path, products: Mapping[str, Product]) -> dict[str, tuple[str, ...]]:
-    path = folder / NOUNS_FILE
-    nouns = read_json(path, dict)
+def read_catalogue(data_dir: str | Path) -> tuple[dict[str, Product], dict[str, tuple[str, ...]]]:
+    """Returns the products by asin, in the file's order, and the nouns of each one's title.
+
+    Only the default folder is prepared unasked. If a folder that the user named lacks files, it is likely mistyped.
+    """
+    folder = user_path(data_dir or cache_folder("webshop"))
+    if missing := ", ".join(_missing(folder)):
+        if data_dir:
+            raise UserError(f"{folder} lacks WebShop's {missing}. Check env.data_dir, or run {_command(folder)}.")
+        prepare()
+    products, nouns = _read_products(folder), _read_json(folder / NOUNS_FILE, dict)
     try:
-        return {asin: strings(nouns.get(asin), f"the entry for {asin!r}") for asin in products}
+        return products, {asin: _strings(nouns.get(asin), f"the entry for {asin!r}") for asin in products}
     except ValueError as error:
-        raise UserError(f"{path} does not fit the products: {error}. {how_to_replace(path)}") from error
-
-
-def _folder(data_dir: str | Path) -> Path:
-    return user_path(data_dir or cache_folder("webshop"))
+        raise _damaged(folder / NOUNS_FILE, f"does not fit the products: {error}") from error
 
 
 def _missing(folder: Path) -> list[str]:
@@ -85,57 +99,123 @@ def _missing(folder: Path) -> list[str]:
         raise UserError(f"Cannot read {folder}: {error.strerror}. Check the path and its permissions.") from error
 
 
-def _add_missing_files(folder: Path) -> None:
-    # Another process may have done the work while this one waited for the lock.
-    missing = _missing(folder)
-    # The tagger is loaded first, so that a user who lacks it hears of that before any download.
-    tagger = _load_tagger() if NOUNS_FILE in missing else None
-    for name in SHA256:
-        if name in missing:
-            _download_from_any_copy(folder / name)
-    if tagger is not None:
-        _write_nouns(folder, tagger)
-
-
-def _download_from_any_copy(target: Path) -> None:
+def _fetch(name: str, folder: Path) -> Path:
     failures = []
     for dataset, revision in COPIES:
         try:
-            download(hub_url(dataset, revision, target.name), target, SHA256[target.name])
-            return
+            return hub_file(dataset, revision, name, SHA256[name])
         except UserError as error:
             failures.append(str(error))
-    advice = f"If you can get WebShop's {target.name} another way, save it as {target} and run this again."
+    advice = f"If you can get WebShop's {name} another way, save it as {folder / name} and run this again."
     raise UserError("\n".join([*failures, advice]))
 
 
-def _write_nouns(folder: Path, tagger: Any) -> None:
-    products = read_products(folder)
+def _load_tagger() -> Any:
+    try:
+        import spacy  # It takes seconds to import, and only preparing the data needs it.
+
+        return spacy.load(SPACY_MODEL, exclude=["lemmatizer", "ner"])
+    except (ImportError, OSError) as error:
+        raise UserError(
+            f"Tagging WebShop's titles needs spaCy and its model {SPACY_MODEL}. "
+            f"Run `{shlex.quote(sys.executable)} -m spacy download {SPACY_MODEL}`, "
+            f"or with conda `conda install -c conda-forge spacy-model-{SPACY_MODEL}`."
+        ) from error
+
+
+def _tag_nouns(products: Mapping[str, Product], tagger: Any) -> dict[str, list[str]]:
     titles = tagger.pipe(product.title for product in products.values())
-    nouns = {
+    return {
         asin: [token.text.lower() for token in title if token.pos_ in ("NOUN", "PROPN")]
         for asin, title in zip(products, titles, strict=True)
     }
-    # The file is finished elsewhere and then renamed, so that an interruption cannot leave half of it.
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        finished = Path(scratch) / NOUNS_FILE
-        finished.write_text(json.dumps(nouns), encoding="utf-8")
-        finished.replace(folder / NOUNS_FILE)
 
 
-def _load_tagger() -> Any:
-    python = shlex.quote(sys.executable)
-    get_model = f"{python} -m spacy download {SPACY_MODEL}"
+def _command(folder: Path) -> str:
+    return f"`{command_line('prepare')} webshop --data_dir={shlex.quote(str(folder))}`"
+
+
+def _damaged(path: Path, problem: str) -> UserError:
+    return UserError(f"{path} {problem}. Delete it and run {_command(path.parent)}.")
+
+
+def _read_json(path: Path, kind: type[T]) -> T:
     try:
-        import spacy  # It takes seconds to import, and only preparing the data needs it.
-    except ImportError as error:
-        raise UserError(
-            f"Tagging WebShop's titles needs spaCy ({error}). Run `{python} -m pip install spacy && {get_model}`."
-        ) from error
-    try:
-        return spacy.load(SPACY_MODEL, exclude=["lemmatizer", "ner"])
-    except OSError as error:
-        raise UserError(
-            f"Tagging WebShop's titles needs spaCy's model {SPACY_MODEL}. Run `{get_model}`, "
-            f"or with conda `conda install -c conda-forge spacy-model-{SPACY_MODEL}`."
-        ) from error
+        return _expect(json.loads(read_text(path, "WebShop data", MAX_FILE_BYTES)), kind, "the top level")
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, f"is damaged: {error}") from error
+
+
+def _read_products(folder: Path) -> dict[str, Product]:
+    records = _read_json(folder / PRODUCTS_FILE, list)
+    labels = _read_json(folder / INSTRUCTIONS_FILE, dict)
+    products: dict[str, Product] = {}
+    for number, record in enumerate(records, 1):
+        try:
+            asin = _field(record, "asin", str)
+            if asin != "nan" and len(asin) <= 10 and asin not in products:
+                products[asin] = _product(record, _expect(labels.get(asin, {}), dict, "its instructions"))
+        except ValueError as error:
+            raise UserError(
+                f"Product {number} in {folder / PRODUCTS_FILE} and {INSTRUCTIONS_FILE} is damaged: {error}. "
+                f"Fix it, or delete both and run {_command(folder)}."
+            ) from error
+    if not products:
+        raise _damaged(folder / PRODUCTS_FILE, "has no products")
+    return products
+
+
+def _product(record: dict[str, Any], labels: dict[str, Any]) -> Product:
+    bullets = record.get("small_description")
+    instruction = labels.get("instruction")
+    prices = _prices(_expect(record.get("pricing") or "", str, "pricing"))
+    return Product(
+        asin=record["asin"],
+        title=_field(record, "name", str),
+        description=_field(record, "full_description", str),
+        bullets=_strings([bullets] if isinstance(bullets, str) else bullets, "small_description"),
+        price_range=prices,
+        price=prices[0] + (prices[-1] - prices[0]) * uniform("price", record["asin"]),
+        options=_options(_expect(record.get("customization_options") or {}, dict, "customization_options")),
+        category=_field(record, "category", str),
+        query=_field(record, "query", str).lower().strip(),
+        category_path=frozenset(part.strip() for part in _field(record, "product_category", str).split("›")),
+        attributes=_strings(labels.get("attributes", []), "attributes"),
+        instruction=None if instruction is None else _expect(instruction, str, "instruction"),
+        instruction_attributes=_strings(labels.get("instruction_attributes") or [], "instruction_attributes"),
+    )
+
+
+def _prices(pricing: str) -> tuple[float, ...]:
+    if not pricing:
+        return (PRICE_WHEN_MISSING,)
+    amounts = [re.sub(r"[^\d.]", "", part) for part in pricing.split("$")[1:3]]
+    if not amounts or not all(re.fullmatch(r"\d{1,9}(\.\d*)?|\.\d+", amount) for amount in amounts):
+        raise ValueError(f"pricing is {pricing[:40]!r}, not like '$9.99' or '$9.99 - $19.99'")
+    return tuple(map(float, amounts))
+
+
+def _options(choices: dict[str, Any]) -> dict[str, tuple[str, ...]]:
+    return {
+        name.lower().strip(): tuple(
+            _field(choice, "value", str).strip().replace("/", " | ").lower()
+            for choice in _expect(values, list, f"option {name!r}")
+        )
+        for name, values in choices.items()
+        if values is not None
+    }
+
+
+def _strings(values: Any, what: str) -> tuple[str, ...]:
+    return tuple(_expect(value, str, f"an entry of {what}") for value in _expect(values, list, what))
+
+
+def _field(record: Any, name: str, kind: type[T]) -> T:
+    return _expect(_expect(record, dict, f"the entry that should hold {name}").get(name), kind, name)
+
+
+def _expect(value: Any, kind: type[T], what: str) -> T:
+    if not isinstance(value, kind):
+        found = "missing" if value is None else f"of type {type(value).__name__}"
+        raise ValueError(f"{what} should be of type {kind.__name__} but is {found}")
+    return value

@@ -9,10 +9,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from pcsd_jax.envs.alfworld.environment import AlfWorld
+from pcsd_jax.envs.alfworld import AlfWorld
 from pcsd_jax.envs.protocol import Game, Observation, Task
-from pcsd_jax.quickstart.environment import Quickstart
-from pcsd_jax.quickstart.hands import ADJECTIVES, Hands
+from pcsd_jax.quickstart.environment import ADJECTIVES, Hands, Quickstart
 
 VERBS_AT_A_PLACE = ("open", "move", *ADJECTIVES)
 _OLD_MOVE = re.compile(r"put (.+) in/on (.+)")  # how older downloads word "move X to Y"
@@ -90,7 +89,7 @@ class GameWithNotes:
         return kind, place in self._searched, last_visit, int(number)
 
     def _things(self, at_this_place: list[str]) -> dict[str, str]:
-        """One object of each kind that can be taken or switched on, with the command that does so."""
+        """Returns one object of each kind that can be taken or switched on, with the command that does so."""
         takes = [command for command in at_this_place if command.startswith("take ")]
         uses = [command for command in self._commands if command.startswith("use ")]
         commands = {" ".join(command.split()[1:3]): command for command in (*takes, *uses)}

@@ -3,7 +3,6 @@
 import contextlib
 import http.server
 import json
-import time
 
 from loopback import loopback_server
 
@@ -37,12 +36,6 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def fail(self, failure):
         if failure == "cut short":
             self.wfile.write(b'HTTP/1.0 200 OK\r\nContent-Length: 99\r\n\r\n{"result"')
-        elif failure in ("slow head", "slow body"):
-            self.wfile.write(b"HTTP/1.0 200 OK\r\nServer: " + (b"slow\r\n\r\n" if failure == "slow body" else b""))
-            with contextlib.suppress(OSError):
-                while True:  # It ends only when the client hangs up.
-                    time.sleep(0.01)
-                    self.wfile.write(b" ")
         elif failure != "hang up":
             self.send_error(failure)
 

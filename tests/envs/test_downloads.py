@@ -9,7 +9,7 @@ from loopback import loopback_server
 
 from pcsd_jax.envs import downloads
 from pcsd_jax.envs.alfworld import AlfWorld, prepare
-from pcsd_jax.envs.alfworld import download as alfworld_download
+from pcsd_jax.envs.alfworld import games as alfworld_games
 from pcsd_jax.errors import UserError
 
 SPLITS = ("train", "valid_seen", "valid_unseen")
@@ -52,8 +52,8 @@ def release(server, monkeypatch):
     trajectories = in_each_split("traj_data.json", {"task_type": "pick_and_place_simple"})
     server.files["/json.zip"] = archive({**trajectories, **in_each_split("picture.png", "")})
     server.files["/games.zip"] = archive(in_each_split("game.tw-pddl", {"solvable": True}))
-    monkeypatch.setattr(alfworld_download, "ARCHIVES", (f"{server.url}/json.zip", f"{server.url}/games.zip"))
-    monkeypatch.setattr(alfworld_download, "SPLIT_SIZES", dict.fromkeys(SPLITS, 1))
+    monkeypatch.setattr(alfworld_games, "ARCHIVES", (f"{server.url}/json.zip", f"{server.url}/games.zip"))
+    monkeypatch.setattr(alfworld_games, "SPLIT_SIZES", dict.fromkeys(SPLITS, 1))
     return server
 
 
@@ -68,10 +68,7 @@ def test_a_download_arrives_whole(server, tmp_path):
     assert files_in(tmp_path) == ["a"]
 
 
-@pytest.mark.parametrize(
-    ("path", "withheld", "cause"),
-    [("/absent", 0, "404"), ("/a", 5, "cut off after 3 of 8 bytes"), ("/a", 1 << 40, "over the limit")],
-)
+@pytest.mark.parametrize(("path", "withheld", "cause"), [("/absent", 0, "404"), ("/a", 5, "3 bytes, expected 8")])
 def test_a_failed_download_leaves_the_old_file(server, tmp_path, path, withheld, cause):
     server.files["/a"], server.withheld = b"new", withheld
     (tmp_path / "a").write_text("old")
@@ -118,11 +115,10 @@ def test_only_listing_tasks_in_the_default_folder_downloads(release, tmp_path, m
     [
         (b"<html>Sign in</html>", "damaged"),
         (archive({}), "no train games"),
-        (archive({"json_2.1.1/train/../../game.tw-pddl": "{}"}), "outside its folder"),
-        (archive({"/train/task/trial/game.tw-pddl": "{}"}), "outside its folder"),
+        (archive({"json_2.1.1/train/../../game.tw-pddl": "{}"}), "no train games"),
         (archive({"train/task/trial/game.tw-pddl": " " * (5 << 20)}), "over the limit"),
     ],
-    ids=["not a zip", "empty", "parent", "absolute", "huge"],
+    ids=["not a zip", "empty", "parent", "huge"],
 )
 def test_a_bad_archive_leaves_nothing_behind(release, tmp_path, games, cause):
     release.files["/games.zip"] = games

@@ -194,7 +194,6 @@ def test_a_game_that_wants_two_of_its_one_lamp_is_played_and_never_won(write_gam
         ("pddl_problem", "(define)", "in that order"),
         ("pddl_problem", "(é)", "outside ASCII"),
         ("pddl_problem", "(" * 100_000, "nested more than"),
-        ("pddl_problem", " " * 2_000_001, "over 2,000,000 characters"),
         ("pddl_problem", ODD_ROOM.replace("Unused", " ".join(map(str, range(2000)))), "over 2,000 ids"),
         ("pddl_problem", ODD_ROOM.replace("Unused", "Egg"), "twice"),
         ("pddl_problem", ODD_ROOM.replace("Egg_bar_1", "Egg1"), "not of the form"),

@@ -10,8 +10,7 @@ import pytest
 
 from pcsd_jax.envs.alfworld import AlfWorld, generate, open_game
 from pcsd_jax.envs.alfworld.fast import FastGame
-from pcsd_jax.envs.alfworld.generate import Household, generate_games
-from pcsd_jax.envs.alfworld.household import FURNITURE, OBJECTS
+from pcsd_jax.envs.alfworld.generate import FURNITURE, OBJECTS, Household, generate_games
 from pcsd_jax.errors import UserError
 
 COUNTS = {"train": 240, "valid_seen": 60, "valid_unseen": 60}

@@ -109,7 +109,7 @@ def test_rewards_add_up_to_the_score(actions, options, score, done, won):
 
 def test_a_return_over_the_maximum_is_reported(monkeypatch):
     warnings = []
-    monkeypatch.setattr("pcsd_jax.envs.gym.game.logger.warning", lambda message, *_: warnings.append(message))
+    monkeypatch.setattr("pcsd_jax.envs.gym.logger.warning", lambda message, *_: warnings.append(message))
     assert last_observation(dice(max_return=7.0), ["8", "8"]).score == 1
     assert len(warnings) == 1 and "env.max_return" in warnings[0]
 
@@ -168,7 +168,7 @@ def test_a_value_of_the_wrong_type_is_named(name, values):
 )
 def test_validation_questions_that_training_asks_too_are_reported(questions, train_seeds, share, monkeypatch):
     warnings = []
-    monkeypatch.setattr("pcsd_jax.envs.gym.overlap.logger.warning", lambda text, *parts: warnings.append(text % parts))
+    monkeypatch.setattr("pcsd_jax.envs.gym.logger.warning", lambda text, *parts: warnings.append(text % parts))
     dice("Quiz", questions=questions, train_seeds=train_seeds, valid_seeds=8).check_splits(["train", "valid"])
     assert [bool(re.match(share, warning)) for warning in warnings] == ([True] if share else [])
 

@@ -9,8 +9,7 @@ import pytest
 from pcsd_jax.configs import base
 from pcsd_jax.envs.alfworld import AlfWorld
 from pcsd_jax.envs.protocol import Observation
-from pcsd_jax.envs.webshop import WebShop
-from pcsd_jax.envs.webshop.reference import format_page
+from pcsd_jax.envs.webshop import WebShop, format_page
 from pcsd_jax.errors import UserError
 from pcsd_jax.rollout.dialogue import load_prompt_format
 

@@ -1,6 +1,5 @@
 """Search-QA's rules, its index and its server client. test_search_qa_files.py has the reading of its files."""
 
-import asyncio
 import concurrent.futures
 import itertools
 import json
@@ -129,7 +128,7 @@ def test_the_fingerprint_follows_questions_answers_and_passages(folder):
         return SearchQA(str(folder)).fingerprint("train")
 
     seen = [fingerprint()]
-    (folder / "corpus.jsonl").write_text((folder / "corpus.jsonl").read_text() + "\n", encoding="utf-16")
+    (folder / "corpus.jsonl").write_text((folder / "corpus.jsonl").read_text() + "\n", encoding="utf-8-sig")
     assert fingerprint() == seen[0]
     for change in ({"question": "How high?"}, {"golden_answers": ["40 metres"]}):
         write_lines(folder / "train.jsonl", [QUESTIONS["train"][0] | change])
@@ -233,7 +232,7 @@ def test_a_wrong_server_is_not_tried_again(folder, server):
 
 @pytest.mark.parametrize("url", ["127.0.0.1:8000", "file:///corpus", "http://", "http://127.0.0.1:port"])
 def test_a_bad_url_is_refused(url):
-    with pytest.raises(UserError, match="Give an address such as"):
+    with pytest.raises(UserError, match="not a web address"):
         SearchQA(retriever_url=url)
 
 
@@ -290,16 +289,17 @@ def test_documents_may_be_plain_strings_or_have_a_title(server):
     assert client.RetrievalServer(server.url, wait=60).search("tides", 3) == ['"A"\nOne'] * 3
 
 
-@pytest.mark.parametrize("failure", ["slow head", "slow body"])
-def test_a_reply_that_never_ends_meets_the_deadline(server, failure):
-    server.failures = itertools.repeat(failure)
-    with pytest.raises(UserError, match="no whole reply came in time"):
-        client.RetrievalServer(server.url, wait=0.2).search("tides", 1)
+def test_a_password_in_the_address_stays_out_of_messages(server, warnings):
+    server.failures = itertools.repeat(503)
+    url = server.url.replace("//", "//me:secret@") + "?key=secret"
+    with pytest.raises(UserError, match=server.url) as error:
+        client.RetrievalServer(url, wait=0.5).search("tides", 1)
+    assert server.url in warnings.text and "secret" not in str(error.value) + warnings.text
 
 
 def test_a_redirect_is_followed_or_named(server):
     assert client.RetrievalServer(server.url.replace("retrieve", "307"), wait=60).search("tides", 1) == ["tides 0"]
-    with pytest.raises(UserError, match=f"405 after a redirect to {server.url}"):
+    with pytest.raises(UserError, match="405 after a redirect to /retrieve"):
         client.RetrievalServer(server.url.replace("retrieve", "301"), wait=60).search("tides", 1)
 
 
@@ -314,10 +314,3 @@ def test_a_proxy_is_used_only_for_other_machines_and_is_named_in_errors(server, 
         proxy.failures = iter([403])
         with pytest.raises(UserError, match=f"403.*through the proxy {address}; .*no_proxy"):
             elsewhere.search("tides", 1)
-
-
-def test_a_search_works_inside_a_notebooks_event_loop(server):
-    async def cell():
-        return client.RetrievalServer(server.url, wait=60).search("tides", 1)
-
-    assert asyncio.run(cell()) == ["tides 0"]

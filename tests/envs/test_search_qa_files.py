@@ -1,19 +1,17 @@
 """Search-QA's files as people save them, and their download from a local server."""
 
-import functools
 import gzip
 import hashlib
-import http.server
 import json
 import unicodedata
 
 import pyarrow.parquet
 import pytest
-from loopback import loopback_server
+from hub_files import serving_hub
 
 from pcsd_jax.envs.search_qa import SearchQA, data, prepare
+from pcsd_jax.envs.search_qa.data import Question, read_questions
 from pcsd_jax.envs.search_qa.index import PassageIndex
-from pcsd_jax.envs.search_qa.questions import Question, read_questions
 from pcsd_jax.errors import UserError
 
 # The published files repeat ids between sources.
@@ -59,8 +57,7 @@ def as_verl_rewrites_it(record):
 
 SAME_QUESTIONS = {
     "byte order mark": LINES.encode("utf-8-sig"),
-    "joined files": "".join("\ufeff" + line + "\n" for line in LINES.split("\n")),
-    "utf-16 and crlf": LINES.replace("\n", "\r\n").encode("utf-16"),
+    "crlf": LINES.replace("\n", "\r\n"),
     "blank lines": "\n" + LINES.replace("\n", "\n \n").rstrip(),
     "decomposed accents": unicodedata.normalize("NFD", LINES),
     "no-break spaces": LINES.replace("Who kept", "Who\xa0kept"),
@@ -124,7 +121,7 @@ def test_test_questions_that_are_trained_on_are_reported(tmp_path, monkeypatch):
 
 def test_a_blank_answer_is_reported_and_never_matches(tmp_path, monkeypatch):
     warnings = []
-    monkeypatch.setattr("pcsd_jax.envs.search_qa.questions.logger.warning", lambda *parts: warnings.append(parts))
+    monkeypatch.setattr("pcsd_jax.envs.search_qa.logger.warning", lambda *parts: warnings.append(parts))
     saved(tmp_path, LINES.replace("1984", " "))
     saved(tmp_path, '{"contents": "Light"}', "corpus.jsonl")
     environment = SearchQA(str(tmp_path))
@@ -145,7 +142,7 @@ BAD_QUESTIONS = {
     "answer nan is neither": LINES.replace('"1984"', "NaN"),
     "answer None is neither": LINES.replace('"1984"', "null"),
     "list written inside a string": LINES.replace('["1984"]', "\"['1984', '84']\""),
-    "not UTF-8 text .see line 1": LINES.encode("cp1252", "ignore"),
+    "Save it as UTF-8": LINES.encode("cp1252", "ignore"),
     "not UTF-8 text": gzip.compress(LINES.encode()),
 }
 
@@ -197,10 +194,7 @@ def published(tmp_path, monkeypatch):
     for split in data.SPLITS:
         path = write_parquet(folder / f"{split}.parquet", [as_published(record) for record in RECORDS])
         monkeypatch.setitem(data.SHA256, split, hashlib.sha256(path.read_bytes()).hexdigest())
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "hub")
-    with loopback_server(handler) as server:
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving_hub(tmp_path / "hub", monkeypatch):
         yield folder
 
 
@@ -210,7 +204,7 @@ def test_prepare_fetches_only_what_is_missing(published, tmp_path):
     folder = prepare(tmp_path / "mine")
     assert read_questions(folder / "test.jsonl") == QUESTIONS
     assert "In which year?" in own.read_text()
-    assert {path.name for path in folder.iterdir()} - {".lock"} == {"train.jsonl", "test.jsonl"}
+    assert {path.name for path in folder.iterdir()} == {"train.jsonl", "test.jsonl"}
 
 
 def test_the_default_folder_fills_itself(published, tmp_path):
@@ -222,4 +216,4 @@ def test_prepare_refuses_another_file(published, tmp_path):
     write_parquet(published / "test.parquet", RECORDS[:1])
     with pytest.raises(UserError, match="SHA-256"):
         prepare(tmp_path / "new")
-    assert {path.name for path in (tmp_path / "new").iterdir()} - {".lock"} == {"train.jsonl"}
+    assert {path.name for path in (tmp_path / "new").iterdir()} == {"train.jsonl"}

@@ -12,11 +12,9 @@ from hypothesis import strategies as st
 
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.envs.skills import SkillLibrary
-from pcsd_jax.envs.webshop import Goal, WebShop, load_shop
-from pcsd_jax.envs.webshop.game import ShopGame, parse_action
-from pcsd_jax.envs.webshop.score import type_match
-from pcsd_jax.envs.webshop.search import stored_length
-from pcsd_jax.envs.webshop.words import terms, tokens
+from pcsd_jax.envs.webshop import Goal, ShopGame, WebShop, load_shop, parse_action
+from pcsd_jax.envs.webshop.search import stored_length, terms, tokens
+from pcsd_jax.envs.webshop.shop import type_match
 from pcsd_jax.errors import UserError
 from pcsd_jax.user_code import import_file
 

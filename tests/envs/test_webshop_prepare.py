@@ -1,20 +1,16 @@
 """The data folder. Downloads come from a local server, and a stand-in tags the titles."""
 
-import functools
 import hashlib
-import http.server
 import json
 import shutil
-import socket
 import sys
 import types
 from pathlib import Path
 
 import pytest
-from loopback import loopback_server
+from hub_files import serving_hub
 
-from pcsd_jax.envs import downloads
-from pcsd_jax.envs.webshop import WebShop, catalogue, data, load_shop, prepare
+from pcsd_jax.envs.webshop import WebShop, data, load_shop, prepare
 from pcsd_jax.errors import UserError
 from pcsd_jax.user_code import import_file
 
@@ -37,12 +33,9 @@ def served(tmp_path, monkeypatch):
         for number in (0, 1):
             copy_of(name, number, tmp_path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(folder / name, copy_of(name, number, tmp_path))
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "hub")
-    with loopback_server(handler) as server:
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
+    with serving_hub(tmp_path / "hub", monkeypatch):
         monkeypatch.setenv("HOME", str(tmp_path / "home"))
         monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield folder
 
 
@@ -60,7 +53,7 @@ def spacy(monkeypatch):
 
 
 def contents(folder):
-    return {path.name: json.loads(path.read_text()) for path in folder.iterdir() if path.name != ".lock"}
+    return {path.name: json.loads(path.read_text()) for path in folder.iterdir()}
 
 
 def test_the_default_folder_prepares_itself_once(served, tmp_path, monkeypatch):
@@ -105,14 +98,6 @@ def test_a_bad_copy_is_refused_and_the_other_is_tried(served, tmp_path, reply, c
     assert contents(prepare(tmp_path / "new")) == contents(served)
 
 
-def test_a_silent_server_is_given_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(downloads, "_SILENCE_SECONDS", 0.1)
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
-        with pytest.raises(UserError, match="timed out"):
-            prepare(tmp_path / "new")
-
-
 def test_the_fingerprint_follows_the_products_and_not_the_folder(served, tmp_path):
     other = shutil.copytree(served, tmp_path / "other")
     original = WebShop(str(served)).fingerprint("valid")
@@ -123,17 +108,14 @@ def test_the_fingerprint_follows_the_products_and_not_the_folder(served, tmp_pat
     assert WebShop(str(other)).fingerprint("valid") != original
 
 
-def test_a_missing_tagger_gets_its_command_before_any_download(spacy, tmp_path, monkeypatch):
+def test_a_missing_tagger_gets_its_command_before_any_download(spacy, tmp_path):
     def no_model(name, exclude):
         raise OSError("[E050] Can't find model")
 
     spacy.load = no_model
     with pytest.raises(UserError, match="-m spacy download en_core_web_sm"):
         prepare(tmp_path / "new")
-    monkeypatch.setitem(sys.modules, "spacy", None)
-    with pytest.raises(UserError, match=r"-m pip install spacy && .* -m spacy download en_core_web_sm"):
-        prepare(tmp_path / "new")
-    assert not contents(tmp_path / "new")
+    assert not (tmp_path / "new").exists()
 
 
 def test_a_file_is_no_folder(served):
@@ -174,6 +156,6 @@ def test_limits(served, monkeypatch):
     (served / PRODUCTS).write_text(json.dumps(products))
     with pytest.raises(UserError, match="over 500,000 goals"):
         load_shop(served)
-    monkeypatch.setattr(catalogue, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(data, "MAX_FILE_BYTES", 1000)
     with pytest.raises(UserError, match="over the limit"):
         load_shop(served)

@@ -10,8 +10,7 @@ import shutil
 import pytest
 
 from pcsd_jax.envs.conformance import check_environment
-from pcsd_jax.envs.webshop import Goal, WebShop, prepare
-from pcsd_jax.envs.webshop.game import SEPARATOR, ShopGame
+from pcsd_jax.envs.webshop import SEPARATOR, Goal, ShopGame, WebShop, prepare
 
 pytestmark = pytest.mark.slow
 

@@ -1,26 +1,84 @@
-"""The rules and the wording of ALFWorld.
+"""An ALFWorld engine that gives exactly the official one's text, without a planner.
 
 A game's state is a set of facts such as ("inreceptacle", mug, shelf). An action changes that set and returns its text.
-Where a rule looks odd, it copies the official engine.
+Where a rule looks odd, it copies the official engine. A game file holds its rules in a PDDL domain and its wording in
+a grammar. We call that pair a dialect, and play only the dialects that we know by their hashes.
 """
 
 import collections
+import functools
+import hashlib
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from pcsd_jax.envs.alfworld.fast.dialects import recognise
-from pcsd_jax.envs.alfworld.fast.goal import Goal
-from pcsd_jax.envs.alfworld.fast.pddl import Refused
-from pcsd_jax.envs.alfworld.fast.problem import Fact, Problem, read_problem
-from pcsd_jax.envs.alfworld.games import GameState, read_game
+from pcsd_jax.envs.alfworld.games import BANNER, GameState, names_its_dialect, read_game
+from pcsd_jax.envs.alfworld.pddl import Fact, Goal, Problem, Refused, read_problem, tokenize
 from pcsd_jax.errors import UserError
+
+# Each known domain has the types of receptacle that can clean an object, and may have a help command.
+_DOMAINS = {
+    "0c42dbe9f67ce247": (("sinktype", "sinkbasintype"), False),  # the old download
+    "e733dcfa5154f9d5": (("sinktype", "sinkbasintype"), True),  # the current download
+    "915e118f4f32b4d8": (("sinkbasintype",), True),  # the alfworld package
+}
+# The hashes of grammars are taken without the task sentence, which differs from game to game.
+_OLD_GRAMMAR = "6292e55ccc81687f"
+_GRAMMARS = (_OLD_GRAMMAR, "7ff97540646e04da", "4e131b7753366011")
+# The official engine would read any of the excluded characters in a task as markup.
+_TASK = re.compile(r'"(Your task is to: [^;|"<>\[\]#{}\\\x00-\x1f]*)"')
 
 # A method that changes the facts and says what happened, and the ids to call it with.
 _Action: TypeAlias = tuple[Callable[..., str], tuple[str, ...]]
-
 # For each verb, the fact that it makes true of the object, and the fact that it makes false.
 _TREATMENTS = {"clean": ("isclean", None), "heat": ("ishot", "iscool"), "cool": ("iscool", "ishot")}
+
+
+class Dialect(NamedTuple):
+    cleaners: tuple[str, ...]  # The types of receptacle that can clean an object.
+    old_wording: bool  # Whether the game says "put X in/on Y" and "You arrive at loc 7".
+    help: str | None  # What `help` prints, or None if it is not a command.
+
+
+def recognise(game: dict[str, Any]) -> tuple[Dialect, str]:
+    """Returns the dialect of a game file's content, and the sentence that sets its task."""
+    if names_its_dialect(game):  # The real text of `help` is part of the grammar, which such a game lacks.
+        dialect = Dialect(("sinkbasintype",), old_wording=False, help="Play one of the admissible commands.")
+        return dialect, f"Your task is to: {game['task']}."
+    grammar = game["grammar"]
+    if (task := _TASK.search(grammar)) is None:
+        raise Refused("its grammar has no task in plain text")
+    return _dialect(game["pddl_domain"], grammar[: task.start(1)] + grammar[task.end(1) :]), task[1]
+
+
+def rules_and_task(game: dict[str, Any]) -> list[object]:
+    """Describes a known dialect by its meaning, so that games match whether they name their rules or embed them."""
+    try:
+        dialect, task = recognise(game)
+    except Refused:  # Only the official engine plays this game.
+        return [game["pddl_domain"], game["grammar"]]
+    return [dialect.cleaners, dialect.old_wording, task]
+
+
+@functools.lru_cache(maxsize=8)
+def _dialect(domain: str, grammar: str) -> Dialect:
+    if (domain_hash := _hash(tokenize(domain))) not in _DOMAINS:
+        raise Refused(f"its PDDL domain is not a known one (fingerprint {domain_hash})")
+    # White space matters inside a grammar's strings, and nowhere else.
+    if (grammar_hash := _hash(re.findall(r'"""|"[^"]*"|\w+|\S', grammar))) not in _GRAMMARS:
+        raise Refused(f"its grammar is not a known one (fingerprint {grammar_hash})")
+    cleaners, has_help = _DOMAINS[domain_hash]
+    help_text = None
+    if has_help:
+        if (match := re.search(r'(Available commands:[^"]*)"', grammar)) is None:
+            raise Refused("its domain has a help action and its grammar has none")
+        help_text = match[1].replace("\\n", "\n")
+    return Dialect(cleaners, grammar_hash == _OLD_GRAMMAR, help_text)
+
+
+def _hash(tokens: list[str]) -> str:
+    return hashlib.sha256(" ".join(tokens).encode(errors="surrogatepass")).hexdigest()[:16]
 
 
 class FastGame:
@@ -65,7 +123,7 @@ class FastGame:
         self._facts: set[Fact] = set(self._first_facts)
         self._location = self._start
         view = self._look() if self._facing() else self._survey(self._location_of)
-        return self._observe(f"-= Welcome to TextWorld, ALFRED! =-\n\n{view}\n\n{self._task}")
+        return self._observe(f"{BANNER}\n\n{view}\n\n{self._task}")
 
     def step(self, command: str) -> GameState:
         action = self._actions.get(command.strip())
@@ -86,7 +144,7 @@ class FastGame:
     # The admissible commands
 
     def _admissible(self) -> dict[str, _Action]:
-        """Each command that can be played now, with the action that it runs.
+        """Maps each command that can be played now to the action that it runs.
 
         The methods are stored unbound, because a reference cycle would keep finished games in memory.
         """
@@ -109,7 +167,7 @@ class FastGame:
         return actions
 
     def _admissible_at(self, receptacle: str, held: list[str]) -> Iterable[tuple[str, _Action]]:
-        """The commands that involve one receptacle at the agent's location."""
+        """Yields the commands that involve one receptacle at the agent's location."""
         names, facts, types = self._names, self._facts, self._types[receptacle]
         place, closed = names[receptacle], self._is_closed(receptacle)
         yield f"examine {place}", (FastGame._describe, (receptacle,))
