@@ -13,10 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from pcsd_jax.analysis.intervals import SPREADS, Estimate
-from pcsd_jax.analysis.tables import one_line
+from pcsd_jax.analysis.tables import SPREADS, Estimate
+from pcsd_jax.files import printable
 from pcsd_jax.runs.folder import Workdir
-from pcsd_jax.runs.scores import OVERALL
 
 STYLE: Any = {
     "text.parse_math": False,  # A name may hold a $.
@@ -33,6 +32,7 @@ STYLE: Any = {
 CAPTIONS = {"interval": "95% t intervals over three or more seeds", "sd": "standard deviations over seeds"}
 # What curves can be drawn against → its key in a row of metrics, and its label.
 X_AXES = {"updates": ("update", "update"), "tokens": ("tokens", "tokens sampled"), "hours": ("hours", "hours")}
+BARS_WIDTH = 0.84  # of all settings' bars for one task type
 MOST_SEED_LINES = 5  # With more seeds than this, their thin lines would hide the means.
 
 
@@ -46,16 +46,25 @@ class Bar(NamedTuple):
     seeds: Sequence[float]  # Each seed's own value.
 
 
-BySplit = Mapping[str, Mapping[str, Mapping[str, Bar]]]  # Success by a panel's title, by setting, and by task type.
+class Panel(NamedTuple):
+    """One split's results."""
+
+    title: str
+    measure: str  # "success" or "score"
+    types: Sequence[str]  # The last is the overall result.
+    bars: Mapping[str, Sequence[Bar]]  # by setting, one for each type
+
+
 Log = Sequence[Mapping[str, float]]  # The rows of one run's metrics.
 
 
-def save(pictures: Mapping[str, Picture], out: Workdir) -> str:
+def save(pictures: Mapping[str, Picture | None], out: Workdir) -> str:
     """Writes each picture in both formats, and returns the Markdown that shows them."""
-    for name, picture in pictures.items():
+    drawn = {name: picture for name, picture in pictures.items() if picture}
+    for name, picture in drawn.items():
         out.write(f"{name}.png", picture.png)
         out.write(f"{name}.pdf", picture.pdf)
-    return "".join(f"\n![{name}]({name}.png)\n" for name in pictures)
+    return "".join(f"\n![{name}]({name}.png)\n" for name in drawn)
 
 
 def curves(
@@ -74,12 +83,12 @@ def curves(
             for name, colour in colours.items():
                 if lines[metric, name]:
                     _curve(panel, np.array(lines[metric, name]), colour, spread)
-            panel.set(title=one_line(title), xlabel=x_label)
+            panel.set(title=printable(title), xlabel=x_label)
             if x_axis == "updates":
                 panel.xaxis.set_major_locator(MaxNLocator(integer=True))
             elif x_axis == "tokens":
                 panel.xaxis.set_major_formatter(EngFormatter())
-            if metric in ("train/success", "val/success", "distill/gate_ratio"):
+            if metric.endswith(("/success", "/gate_ratio")) and "/env/" not in metric:
                 bottom, top = panel.get_ylim()
                 panel.set_ylim(max(0, bottom), min(1.01, top))
                 panel.yaxis.set_major_formatter(PercentFormatter(1))
@@ -89,35 +98,43 @@ def curves(
         return _finish(figure, drawn, f"{means}. Bands are {CAPTIONS[spread]}.")
 
 
-def bars(by_split: BySplit, spread: str = "interval") -> Picture:
-    colours = _colours(list({name: None for settings in by_split.values() for name in settings}))
-    with _figure(len(by_split), 1, (10, 3)) as (figure, panels):
-        for panel, (title, settings) in zip(panels, by_split.items(), strict=True):
-            _grouped_bars(panel, settings, colours, spread)
-            panel.set(title=one_line(title), ylabel="success", ylim=(0, 1.02))
-            panel.yaxis.set_major_formatter(PercentFormatter(1))
+def bars(splits: Sequence[Panel], spread: str = "interval") -> Picture | None:
+    if not (colours := _colours(list({name: None for split in splits for name in split.bars}))):
+        return None
+    with _figure(len(splits), 1, (10, 3)) as (figure, panels):
+        for panel, split in zip(panels, splits, strict=True):
+            for index, (name, by_type) in enumerate(split.bars.items()):
+                width = BARS_WIDTH / len(split.bars)
+                for kind, ((mean, low, high), seeds) in enumerate(by_type):
+                    place = kind - BARS_WIDTH / 2 + (index + 0.5) * width
+                    panel.bar(place, mean, width, color=colours[name])
+                    if len(seeds) > 1:
+                        panel.plot([place] * len(seeds), seeds, "ko", markerfacecolor="white", markersize=2.5, mew=0.5)
+                    if low is not None and _shows_spread(spread, len(seeds)):
+                        panel.vlines(place, low, high, color="black", linewidth=0.7)
+            panel.set_xticks(range(len(split.types)), map(printable, split.types))
+            panel.grid(False, axis="x")
+            panel.set_ylabel(split.measure)
+            _label(panel, split)
         note = f"A point for each seed. Lines are {CAPTIONS[spread]}, or for one seed the 95% interval over tasks."
         return _finish(figure, colours, note)
 
 
-def radar(by_split: BySplit) -> Picture | None:
-    """Success by task type. A split with fewer than three types has no polygon, and is left out."""
-    kinds = {title: [x for x in next(iter(settings.values())) if x != OVERALL] for title, settings in by_split.items()}
-    by_split = {title: settings for title, settings in by_split.items() if len(kinds[title]) >= 3}
-    if not by_split:
+def radar(splits: Sequence[Panel]) -> Picture | None:
+    """The means by task type. A split with fewer than three types has no polygon, and is left out."""
+    splits = [split for split in splits if len(split.types[:-1]) >= 3]
+    if not (colours := _colours(list({name: None for split in splits for name in split.bars}))):
         return None
-    colours = _colours(list({name: None for settings in by_split.values() for name in settings}))
-    with _figure(1, len(by_split), (5, 4.6), projection="polar") as (figure, panels):
-        for panel, (title, settings) in zip(panels, by_split.items(), strict=True):
-            types = kinds[title]
-            angles = np.linspace(0, 2 * np.pi, len(types) + 1)
-            for name, by_type in settings.items():
-                panel.plot(angles, [by_type[kind].estimate.mean for kind in [*types, types[0]]], color=colours[name])
-            panel.set_xticks(angles[:-1], map(one_line, types))
-            panel.set(title=one_line(title), ylim=(0, 1), theta_offset=np.pi / 2, theta_direction=-1)
+    with _figure(1, len(splits), (5, 4.6), projection="polar") as (figure, panels):
+        for panel, split in zip(panels, splits, strict=True):
+            angles = np.linspace(0, 2 * np.pi, len(split.types))
+            for name, by_type in split.bars.items():
+                panel.plot(angles, [bar.estimate.mean for bar in (*by_type[:-1], by_type[0])], color=colours[name])
+            panel.set_xticks(angles[:-1], map(printable, split.types[:-1]))
+            panel.set(theta_offset=np.pi / 2, theta_direction=-1)
             panel.tick_params(axis="x", pad=8)
-            panel.yaxis.set_major_formatter(PercentFormatter(1))
-        return _finish(figure, colours, "Mean success by task type")
+            _label(panel, split)
+        return _finish(figure, colours, f"Mean {' or '.join(dict.fromkeys(x.measure for x in splits))} by task type")
 
 
 def spikes(correlations: Mapping[str, Mapping[str, Estimate]], note: str) -> Picture:
@@ -167,22 +184,11 @@ def _curve(panel: Any, points: np.ndarray, colour: Any, spread: str) -> None:
         panel.fill_between(places.mean(axis=1), low, high, color=colour, alpha=0.06, linewidth=0)
 
 
-def _grouped_bars(
-    panel: Any, settings: Mapping[str, Mapping[str, Bar]], colours: Mapping[str, Any], spread: str
-) -> None:
-    types, group_width = list(next(iter(settings.values()))), 0.84
-    width = group_width / len(settings)
-    for index, (name, by_type) in enumerate(settings.items()):
-        mean, low, high = np.array([bar.estimate for bar in by_type.values()], float).T
-        seeds = np.array([bar.seeds for bar in by_type.values()])  # [types, seeds]
-        places = np.arange(len(types)) - group_width / 2 + (index + 0.5) * width
-        panel.bar(places, mean, width, color=colours[name])
-        if seeds.shape[1] > 1:
-            panel.plot(places, seeds, "o", color="black", markerfacecolor="white", markersize=2.5, markeredgewidth=0.5)
-        if _shows_spread(spread, seeds.shape[1]):
-            panel.vlines(places, low, high, color="black", linewidth=0.7)
-    panel.set_xticks(range(len(types)), map(one_line, types))
-    panel.grid(False, axis="x")
+def _label(panel: Any, split: Panel) -> None:
+    panel.set_title(printable(split.title))
+    if split.measure == "success":
+        panel.set_ylim(0, 1.02)
+        panel.yaxis.set_major_formatter(PercentFormatter(1))
 
 
 def _shows_spread(spread: str, seeds: int) -> bool:
@@ -207,7 +213,7 @@ def _finish(figure: Figure, colours: Mapping[str, Any], note: str) -> Picture:
     columns_that_fit = 120 // (6 + max(map(len, colours)))  # A line holds about 120 letters, and a swatch takes 6.
     figure.legend(
         [Patch(color=colour) for colour in colours.values()],
-        list(map(one_line, colours)),
+        list(map(printable, colours)),
         title=note,
         loc="upper center",
         bbox_to_anchor=(0.5, 0),

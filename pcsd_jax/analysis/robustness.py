@@ -116,7 +116,7 @@ def note_on_own_weights(method: Method, name: str, saved: Sequence[TurnInGroup])
 
 def _weightings(method: Method, name: str) -> dict[str, Callable]:
     """The method's own weighting, if it is a function of the gaps alone, and then PCSD's and SDAR's."""
-    if method.weighting_reads_tokens or method.weighting in WEIGHTINGS.values():
+    if method.weighting_reads_tokens or method.weighting in (None, *WEIGHTINGS.values()):
         return dict(WEIGHTINGS)
     return {name: method.weighting, **WEIGHTINGS}
 

@@ -1,10 +1,13 @@
-"""Finds the runs in a folder, and reads what a report needs of each."""
+"""Finds the runs and evaluations in a folder, and reads what a report needs of each. It imports none of their code."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any
 
-from pcsd_jax.analysis.spending import with_spending
+import numpy as np
+from etils import epath
+
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.episode_log import saved_updates
 from pcsd_jax.runs.folder import Workdir
@@ -12,6 +15,7 @@ from pcsd_jax.runs.metrics import METRICS_FILE, Choice, best_checkpoint, last_up
 from pcsd_jax.settings import fixed_fields
 
 SWEEP_FILE = "sweep.json"
+Result = dict[str, Any]  # the content of an evaluation's file
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,29 +24,38 @@ class StoredRun:
 
     workdir: Workdir
     stored: dict[str, Any]  # config.json
-    fields: dict[str, Any]  # The config's fields that define the experiment, without the seed.
+    fields: dict[str, Any]  # the config's fields that define the experiment, without the seed
     seed: int
-    sweep: dict[str, Any]  # sweep.json, or empty for a run that no sweep made.
-    trains: bool  # False for a sweep's untrained rows.
-    start_update: int | None  # For a branch, the update of the checkpoint that it started from.
+    sweep: dict[str, Any]  # sweep.json, or empty for a run that no sweep made
+    trains: bool  # False for a sweep's untrained rows
+    start_update: int | None  # for a branch, the update of the checkpoint that it started from
     update: int
-    metrics: list[dict[str, float]]  # The rows up to `update`, with what had been spent. Some may be missing.
-    evaluations: list[dict[str, Any]]  # Those of `update`.
+    logged: list[dict[str, float]]  # all rows of metrics, with the `tokens` and `hours` that were spent by then
+    evaluations: list[Result]  # those of `update`
 
     @property
-    def validation(self) -> dict[str, float] | None:
-        """The row of `update`, if the run validated then."""
-        return next((row for row in self.metrics if row["update"] == self.update and "val/success" in row), None)
+    def metrics(self) -> list[dict[str, float]]:
+        return [row for row in self.logged if row["update"] <= self.update]
 
-    @property
-    def learning_curve(self) -> dict[float, float]:
-        """Validation success, by update."""
-        return {row["update"]: row["val/success"] for row in self.metrics if "val/success" in row}
+    def curve(self, metric: str) -> dict[float, float]:
+        return {row["update"]: row[metric] for row in self.metrics if metric in row}
 
+    def curve_names(self) -> list[str]:
+        """The names of the validation sets and of a mixture's parts. The whole run has the name ""."""
+        keys = {key: None for row in self.logged for key in row}
+        names = [match[1] for key in keys if (match := re.fullmatch(r"(?:train|val)/(.+)/score", key))]
+        # A game's own metric or a task type may be called "score" too.
+        return ["", *(name for name in dict.fromkeys(names) if not {"env", "success", "score"} & {*name.split("/")})]
 
-def fingerprint_values(runs: Sequence[StoredRun], name: str) -> set[str]:
-    """The distinct hashes of one input, such as the model, among the runs that have recorded it."""
-    return {run.stored["fingerprints"][name] for run in runs if name in run.stored["fingerprints"]}
+    def has_success(self, name: str = "") -> bool:
+        """Whether every row with a score has a success, in the mixture's part that `name` is of, or in the whole run.
+
+        A lone reward stops giving wins once it has passed 1, and its earlier wins then mean nothing.
+        """
+        part = name.partition("/")[0]
+        is_part = any(f"train/{part}/score" in row for row in self.logged)
+        scopes = [f"train/{part}", f"val/{part}", f"val/{name}"] if is_part else ["train", "val"]
+        return all(f"{x}/success" in row for row in self.logged for x in scopes if f"{x}/score" in row)
 
 
 def read_run(workdir: Workdir, choice: Choice = None) -> StoredRun:
@@ -56,8 +69,6 @@ def read_run(workdir: Workdir, choice: Choice = None) -> StoredRun:
         update = best_checkpoint(workdir)
     else:
         update = last_update(workdir) if choice is None else int(choice)
-    files = sorted((workdir.path / "evaluations").glob(f"*-update{update}-x*.json"))
-    rows = [row for row in read_metrics(workdir) if row["update"] <= update]
     return StoredRun(
         workdir=workdir,
         stored=workdir.read_json("config.json"),
@@ -67,9 +78,29 @@ def read_run(workdir: Workdir, choice: Choice = None) -> StoredRun:
         trains=trains,
         start_update=start.update if start else None,
         update=update,
-        metrics=with_spending(rows, fields["rollout.tasks"] * fields["rollout.group_size"]),
-        evaluations=[workdir.read_json(f"evaluations/{file.name}") for file in files],
+        logged=_with_spending(read_metrics(workdir), fields["rollout.tasks"] * fields["rollout.group_size"]),
+        evaluations=read_results(workdir, update),
     )
+
+
+def read_results(workdir: Workdir, update: int | str = "*") -> list[Result]:
+    # Earlier releases made a folder for each slash in a split's name. Those come first, so that a newer result wins.
+    files = _find(workdir.path / "evaluations", f"*-update{update}-x*.json", depths=range(5, -1, -1))
+    return [Workdir(file.parent).read_json(file.name) for file in files]
+
+
+def loose_results(path: str) -> list[tuple[str, Result]]:
+    """The evaluations that are no run's own, such as those of a plain model, each with its folder's name."""
+    folders = [Workdir(found.parent) for found in _find(Workdir(path).path, "evaluations")]
+    return [(x.path.name, result) for x in folders if not x.is_started for result in read_results(x)]
+
+
+def runs_in(path: str) -> list[Workdir]:
+    """The folder itself if it is a run, and the runs up to two folders below it."""
+    candidates = [file.parent for file in _find(Workdir(path).path, "config.json")]
+    # A model's folder has a config.json too.
+    runs = [Workdir(run) for run in candidates if (run / METRICS_FILE).exists() or (run / SWEEP_FILE).exists()]
+    return [run for run in runs if not run.config().sft.data]  # A supervised run has no results to compare.
 
 
 def find_runs(paths: Sequence[str]) -> list[Workdir]:
@@ -78,18 +109,8 @@ def find_runs(paths: Sequence[str]) -> list[Workdir]:
     for path in paths:
         if not (runs := runs_in(path)):
             raise UserError(f"There is no run in {path}. Give a folder that train or sweep has written.")
-        for run in runs:
-            found[str(run.path if run.is_remote else run.path.resolve())] = run
+        found |= {str(run.path if run.is_remote else run.path.resolve()): run for run in runs}
     return list(found.values())
-
-
-def runs_in(path: str) -> list[Workdir]:
-    """The folder itself if it is a run, and the runs up to two folders below it."""
-    patterns = ("config.json", "*/config.json", "*/*/config.json")
-    candidates = [file.parent for pattern in patterns for file in sorted(Workdir(path).path.glob(pattern))]
-    # A model's folder has a config.json too.
-    runs = [Workdir(run) for run in candidates if (run / METRICS_FILE).exists() or (run / SWEEP_FILE).exists()]
-    return [run for run in runs if not run.config().sft.data]  # A supervised run has no results to compare.
 
 
 def updates_to_read(workdir: Workdir, update: int | None) -> list[int]:
@@ -101,7 +122,20 @@ def updates_to_read(workdir: Workdir, update: int | None) -> list[int]:
 
 def output_folder(paths: Sequence[str], out: str | None) -> Workdir:
     """`out`, or else report/ inside the only path or beside the first of several."""
-    if out:
-        return Workdir(out)
     first = Workdir(paths[0]).path
-    return Workdir((first if len(paths) == 1 else first.parent) / "report")
+    return Workdir(out or (first if len(paths) == 1 else first.parent) / "report")
+
+
+def _find(folder: epath.Path, pattern: str, depths: Sequence[int] = range(3)) -> list[epath.Path]:
+    return [file for depth in depths for file in sorted(folder.glob("*/" * depth + pattern))]
+
+
+def _with_spending(rows: Sequence[dict[str, float]], episodes: int) -> list[dict[str, float]]:
+    """Adds running totals to the rows of a run with `episodes` in an update: `tokens` sampled to train, and `hours`."""
+    spent = {0: (0.0, 0.0)}
+    for row in rows:
+        first_draw = episodes * row.get("train/turns", 0) * row.get("train/response_tokens", 0)
+        spent[int(row["update"])] = first_draw + row.get("refill/extra_tokens", 0), row.get("time/total", 0) / 3600
+    # An update whose row was lost counts like its neighbours.
+    tokens, hours = (np.interp(range(max(spent) + 1), list(spent), x).cumsum() for x in np.transpose([*spent.values()]))
+    return [row | {"tokens": tokens[int(row["update"])], "hours": hours[int(row["update"])]} for row in rows]

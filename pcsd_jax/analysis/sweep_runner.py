@@ -8,10 +8,10 @@ from pathlib import Path
 
 import jax
 
+from pcsd_jax.analysis.report import write_report
 from pcsd_jax.analysis.robustness import write_analyses
 from pcsd_jax.analysis.stored_runs import SWEEP_FILE
 from pcsd_jax.analysis.sweeps import PlannedRun
-from pcsd_jax.analysis.write_report import write_report
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware import pod
 from pcsd_jax.runs.folder import Busy, Workdir

@@ -16,8 +16,8 @@ from pcsd_jax.runs.episode_log import read_records
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.weighting import weight_parts
 
-EPISODE_FIELDS = ("group", "goal", "last_observation", "won", "reward")
-TURN_FIELDS = ("observation", "prompt", "tokens", "valid_format", "admissible")
+EPISODE_FIELDS = ("group", "goal", "last_observation", "won", "score", "reward", "unscored", "failure")
+TURN_FIELDS = ("observation", "prompt", "tokens", "valid_format", "admissible", "reward")
 TRAINING_FIELDS = ("advantage", "token_advantages", "gap", "weight")
 PLACES = {
     "before_template": "before the prompt",
@@ -45,7 +45,7 @@ def records_page(records: Sequence[Record], title: str, config: ConfigDict | Non
     texts: dict[str, int] = {}  # Many turns share a teacher's context, so the page holds each text once, by number.
 
     def shown(turn: Record) -> Record:
-        fields = {name: turn[name] for name in TURN_FIELDS}
+        fields = {name: turn.get(name) for name in TURN_FIELDS}
         if config is not None:
             fields |= {name: turn[name] for name in TRAINING_FIELDS if turn.get(name) is not None}
             # Logs without contexts are the first release's, which saved SDAR's weights for these two methods.
@@ -62,7 +62,8 @@ def records_page(records: Sequence[Record], title: str, config: ConfigDict | Non
         return fields
 
     episodes = [
-        {name: record[name] for name in EPISODE_FIELDS} | {"turns": list(map(shown, record["turns"]))}
+        {name: record.get(name) for name in EPISODE_FIELDS}
+        | {"goal": record["goal"] or record["task"]["id"], "turns": list(map(shown, record["turns"]))}
         for record in records
     ]
     turns = [turn for episode in episodes for turn in episode["turns"]]

@@ -24,8 +24,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
+    from pcsd_jax.analysis.report import write_report
     from pcsd_jax.analysis.stored_runs import output_folder
-    from pcsd_jax.analysis.write_report import write_report
 
     out = output_folder(flags.runs, flags.out)
     options = flags.update, flags.against, flags.spread, flags.each_seed, flags.metric, flags.x_axis

@@ -5,17 +5,17 @@ import sys
 
 import numpy as np
 import pytest
+import viewer_run
 from scipy import stats
 
 from pcsd_jax.analysis import figures
-from pcsd_jax.analysis.intervals import Estimate, mean_interval
+from pcsd_jax.analysis.report import Report, write_report
 from pcsd_jax.analysis.results import compare
-from pcsd_jax.analysis.tables import Table, cell, csv_text, latex_text
-from pcsd_jax.analysis.write_report import Report, write_report
+from pcsd_jax.analysis.tables import Estimate, Table, cell, csv_text, latex_text, mean_interval
 from pcsd_jax.commands import main
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.folder import Workdir
-from pcsd_jax.runs.scores import success_interval
+from pcsd_jax.runs.scores import result_name, success_interval
 from pcsd_jax.settings import load_config
 
 HOSTILE = "=_a|b <i> $\\frac$ 50% & #1\n"
@@ -53,7 +53,7 @@ def report_of(folder, update=None, against=()):
 
 
 def number(report, setting, minus="", kind="Overall", measure="success"):
-    rows = csv.DictReader(csv_text(report.csv_rows()).splitlines())
+    rows = csv.DictReader(csv_text(list(report.csv_lines())).splitlines())
     (row,) = (x for x in rows if (x["setting"], x["minus"], x["type"], x["measure"]) == (setting, minus, kind, measure))
     return row
 
@@ -80,14 +80,27 @@ def test_means_and_differences_are_over_seeds_and_paired_by_seed(tmp_path):
     assert tuple(stats.ttest_1samp(rates, 0).confidence_interval()) == ends(number(report, "grpo"))
     paired = stats.ttest_rel(np.array([6, 13, 16]) / 20, rates[:3]).confidence_interval()
     assert tuple(paired) == ends(number(report, "pcsd", "grpo"))
-    assert report.difference_table(report.baselines[0]).rows == [["pcsd", "10", "3", "+10.0 ± 12.4", "+0.0 ± 0.0"]]
+    assert report.tables()[-1].rows == [["pcsd", "10", "3", "+10.0 ± 12.4", "+0.0 ± 0.0"]]
     table = report.split_table("seen")
-    assert table.header == ["Setting", "Update", "Seeds", "B (5)", "a (5)", "c (5)", "d (5)", "Overall (20)"]
+    assert table.header == [
+        "Setting",
+        "Update",
+        "Seeds",
+        "B (5)",
+        "a (5)",
+        "c (5)",
+        "d (5)",
+        "Mean of types",
+        "Overall (20)",
+    ]
     assert table.rows[0][3].startswith("40.0 ±") and "last checkpoint" in table.caption
 
 
 def write_curve(folder, success_by_update):
-    rows = [{"update": update, "val/success": success} for update, success in success_by_update.items()]
+    rows = [
+        {"update": update, "val/success": success, "val/score": success}
+        for update, success in success_by_update.items()
+    ]
     (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
@@ -100,16 +113,19 @@ def test_the_curve_area_tells_a_fast_learner_from_a_slow_one_with_the_same_last_
     # For pcsd's first seed: (2 × 0.3 + 8 × 0.8) / 10.
     assert number(report, "pcsd", measure="area")["by_seed"] == "0:0.7 1:0.8"
     assert number(report, "pcsd", "grpo", measure="area")["by_seed"] == "0:0.3 1:0.4"
-    table = report.area_table()
-    assert table.header[3:] == ["seen (20)", "curve area"] and table.rows[0][3:] == ["50.0 ± 0.0", "40.0 ± 0.0"]
-    assert table in report.tables() and report.notes == []
+    table = report.tables()[1]
+    assert table.header[3:] == ["seen (20)", "validation curve area"] and table.rows[0][3:] == [
+        "50.0 ± 0.0",
+        "40.0 ± 0.0",
+    ]
+    assert report.notes == []
 
     write_curve(tmp_path / "grpo1", {0: 0.0, 10: 1.0})
     assert "validated at different updates" in report_of(tmp_path).notes[0]
     write_curve(tmp_path / "grpo1", {2: 0.0, 10: 1.0})  # A curve that has lost its start has no area.
     report = report_of(tmp_path)
-    assert [row[-1] for row in report.area_table().rows] == ["", "75.0 ± 63.5"]
-    assert report.difference_table(report.baselines[0]).rows[0][-1] == ""
+    assert [row[-1] for row in report.tables()[1].rows] == ["", "75.0 ± 63.5"]
+    assert report.tables()[-1].rows[0][-1] == ""
 
 
 def test_a_sweeps_planned_comparisons_replace_the_differences_from_the_first_row(tmp_path):
@@ -118,7 +134,7 @@ def test_a_sweeps_planned_comparisons_replace_the_differences_from_the_first_row
         Workdir(tmp_path / name).write_json("sweep.json", {"name": name, "compared_with": compared_with})
     report = report_of(tmp_path)
     assert [(row[0], row[3][:5]) for row in report.tables()[-1].rows] == [("c minus b", "+30.0")]
-    assert report.baselines == [] and number(report, "c", "b")["mean"] == "0.3"
+    assert report.differences == {} and number(report, "c", "b")["mean"] == "0.3"
     assert number(report_of(tmp_path, against=["b"]), "c", "b")["mean"] == "0.3"  # It is still one line.
 
 
@@ -183,7 +199,7 @@ def test_runs_without_an_evaluation_are_named_and_never_mixed_in(tmp_path):
     write_run(tmp_path / "a", None)
     report = report_of(tmp_path)
     row = number(report, "pcsd")
-    assert (row["split"], row["episodes"], row["mean"], row["low"]) == ("validation panel", "128", "0.5", "")
+    assert (row["split"], row["episodes"], row["mean"], row["low"]) == ("validation in training", "128", "0.5", "")
     assert "No run is evaluated in full" in report.comparison.notes[0]
     write_run(tmp_path / "b", 4, {"seed": 1})
     report = report_of(tmp_path)
@@ -199,18 +215,18 @@ def test_a_row_that_cannot_be_paired_is_named(tmp_path):
 
 
 def test_cells_show_no_rounding_residue():
-    assert cell(Estimate(-1e-17, -0.1, 0.1)) == "0.0 ± 10.0"
+    assert cell(Estimate(-1e-17, -0.1, 0.1), 100, "z.1f") == "0.0 ± 10.0"
     assert cell(Estimate(np.nan, np.nan, np.nan)) == "undefined"
 
 
 def test_names_stay_text():
     table = Table("t", "c", ["name", "x"], [[HOSTILE, "1 ± 2"], ["[step_mean", ""]])
-    assert r"| =\_a\|b \<i\> \$\\frac\$ 50% \& \#1  | 1 ± 2 |" in table.markdown()
+    assert r"| =\_a\|b \<i\> \$\\frac\$ 50% \& \#1 | 1 ± 2 |" in table.markdown()
     assert r"| \[step_mean " in table.markdown()
-    latex = r"=\_a\textbar{}b \textless{}i\textgreater{} \$\textbackslash{}frac\$ 50\% \& \#1  & 1 $\pm$ 2 \\"
+    latex = r"=\_a\textbar{}b \textless{}i\textgreater{} \$\textbackslash{}frac\$ 50\% \& \#1  & 1 ± 2 \\"
     assert latex + "\n{[}step\\_mean" in table.latex()
     assert latex_text("--update=5") == "-{}-update=5"
-    assert csv_text([["=1+1", 'a,"b', -0.5]]) == '\'=1+1,"a,""b",-0.5\r\n'
+    assert csv_text([{"a": "=1+1", "b": 'a,"b', "c": -0.5}]) == 'a,b,c\n\'=1+1,"a,""b",-0.5\n'
 
 
 def test_the_command_writes_every_file_without_jax(tmp_path):
@@ -232,7 +248,7 @@ def test_standard_deviations_and_each_seeds_value(tmp_path):
     rows = [(row[0], row[-1]) for row in table.rows[:3]]
     assert rows == [("grpo", "35.0 ± 21.2"), ("grpo, seed 0", "20.0"), ("grpo, seed 1", "50.0")]
     assert "standard deviation" in table.caption and "t interval" not in table.caption
-    assert [row[3] for row in report.difference_table(report.baselines[0]).rows] == ["+10.0 ± 7.1", "+5.0", "+15.0"]
+    assert [row[3] for row in report.tables()[-1].rows] == ["+10.0 ± 7.1", "+5.0", "+15.0"]
     row = number(report, "grpo")
     assert (float(row["sd"]), row["by_seed"]) == (pytest.approx(0.3 / np.sqrt(2)), "0:0.2 1:0.5")
     assert "--spread=sd" in report_of(tmp_path).split_table("seen").caption
@@ -241,9 +257,9 @@ def test_standard_deviations_and_each_seeds_value(tmp_path):
 @pytest.mark.parametrize(("spread", "lines"), [("interval", []), ("sd", [[0.1, 0.6]])])
 def test_bars_show_each_seed_and_no_interval_of_two(monkeypatch, spread, lines):
     monkeypatch.setattr(figures, "_finish", lambda figure, *_: figure)
-    by_split = {"seen": {"grpo": {"Overall": figures.Bar(Estimate(0.35, 0.1, 0.6), [0.2, 0.5])}}}
-    (panel,) = figures.bars(by_split, spread).axes
-    assert [line.get_ydata()[0] for line in panel.lines] == [0.2, 0.5]
+    split = figures.Panel("seen", "success", ["Overall"], {"grpo": [figures.Bar(Estimate(0.35, 0.1, 0.6), [0.2, 0.5])]})
+    (panel,) = figures.bars([split], spread).axes
+    assert list(panel.lines[0].get_ydata()) == [0.2, 0.5]
     assert [drawn.get_segments()[0][:, 1].tolist() for drawn in panel.collections] == lines
 
 
@@ -306,10 +322,8 @@ def test_each_evaluation_outside_a_run_gets_a_row(tmp_path):
     assert [setting.name for setting in report_of(tmp_path).settings] == ["pcsd"]
 
 
-def test_latex_is_ascii_whatever_a_name_holds():
-    assert latex_text("λ=0.1, Δ≥2×") == r"$\lambda$=0.1, $\Delta$$\geq$2$\times$"
-    assert latex_text("Zoe\u0308 β₁ 中") == r"Zo\"{e} $\beta$1 (U+4E2D)"
-    assert latex_text("".join(map(chr, range(0x3000)))).isascii()
+def test_latex_holds_only_letters_that_pdflatex_can_set():
+    assert latex_text("λ=0.1, Δ×2, Zoe\u0308 中") == r"$\lambda$=0.1, $\Delta$×2, Zoë (U+4E2D)"
 
 
 @pytest.mark.parametrize(
@@ -346,3 +360,121 @@ def test_a_metric_that_no_run_logged_is_refused_before_anything_is_written(tmp_p
     with pytest.raises(UserError, match="Did you mean val/score"):
         write_report([str(tmp_path)], Workdir(tmp_path / "out"), metrics=["val/scor"])
     assert not (tmp_path / "out").exists()
+
+
+def write_scored(folder, rows, results, **fields):
+    """A run with these rows of metrics. `results` has each split's (type, won, score) for one task after another."""
+    write_run(folder, None, fields)
+    run = Workdir(folder)
+    run.write("metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows).encode())
+    for split, outcomes in results.items():
+        episodes = [
+            {"task": str(n), "type": x, "won": won, "score": score} for n, (x, won, score) in enumerate(outcomes)
+        ]
+        result = {"split": split, "update": rows[-1]["update"], "skills": False, "repeats": 1, "type_labels": {}}
+        run.write_json(f"evaluations/{result_name(result)}.json", result | {"episodes": episodes})
+
+
+@pytest.fixture
+def panels(monkeypatch):
+    """The axes of the figures, in place of their files."""
+    drawn = []
+    monkeypatch.setattr(figures, "_finish", lambda figure, *_: drawn.extend(figure.axes))
+    return drawn
+
+
+def test_without_a_success_the_score_is_given_on_its_own_scale(tmp_path, panels):
+    for method, shift in (("grpo", 0), ("pcsd", 10)):
+        rows = [{"update": x, "val/score": score + shift} for x, score in ((0, 5), (2, 95), (4, 45))]
+        scores = [("abc"[n % 3], None, x + shift) for n, x in enumerate((5, 55, 90, 95))]
+        write_scored(tmp_path / method, rows, {"valid": [*scores, ("a", None, None)]}, method=method)
+    text = write_report([str(tmp_path)], Workdir(tmp_path / "out"))
+    assert "uccess" not in text and "out of 100" not in text
+    by_type, overall, differences = report_of(tmp_path).tables()
+    assert by_type.rows[0][:2] == ["grpo", "4"]  # the last checkpoint, though an earlier one was better
+    assert [x.split()[0] for x in by_type.rows[0][3:]] == ["50.0", "55.0", "90.0", "65.0", "61.2"]
+    assert [row[-1] for row in overall.rows] == ["60.0", "70.0"]  # (2 × 50 + 2 × 70) / 4
+    assert differences.rows[0][3:] == ["+10.0 (+10.0 to +10.0)", "+10.0"]
+    curve, bars, radar = panels
+    assert (curve.get_title(), list(curve.lines[0].get_ydata())) == ("Validation score", [5, 95, 45])
+    assert [bar.get_height() for bar in bars.patches[:4]] == [50, 55, 90, 61.25] and bars.get_ylim()[1] > 100
+    assert radar.get_ylim()[1] >= 100
+
+
+def test_a_success_that_stopped_is_ignored_in_all_runs_of_the_report(tmp_path):
+    wins = {"valid": [("a", True, 1.0), ("a", False, 0.5)]}
+    start = {"update": 0, "val/success": 0.0, "val/score": 0.69}
+    write_scored(
+        tmp_path / "a", [start, {"update": 1, "train/score": 1.5}, start | {"update": 2, "val/score": 0.98}], wins
+    )
+    write_scored(tmp_path / "b", [start, start | {"update": 2}], wins, seed=1)
+    report = report_of(tmp_path)
+    assert {line["measure"] for line in report.csv_lines()} == {"score", "score area"}
+    assert number(report, "pcsd", measure="score area")["by_seed"] == "0:0.835 1:0.69"
+    assert report.tables()[0].rows[0][-1] == "0.750 ± 0.000"
+
+
+@pytest.mark.parametrize("is_evaluated", [True, False])
+def test_each_part_of_a_mixture_has_its_own_table_and_curve(tmp_path, panels, is_evaluated):
+    def row(update):
+        scores = {"train/score": 0, "val/score": 0, "train/essays/score": 0, "val/essays/score": 20 + 10 * update}
+        house = {f"{stage}/house/{name}": update / 4 for stage in ("train", "val") for name in ("success", "score")}
+        return {"update": update, "val/env/score": 1, **scores, **house}
+
+    results = {"house/seen": [("a", True, 1), ("a", False, 0)], "essays/valid": [("b", None, 30), ("b", None, 50)]}
+    write_scored(tmp_path / "run", [row(0), row(2)], results if is_evaluated else {})
+    report = report_of(tmp_path)
+    *by_split, overall = report.tables()
+    found = {table.title.split(",")[0]: table.rows[0][-1].split()[0] for table in by_split}
+    if is_evaluated:
+        assert found == {"house/seen": "50.0", "essays/valid": "40.0"}
+    else:
+        assert found == {"house in training": "50.0", "essays in training": "40.0", "validation in training": "0.00"}
+    areas = dict(zip(overall.header, overall.rows[0], strict=True))
+    assert (areas["house curve area"], areas["essays score curve area"]) == ("25.0", "30.0")
+    report.pictures()
+    curves = {panel.get_title(): list(panel.lines[0].get_ydata()) for panel in panels if panel.get_xlabel() == "update"}
+    assert (curves["Validation success: house"], curves["Validation score: essays"]) == ([0, 0.5], [20, 40])
+    assert not any("env" in title for title in curves)
+
+
+def test_each_validation_set_has_its_own_curve_area(tmp_path):
+    def row(update):
+        by_set = {"val": update * 0.15, "val/a": update * 0.1, "val/b": update * 0.2}
+        return {"update": update} | {f"{x}/{name}": y for x, y in by_set.items() for name in ("success", "score")}
+
+    write_scored(tmp_path / "run", [row(0), row(2)], {})
+    areas = {x["split"]: x["mean"] for x in report_of(tmp_path).csv_lines() if x["measure"] == "area"}
+    assert areas == pytest.approx({"validation in training": 0.15, "a in training": 0.1, "b in training": 0.2})
+
+
+@pytest.mark.parametrize("stored_as", ["a%2Fb", "a/b"])  # by this release, and by earlier ones
+def test_a_split_with_a_slash_is_found(tmp_path, stored_as):
+    write_scored(tmp_path, [{"update": 1}], {"a/b": [("a", True, 1)]})
+    (file,) = tmp_path.glob("evaluations/*")
+    target = file.parent / f"{stored_as}-update1-x1.json"
+    target.parent.mkdir(exist_ok=True)
+    file.rename(target)
+    assert report_of(tmp_path).splits == ["a/b"]
+
+
+def test_escape_codes_in_names_reach_no_terminal_and_no_file(tmp_path, panels, capsys):
+    code = "\x1b[2J\x9b\r"
+    write_scored(tmp_path, [{"update": 1, code: 1}], {f"split{code}": [(f"type{code}", True, 1)]})
+    Workdir(tmp_path).write_json("sweep.json", {"name": f"name{code}"})
+    main(["report", str(tmp_path), f"--metric={code}"])
+    files = [(tmp_path / f"report/report.{kind}").read_bytes().decode() for kind in ("md", "tex", "csv")]
+    for text in (capsys.readouterr().out, *files):
+        assert "2J" in text and text.replace("\n", "").isprintable()
+
+
+def test_report_and_view_run_no_code_that_a_run_names(tmp_path, panels):
+    ran, code = tmp_path / "ran", tmp_path / "mine.py"
+    source = f"open({str(ran)!r}, 'w')"
+    code.write_text(source)
+    run = viewer_run.write_run(tmp_path / "run")
+    write_run(run, 3, dict.fromkeys(("method", "advantage", "env.name", "dialogue.parser"), f"{code}:mine"))
+    Workdir(run).write("code/method.py", source.encode())
+    main(["report", run])
+    main(["view", run])
+    assert (tmp_path / "run/episodes.html").exists() and not ran.exists()

@@ -76,7 +76,7 @@ def test_one_failure_stops_no_other_run(tmp_path, trained, monkeypatch):
         ({}, ["--config.method=opsd"], "sets method itself"),
         ({}, ["--only=c"], "no setting 'c'"),
         ({}, ["--seeds=2", "--only-seed=2"], "seeds 0 to 1, not 2"),
-        ("grpo", [], "needs settings by name"),
+        ("grpo", [], "Make it fields by name"),
     ],
 )
 def test_a_bad_setting_stops_the_sweep_before_its_first_run(
@@ -98,13 +98,13 @@ def test_a_bad_setting_stops_the_sweep_before_its_first_run(
         ({"analyze": "b", "settings": {"b": {"log.groups": 0}}}, "saves no gaps"),
         ({"analyze": ["b"]}, "one name"),
         ({"against": "a"}, "list of names"),
-        ({"comparisons": ("a", "b")}, "pair of two rows"),
+        ({"comparisons": ("a", "b")}, "pairs of rows"),
         ({"comparisons": [("a", "c")]}, "no setting 'c'"),
         ({"splits": "valid"}, "list of names"),
         ({"repeats": 0}, "above 0"),
         ({"first_seed": -1}, "whole number from 0"),
-        ({"untrained": ["vanilla"]}, "if it is shown skills"),
-        ({"settings": {0.05: {}}}, "Name each with text"),
+        ({"untrained": ["vanilla"]}, "is shown skills"),
+        ({"settings": {0.05: {}}}, "fields by name"),
     ],
 )
 def test_a_bad_sweep_is_refused_in_a_dry_run(tmp_path, fields, message):
@@ -124,8 +124,8 @@ def test_the_report_follows_baselines_that_were_edited_after_the_runs(tmp_path, 
 
 def test_a_pods_other_hosts_join_the_analyses_but_not_the_report(tmp_path, monkeypatch):
     calls = []
-    monkeypatch.setattr(sweep_runner.hosts, "is_leader", lambda: False)
-    monkeypatch.setattr(sweep_runner.hosts, "exchange", lambda mine: [True, mine])
+    monkeypatch.setattr(sweep_runner.pod, "is_leader", lambda: False)
+    monkeypatch.setattr(sweep_runner.pod, "exchange", lambda mine: [True, mine])
     for name in ("write_report", "write_analyses"):
         monkeypatch.setattr(sweep_runner, name, lambda *args, name=name: calls.append(name))
     sweep_runner.conclude(plan(Sweep([CORRIDOR], TWO, analyze="b"), str(tmp_path), {})[0])
@@ -147,13 +147,13 @@ def test_fields_for_an_environment_reach_all_of_its_rows_and_no_others(tmp_path)
 
 def test_a_bundled_sweep_goes_on_as_it_was_started_after_an_upgrade(tmp_path):
     today = dataclasses.replace(load_sweep("table1_published"), configs=["alfworld"])
-    settings = {name: x | {"train.old_logp": "auto", "env.engine": "official"} for name, x in today.settings.items()}
+    settings = {name: x | {"train.old_logp": "auto"} for name, x in today.settings.items()}
     start(tmp_path, dataclasses.replace(today, settings=settings, by_environment={}), "sdar")
 
     (runs,) = plan(today, str(tmp_path), {"train.updates": 200}, is_bundled=True)
     sweep_runner.check(runs, in_full=False)
     for config in (run.config for run in runs):
-        assert (config.dialogue.layout, config.train.old_logp, config.env.engine) == ("standard", "auto", "official")
+        assert (config.dialogue.layout, config.train.old_logp) == ("standard", "auto")
         assert config.train.updates == 200
     assert {(run.name, run.config.teacher) for run in runs} > {("pcsd", "frozen"), ("sdar", "live")}
 

@@ -60,3 +60,12 @@ def test_a_run_without_a_teacher_has_a_page_but_no_weights(tmp_path):
     assert "pcsd" not in data_of(episode_page(write_run(tmp_path, "grpo")))["episodes"][0]["turns"][0]
     with pytest.raises(UserError, match=r"It has: \[3\]"):
         episode_page(str(tmp_path), 2)
+
+
+def test_failed_and_unscored_episodes_and_turn_rewards_reach_the_page(tmp_path):
+    run = Workdir(write_run(tmp_path, reward=0.25))
+    first, second, third = read_records(run, 3)
+    records = [first, second | {"unscored": True}, third | {"failure": "It raised.", "turns": [], "goal": ""}]
+    rewarded, unscored, failed = data_of(records_page(records, "", run.config()))["episodes"]
+    assert rewarded["turns"][0]["reward"] == 0.25 and unscored["unscored"]
+    assert (failed["failure"], failed["goal"]) == ("It raised.", "task")
