@@ -14,7 +14,7 @@ from pcsd_jax.envs.protocol import Observation, Task, plain_observation
 from pcsd_jax.episodes import Episode, ScoredTurn
 from pcsd_jax.errors import UserError
 from pcsd_jax.objective.methods import Update, encode_state, teacher_views
-from pcsd_jax.rollout.dialogue import Dialogue, Parser, TaskPrompts, load_prompt_format
+from pcsd_jax.rollout.dialogue import Dialogue, load_prompt_format
 from pcsd_jax.rollout.game_server import Move, make_move
 from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.folder import Workdir
@@ -60,7 +60,7 @@ def play_by_hand(experiment: Experiment, task: Task, workdir: Workdir | None = N
         print(f"\n{'Won' if seen.won else 'Lost'} in {len(moves)} steps, with a score of {seen.score:.2f}.")
 
 
-def _read(typed: str, parser: Parser | None) -> tuple[str, str]:
+def _read(typed: str, parser: Any) -> tuple[str, str]:
     """The reply and the action. A person may type a whole reply, or only the action."""
     if parser is None:
         action, has_tags = parse_response(typed, think_in_prompt=True)
@@ -134,7 +134,7 @@ class _Prompts:
         skills = self._experiment.skills_for(self._task) if self._experiment.method.student_sees_skills else ""
         turns: list[ScoredTurn] = []
         for move in [*moves, _Played(seen, "", "", seen)]:
-            prompt_ids, cut = TaskPrompts(self._dialogue).prompt(self._task, turns, move.seen, skills)
+            prompt_ids, cut = self._dialogue.task_prompt(self._task, turns, move.seen, skills)
             reply_ids = self._dialogue.chat.reply_ids(move.reply)
             zeros = np.zeros(len(reply_ids), np.float32)
             turns.append(

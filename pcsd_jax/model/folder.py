@@ -146,6 +146,13 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
+def generation_settings(folder: Path) -> dict[str, Any]:
+    folder = folder_with(folder, "generation_config.json", "config.json")
+    return read_json(
+        folder, "generation_config.json" if (folder / "generation_config.json").is_file() else "config.json"
+    )
+
+
 def says_tied(folder: Path) -> bool:
     return bool(text_config(read_config(folder)).get("tie_word_embeddings"))
 

@@ -1,5 +1,6 @@
-"""How an episode's turns become a prompt, and a reply an action. docs/dialogue.md describes the two dialogues."""
+"""Turns an episode's turns into a prompt, and a reply into an action. docs/dialogue.md describes the two dialogues."""
 
+import bisect
 import dataclasses
 import functools
 import hashlib
@@ -7,369 +8,359 @@ import heapq
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 from tqdm.auto import tqdm
 
-from pcsd_jax.envs.prompts import PlainMessage, ReferenceTemplates, Template, observations_and_actions, parse_response
-from pcsd_jax.envs.protocol import Environment, Observation, Prompt, Task
+from pcsd_jax.envs.prompts import (
+    History,
+    ReferenceLayout,
+    Template,
+    ends_in_reasoning,
+    observations_and_actions,
+    parse_response,
+)
+from pcsd_jax.envs.protocol import Observation, Prompt, Task
 from pcsd_jax.envs.text_files import read_text
-from pcsd_jax.episodes import Turn
+from pcsd_jax.episodes import EpisodeFailed, Turn
 from pcsd_jax.errors import UserError
 from pcsd_jax.model.chat import Chat
+from pcsd_jax.model.chat_template import Tools
 from pcsd_jax.user_code import import_object
 
-# The text side of a dialogue: templates, system prompt, tools and parser. It needs no tokenizer.
-#
-# Each part comes from the config if that sets it, else from the environment, else from our defaults.
+# The config fields that can name a template.
+LATER, FIRST, FOLLOW_UP = "env.template", "dialogue.first_template", "dialogue.follow_up_template"
+ELLIPSIS = " ... "
+CHECKED_AHEAD = 10_000  # So many of the longest task prompts are measured at the start, and any other when played.
+_SPARE_TOKENS = 8  # Tokens may split differently where two texts meet.
+_ACTIONS = "Admissible actions:\n{admissible}"
+_TAGS = "Reason inside <think></think>, then give one action inside <action></action>."
 
-
-# (actions taken so far, the last (observation, action) pairs to show, the current observation) → a user message
-Message = Callable[[int, Sequence[tuple[str, str]], Observation], str]
-Parser = Callable[[str], tuple[str, bool]]
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class PromptFormat:
-    message: Message  # a whole prompt's message: every one in `rebuilt`, and the first in `chat`
-    follow_up: Message  # a later message in `chat`
-    least_history: int  # 1 if only the history shows the current observation, else 0
+    """The texts of a dialogue and its parser. Each comes from the config if that sets it, else from the environment."""
+
+    texts: Mapping[str, str]  # The text of each template that is in use, as it was saved, by its config field.
+    templates: Mapping[str, Template]
+    format_history: Callable[..., str]
+    reference: ReferenceLayout | None
     system_prompt: str
-    tools: Sequence[Mapping[str, Any]]
+    tools: Tools
     stop_strings: tuple[str, ...]
-    parser: Parser | None  # None for our own, `parse_response`
-    templates: Mapping[str, str]  # the config field that can name a template → the text that is in use
-    parser_reads_reasoning: bool  # SDAR's parser checks the think tags itself.
+    parser: Callable[[str], tuple[str, bool]] | None  # None stands for `parse_response`.
+
+    def message(self, steps: int, history: History, now: Observation) -> str:
+        """Writes a whole prompt's message: every one in `rebuilt`, and the first in `chat`."""
+        if self.reference:
+            values = self.reference.values(steps, history, now)
+            message = self.templates[LATER].fill(values)
+            is_shown = history and len(message) <= self.reference.max_characters
+            return message if is_shown else self.templates[FIRST].fill(values)
+        template = self.templates.get(FIRST if steps == 0 and FIRST in self.templates else LATER)
+        paragraphs = {
+            "{task}": now.goal,
+            "Your last steps:\n{history}": history,
+            "{observation}": now.text,
+            _ACTIONS: now.admissible,
+            _TAGS: self.parser is None,  # An environment with a parser of its own says in its goal how to reply.
+        }
+        return _render(template or self._default_template(paragraphs), steps, history, now).strip()
+
+    def follow_up(self, steps: int, now: Observation) -> str:
+        """Writes a later message of a chat."""
+        if FOLLOW_UP in self.templates:
+            return _render(self.templates[FOLLOW_UP], steps, [], now).strip()
+        paragraphs = {"{observation}": True, _ACTIONS: now.admissible and self._shows("admissible")}
+        return _render(self._default_template(paragraphs), steps, [], now)
+
+    @property
+    def least_history(self) -> int:
+        """It is 1 if only the history shows the current observation, and otherwise 0."""
+        return int(not self._shows("observation"))
 
     @property
     def fingerprint(self) -> str:
-        """Changes when a text that the model reads does."""
-        extras = [part for part in (self.system_prompt, self.tools, self.stop_strings) if part]
-        parts = [*self.templates.values(), *extras]
-        content = parts[0] if len(parts) == 1 else parts  # Run folders of format 1 hold a lone template's digest.
+        """It changes when a text that the model reads does."""
+        parts = [*self.texts.values(), *filter(None, (self.system_prompt, self.tools, self.stop_strings))]
+        content = parts[0] if len(parts) == 1 else parts  # Stored runs hold a lone template's own digest.
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
 
+    def record(self) -> dict[str, Any]:
+        """Returns the texts as JSON. A run stores them, so that an export needs no environment."""
+        names = ("system_prompt", "stop_strings", "tools")
+        return {"templates": self.texts} | {name: getattr(self, name) for name in names}
 
-def load_prompt_format(config: ConfigDict, environment: Environment) -> PromptFormat:
-    settings = config.dialogue
-    parser = getattr(environment, "parse", None)
-    if settings.layout == "reference":
-        reference = _reference_templates(config, environment)
-        templates = {"env.template": reference.later, "dialogue.first_template": reference.first}
-        message: Message = reference.message
-        parser, least_history, lists_actions = reference.layout.parse, 0, True
+    def _shows(self, slot: str) -> bool:
+        return bool(self.reference) or LATER not in self.templates or slot in self.templates[LATER].slots
+
+    def _default_template(self, paragraphs: Mapping[str, object]) -> Template:
+        """Joins those paragraphs that have something to show."""
+        return Template("\n\n".join(text for text, content in paragraphs.items() if content), self.format_history)
+
+
+def _render(template: Template, steps: int, history: History, now: Observation) -> str:
+    return template.render(task=now.goal, steps=steps, history=history, observation=now.text, admissible=now.admissible)
+
+
+def load_prompt_format(config: ConfigDict, environment: object) -> PromptFormat:
+    def chosen(name: str, default: Any = "") -> Any:
+        return config.dialogue[name] or getattr(environment, name, default) or default
+
+    reference, parser = None, getattr(environment, "parse", None)
+    if config.dialogue.layout == "reference":
+        reference, templates = _reference_templates(config, environment)
+        parser, texts = reference.parse, {field: template.text for field, template in templates.items()}
     else:
-        later_path = config.env.template or getattr(environment, "template", "")
-        paths = {"env.template": later_path, "dialogue.first_template": settings.first_template}
-        format_history = getattr(environment, "format_history", observations_and_actions)
-        message = PlainMessage(format_history, asks_for_tags=not (parser or settings.parser)).message
-        least_history, lists_actions = 0, True
-        if later_path:
-            later = Template.load_for(environment, later_path)
-            message = later.message
-            least_history, lists_actions = int("observation" not in later.slots), "admissible" in later.slots
-        if settings.first_template:
-            message = _first_then_later(Template.load_for(environment, settings.first_template).message, message)
-        templates = {field: read_text(path, "prompt template") for field, path in paths.items() if path}
-    if config.env.history < least_history and config.env.dialogue == "rebuilt":
-        raise UserError("The prompt template shows observations only in its {history}. Set env.history to 1 or more.")
+        later = config.env.template or getattr(environment, "template", "")
+        paths = {LATER: later, FIRST: config.dialogue.first_template}
+        templates = {field: Template.load_for(environment, path) for field, path in paths.items() if path}
+        texts = {field: read_text(paths[field], "prompt template") for field in templates}
+    if path := chosen("follow_up_template"):
+        templates[FOLLOW_UP] = Template.load(path, required=("observation",))
+        texts[FOLLOW_UP] = read_text(path, "prompt template")
 
-    follow_up: Message = _observation_and_actions if lists_actions else _observation_alone
-    if path := settings.follow_up_template or getattr(environment, "follow_up_template", ""):
-        follow_up = Template.load(path, required=("observation",)).message
-        templates["dialogue.follow_up_template"] = read_text(path, "prompt template")
-    if settings.parser:
-        parser = import_object(settings.parser)
+    parser = import_object(config.dialogue.parser) if config.dialogue.parser else parser
     if parser is not None and not callable(parser):
         raise UserError(f"The parser {parser!r} is not a function. Define it to take a reply and give (action, valid).")
-    return PromptFormat(
-        message=message,
-        follow_up=follow_up,
-        least_history=least_history,
-        system_prompt=settings.system_prompt or getattr(environment, "system_prompt", None) or "",
-        tools=_tools(environment),
-        stop_strings=_stop_strings(settings.stop_strings or getattr(environment, "stop_strings", ())),
-        parser=parser,
-        templates=templates,
-        parser_reads_reasoning=settings.layout == "reference" and not settings.parser,
-    )
-
-
-def _reference_templates(config: ConfigDict, environment: Environment) -> ReferenceTemplates:
-    layout = getattr(environment, "reference_layout", None)
-    if layout is None:
-        raise UserError(
-            f"{config.env.name} has no reference layout, as ALFWorld and WebShop do. Set dialogue.layout=standard."
-        )
-    first: str | Path = config.dialogue.first_template
-    later: str | Path = config.env.template
-    if bool(first) != bool(later):
-        raise UserError(
-            "The reference layout has two templates, and only one was given. Set both dialogue.first_template and "
-            "env.template, or neither."
-        )
-    first, later = first or layout.first_template, later or layout.later_template
-    templates = ReferenceTemplates(layout, layout.load_template(first), layout.load_template(later))
-    if "{action_history}" in templates.first:
-        raise UserError(
-            f"{first} has an {{action_history}} slot, but the first turn has no history. "
-            "Give the first turn's template as dialogue.first_template, and the other as env.template."
-        )
-    return templates
-
-
-def _first_then_later(first: Message, later: Message) -> Message:
-    def message(steps: int, history: Sequence[tuple[str, str]], now: Observation) -> str:
-        return (later if steps else first)(steps, history, now)
-
-    return message
-
-
-def _observation_alone(steps: int, history: Sequence[tuple[str, str]], now: Observation) -> str:
-    return now.text
-
-
-def _observation_and_actions(steps: int, history: Sequence[tuple[str, str]], now: Observation) -> str:
-    if not now.admissible:
-        return now.text
-    return "\n".join([now.text, "", "Admissible actions:", *now.admissible])
-
-
-def _tools(environment: Environment) -> list[Mapping[str, Any]]:
-    tools = getattr(environment, "tools", ())
+    tools, stops = getattr(environment, "tools", ()), chosen("stop_strings", ())
     if not isinstance(tools, list | tuple) or not all(isinstance(tool, dict) for tool in tools):
         raise UserError("The environment's `tools` must be a list of JSON schemas, each a dict. See docs/dialogue.md.")
-    return list(tools)
+    if isinstance(stops, str) or not all(isinstance(string, str) and string for string in stops):
+        raise UserError(f"The stop strings are {stops!r}. Give a tuple of strings, none empty, such as ('</a>',).")
+
+    format_history = getattr(environment, "format_history", observations_and_actions)
+    prompt_format = PromptFormat(
+        texts, templates, format_history, reference, chosen("system_prompt"), list(tools), tuple(stops), parser
+    )
+    if config.env.history < prompt_format.least_history and config.env.dialogue == "rebuilt":
+        raise UserError("The prompt template shows observations only in its {history}. Set env.history to 1 or more.")
+    return prompt_format
 
 
-def _stop_strings(strings: Sequence[str]) -> tuple[str, ...]:
-    if isinstance(strings, str) or not all(isinstance(string, str) and string for string in strings):
-        raise UserError(f"The stop strings are {strings!r}. Give a tuple of strings, none empty, such as ('</a>',).")
-    return tuple(strings)
-
-
-ELLIPSIS = " ... "
-_SPARE_TOKENS = 8  # Tokens may split differently where two texts meet.
+def _reference_templates(config: ConfigDict, environment: object) -> tuple[ReferenceLayout, dict[str, Template]]:
+    layout = getattr(environment, "reference_layout", None)
+    if layout is None:
+        raise UserError(f"{config.env.name} has no reference layout. Set dialogue.layout=standard.")
+    first, later = config.dialogue.first_template, config.env.template
+    if bool(first) != bool(later):
+        raise UserError(f"The reference layout has two templates, and only one was given. Set {FIRST} and {LATER}.")
+    slots, templates = list(layout.values(0, [], Observation("", "", ()))), {}
+    for field, source in {LATER: later or layout.later_template, FIRST: first or layout.first_template}.items():
+        text = str(import_object(source)) if ".py:" in str(source) else read_text(source, "prompt template")
+        # Copying a template out of Python source easily loses the newline at each end, or adds more.
+        template = Template("\n" + text.strip("\n") + "\n", is_format_string=True)
+        known = [slot for slot in slots if field == LATER or slot != "action_history"]
+        templates[field] = template.check(f"{field} ({source})", known, required=("current_observation",))
+    return layout, templates
 
 
 class Dialogue:
-    """The `rebuilt` dialogue: each prompt is one user message, written afresh. Other dialogues subclass it."""
+    """The `rebuilt` dialogue, in which each prompt is one user message, written afresh. Other dialogues subclass it."""
 
-    extends_prompts = False  # whether a prompt usually starts with the last one and its reply
+    extends_prompts = False  # Whether a prompt usually starts with the last one and its reply.
 
     def __init__(self, chat: Chat, prompt_format: PromptFormat, history: int, max_tokens: int) -> None:
         self.chat, self.prompt_format = chat, prompt_format
-        self.history = history  # the most (observation, action) pairs in a message
-        self.max_tokens = max_tokens  # of a prompt, not counting skills, which are never cut
-        self._frame = chat.frame(prompt_format.system_prompt, prompt_format.tools)
-        if (least := len(chat.opening(self._frame, "")) + _SPARE_TOKENS) > max_tokens:
+        self.history = max(history, prompt_format.least_history)  # A message shows at most so many earlier steps.
+        self.max_tokens = max_tokens  # This limit on a prompt does not count skills, which are never cut.
+        if (least := len(self._ids((("user", ""),))) + _SPARE_TOKENS) > max_tokens:
             raise UserError(
                 f"The chat template alone, with any system prompt and tools, needs {least} tokens, and "
                 f"rollout.max_prompt_tokens is {max_tokens}. Raise that."
             )
 
+    def task_prompt(self, task: Task, turns: Sequence[Turn], now: Observation, skills: str) -> tuple[np.ndarray, bool]:
+        """Does what `prompt` does, but starts an episode with its task's own prompt if it has one."""
+        if task.prompt and not turns:
+            return self._own_prompt(task, skills), False
+        return self.prompt(turns, now, skills)
+
     def prompt(self, turns: Sequence[Turn], now: Observation, skills: str = "") -> tuple[np.ndarray, bool]:
-        """The ids of the prompt that follows `turns`, and whether anything was cut to keep it within the limit."""
+        """Returns the ids of the prompt that follows `turns`, and whether anything was cut to make it fit."""
         history = [(turn.observation, turn.action) for turn in turns[max(len(turns) - self.history, 0) :]]
         message = self.prompt_format.message(len(turns), history, now)
-        ids = self.chat.opening(self._frame, message)
-        cut = len(ids) > self.max_tokens
-        if cut:
+        ids = self._ids((("user", message),))
+        if is_cut := len(ids) > self.max_tokens:
             message = self._shortened(len(turns), history, now)
-        if skills.strip():
-            message = f"{skills.lstrip()}\n\n{message}"
-        if cut or skills:
-            ids = self.chat.opening(self._frame, message)
-        return ids, cut
+        return self._ids((("user", message),), skills=skills) if is_cut or skills else ids, is_cut
 
     def read(self, response_ids: np.ndarray) -> tuple[str, str, bool]:
-        """The reply's text, its action, and whether its format is valid."""
-        text = self.chat.text(response_ids)
-        if (answer := self._answer(text)) is None:
-            return text, "", False
-        whole = f"<think>{text}" if self.chat.opens_think else text
-        if self.prompt_format.parser is None:
-            return text, *parse_response(whole, self.chat.think_in_prompt and not self.chat.opens_think)
-        reads_whole = self.chat.thinking and self.prompt_format.parser_reads_reasoning
-        return text, *_checked(self.prompt_format.parser(whole if reads_whole else answer))
+        """Returns the reply's text, its action, and whether its format is valid."""
+        reply = self.chat.whole_reply(response_ids)
+        parser, reference = self.prompt_format.parser, self.prompt_format.reference
+        if (answer := self._after_reasoning(reply)) is None:
+            return reply, "", False
+        if parser is None:
+            return reply, *parse_response(reply, self.chat.think_in_prompt and not self.chat.opens_think)
+        checks_think_tags = reference is not None and parser == reference.parse
+        match parsed := parser(answer if self.chat.thinking and not checks_think_tags else reply):
+            case (str(action), valid):
+                return reply, action, bool(valid)
+        raise UserError(f"The parser returned {parsed!r:.200}. Make it return (action, valid), the action a string.")
 
     def stop_length(self, response_ids: np.ndarray) -> int | None:
-        """The response's length if it contains a stop string, else None. This is the sampler's stop rule."""
+        """Returns the response's length if it contains a stop string, else None. This is the sampler's stop rule."""
         if not self.prompt_format.stop_strings:
             return None
-        text = self._answer(self.chat.text(response_ids)) or ""
-        return len(response_ids) if any(string in text for string in self.prompt_format.stop_strings) else None
+        answer = self._after_reasoning(self.chat.whole_reply(response_ids)) or ""
+        return len(response_ids) if any(string in answer for string in self.prompt_format.stop_strings) else None
 
     def room_for(self, skills: str) -> int:
-        """The length of the longest prompt with these skills in it."""
+        """Returns the length of the longest prompt with these skills in it."""
         return self.max_tokens + (len(self.chat.paragraph(skills)) + _SPARE_TOKENS if skills else 0)
 
-    def _answer(self, reply: str) -> str | None:
-        """What follows a thinking model's reasoning, or None until that ends. Actions in the reasoning are drafts."""
-        if not (self.chat.thinking and (self.chat.opens_think or reply.lstrip().startswith("<think>"))):
-            return reply
-        _, closing_tag, answer = reply.partition("</think>")
-        return answer.lstrip() if closing_tag else None
+    def usable_tasks(self, tasks: Sequence[Task], too_long: str) -> Sequence[Task]:
+        """Checks the tasks' own prompts. A task whose prompt is too long is left out if `too_long` is "skip"."""
+        self._check_messages(tasks)
 
-    def _shortened(self, steps: int, history: Sequence[tuple[str, str]], now: Observation) -> str:
-        """Drops the oldest history first, and then the middle of the observation."""
+        @functools.cache
+        def template_tokens(roles: tuple[str, ...]) -> int:
+            return len(self._ids(tuple((role, "?") for role in roles) or "?")) + 4 * len(roles)
+
+        def most_tokens(task: Task) -> int:
+            """A token holds a byte or more, so most prompts are seen to fit without being tokenised."""
+            roles, texts = ((), task.prompt) if isinstance(task.prompt, str) else zip(*task.prompt, strict=True)
+            size = template_tokens(roles) + len("".join(texts).encode(errors="replace"))
+            return size + self.max_tokens * bool(task.tools)  # Only the template knows how long it writes tools.
+
+        doubtful = [task for task in tasks if task.prompt and most_tokens(task) > self.max_tokens]
+        if too_long == "refuse":
+            for task in heapq.nlargest(CHECKED_AHEAD, doubtful, key=lambda x: most_tokens(x) + len(str(x.tools))):
+                self._own_prompt(task)
+            return tasks
+        progress = tqdm(doubtful, desc="measuring prompts", leave=False, disable=None)
+        skipped = dict.fromkeys(x.id for x in progress if len(self._ids(x.prompt, x.tools)) > self.max_tokens)
+        if not skipped:
+            return tasks
+        count = f"{len(skipped)} of {len(tasks)} tasks, such as {next(iter(skipped))},"
+        if len(skipped) == len(tasks):
+            raise UserError(f"{count} have a prompt over rollout.max_prompt_tokens. Raise that.")
+        log.warning("%s are skipped, as their prompts are too long.", count)
+        return [task for task in tasks if task.id not in skipped]
+
+    def _check_messages(self, tasks: Sequence[Task]) -> None:
+        system, own_systems = self.prompt_format.system_prompt, 0
+        for task in tasks:
+            if isinstance(task.prompt, str):
+                if task.tools:
+                    raise UserError(f"The task {task.id} has tools, so its prompt must be messages. Set env.prompt.")
+                continue
+            if marker := self.chat.marker_in("\n".join(text for _, text in task.prompt)):
+                raise UserError(
+                    f"The prompt of the task {task.id} holds {marker}, so it seems to have a chat template already. "
+                    "Remove the markers, or give the prompt as plain text, which gets no second template."
+                )
+            if _own_system_prompt(task.prompt):
+                own_systems += 1
+            elif isinstance(task.data, Mapping) and system[:1] + system[-1:] == "{}" and system[1:-1] in task.data:
+                raise UserError(
+                    f"The task {task.id} would read {system} as it stands, since dialogue.system_prompt is no "
+                    "template. Leave that empty, and give the rows a column named system."
+                )
+        if system and own_systems:
+            message = "%d of %d tasks have their own system prompt, which is used in place of dialogue.system_prompt."
+            log.warning(message, own_systems, len(tasks))
+
+    def _own_prompt(self, task: Task, skills: str = "") -> np.ndarray:
+        ids = self._ids(task.prompt, task.tools, skills)
+        if len(ids) > self.room_for(skills):
+            raise EpisodeFailed(
+                f"The prompt of the task {task.id} ({task.text[:60]!r}) has {len(ids)} tokens, and "
+                f"rollout.max_prompt_tokens is {self.max_tokens}. Raise that, or set rollout.too_long=skip."
+            )
+        return ids
+
+    def _ids(self, prompt: Prompt, tools: Tools = (), skills: str = "") -> np.ndarray:
+        """Skills open the last message. The dialogue's system prompt and tools stand in where a prompt has none."""
+        lead, system = f"{skills.lstrip()}\n\n" if skills.strip() else "", self.prompt_format.system_prompt
+        if isinstance(prompt, str):
+            if system:
+                raise UserError("A prompt of plain text cannot show a system prompt. Set env.prompt, or drop that.")
+            return self.chat.plain_opening(lead + prompt)
+        system = _own_system_prompt(prompt) or system
+        *earlier, (role, text) = prompt[1:] if prompt[0][0] == "system" and prompt[1:] else prompt
+        messages = [*([("system", system)] if system else []), *earlier, (role, lead + text)]
+        return self.chat.opening(messages, tools or self.prompt_format.tools)
+
+    def _after_reasoning(self, reply: str) -> str | None:
+        """Returns what follows a thinking model's reasoning, or None until that ends. Actions inside it are drafts."""
+        if not ((self.chat.thinking or self.chat.opens_think) and reply.lstrip().startswith("<think>")):
+            return reply
+        return None if ends_in_reasoning(reply) else reply.partition("</think>")[2].lstrip()
+
+    def _shortened(self, steps: int, history: History, now: Observation) -> str:
+        """Drops the oldest history, then the middle of the observation, and then that of the list of actions too."""
+
+        def fits(message: str) -> bool:
+            return len(self._ids((("user", message),))) <= self.max_tokens
+
         while len(history) > self.prompt_format.least_history:
             history = history[1:]
-            if self._fits(message := self.prompt_format.message(steps, history, now)):
+            if fits(message := self.prompt_format.message(steps, history, now)):
                 return message
 
-        def message_with(observation: str) -> str:
-            return self.prompt_format.message(steps, history, dataclasses.replace(now, text=observation))
+        def with_ends(length: int, cuts_actions: bool) -> str:
+            actions = _ends("\n".join(now.admissible), length).splitlines() if cuts_actions else now.admissible
+            shorter = dataclasses.replace(now, text=_ends(now.text, length), admissible=tuple(actions))
+            return self.prompt_format.message(steps, history, shorter)
 
-        message = message_with(_without_middle(now.text, lambda text: self._fits(message_with(text))))
-        if self._fits(message):
-            return message
-        # Something else is too long, such as the list of actions. Losing its middle is better than ending the run.
-        return _without_middle(message, self._fits)
-
-    def _fits(self, message: str) -> bool:
-        return len(self.chat.opening(self._frame, message)) <= self.max_tokens
+        for cuts_actions in (False, True):
+            longest = max(len(now.text), len("\n".join(now.admissible)) * cuts_actions)
+            lengths, write = range(longest // 2, 0, -1), functools.partial(with_ends, cuts_actions=cuts_actions)
+            index = bisect.bisect_left(lengths, True, key=lambda length, write=write: fits(write(length)))
+            if index < len(lengths):
+                return write(lengths[index])
+        raise EpisodeFailed(
+            f"The goal {now.goal[:60]!r} and the instructions leave no room for the observation within "
+            f"rollout.max_prompt_tokens, which is {self.max_tokens}. Raise that."
+        )
 
 
 class ChatDialogue(Dialogue):
-    """The `chat` dialogue: each prompt is the last prompt, the ids sampled for it, and one more message."""
+    """The `chat` dialogue, in which each prompt is the last prompt, the ids sampled for it, and one more message."""
 
     extends_prompts = True
 
     def __init__(self, chat: Chat, prompt_format: PromptFormat, history: int, max_tokens: int) -> None:
-        super().__init__(chat, prompt_format, max(history, prompt_format.least_history), max_tokens)
-        chat.template.check_role("user")
-        if prompt_format.tools:
-            chat.template.check_role("tool")
+        super().__init__(chat, prompt_format, history, max_tokens)
+        for role in ("user", "tool") if prompt_format.tools else ("user",):
+            chat.template.check_role(role)
 
     def prompt(self, turns: Sequence[Turn], now: Observation, skills: str = "") -> tuple[np.ndarray, bool]:
         if not turns:
             return super().prompt(turns, now, skills)
         last = turns[-1]
-        if self.prompt_format.tools and last.valid_format:
-            role, message = "tool", now.text
-        else:
-            role, message = "user", self.prompt_format.follow_up(len(turns), [], now)
-        new_ids = self.chat.follow_up(last.response_ids, role, message)
-        ids = np.concatenate([last.prompt_ids, last.response_ids, new_ids])
+        is_result = self.prompt_format.tools and last.valid_format
+        message = ("tool", now.text) if is_result else ("user", self.prompt_format.follow_up(len(turns), now))
+        ids = np.concatenate([last.prompt_ids, last.response_ids, self.chat.follow_up(last.response_ids, [message])])
         if len(ids) <= self.room_for(skills):
             return ids, False
         # The chat is full. A new one starts from a rebuilt message, which repeats the task and the latest steps.
         return super().prompt(turns, now, skills)[0], True
 
 
-def build_dialogue(config: ConfigDict, environment: Environment, chat: Chat) -> Dialogue:
+def build_dialogue(config: ConfigDict, environment: object, chat: Chat) -> Dialogue:
     name = config.env.dialogue
     kind = import_object(name) if ":" in name else {"rebuilt": Dialogue, "chat": ChatDialogue}.get(name)
     if not (isinstance(kind, type) and issubclass(kind, Dialogue)):
-        raise UserError(
-            f"{name} is not a dialogue. Set env.dialogue to rebuilt, chat, or file.py:name of a subclass of "
-            "pcsd_jax.rollout.dialogue.Dialogue."
-        )
+        raise UserError(f"{name} is not a dialogue. Set env.dialogue to rebuilt, chat, or a subclass of Dialogue.")
     return kind(chat, load_prompt_format(config, environment), config.env.history, config.rollout.max_prompt_tokens)
 
 
-def _checked(parsed: object) -> tuple[str, bool]:
-    match parsed:
-        case (str(action), valid):
-            return action, bool(valid)
-    raise UserError(f"The parser returned {parsed!r:.200}. Make it return (action, valid), the action a string.")
+def _own_system_prompt(messages: Sequence[tuple[str, str]]) -> str:
+    return messages[0][1] if len(messages) > 1 and messages[0][0] == "system" and messages[0][1].strip() else ""
 
 
-def _without_middle(text: str, fits: Callable[[str], bool]) -> str:
-    """As much of both ends of `text` as fits, found by bisection."""
-
-    def ends(length: int) -> str:
-        return text[:length] + ELLIPSIS + text[len(text) - length :]
-
-    low, high = 0, len(text) // 2
-    while low < high:
-        middle = (low + high + 1) // 2
-        if fits(ends(middle)):
-            low = middle
-        else:
-            high = middle - 1
-    return ends(low)
-
-
-# To refuse a long prompt, only this many of the longest are tokenised at the start. Any other is checked when played.
-CHECKED_AHEAD = 10_000
-
-log = logging.getLogger(__name__)
+def _ends(text: str, length: int) -> str:
+    """Keeps `length` characters at each end of the text."""
+    return text if len(text) < 2 * length else text[:length] + ELLIPSIS + text[-length:]
 
 
 class TaskPrompts:
     def __init__(self, dialogue: Dialogue) -> None:
-        self._dialogue, self._chat, self._prompt_format = dialogue, dialogue.chat, dialogue.prompt_format
-        self._frame = functools.lru_cache(64)(lambda system: self._chat.frame(system, self._prompt_format.tools))
-
-    def prompt(self, task: Task, turns: Sequence[Turn], now: Observation, skills: str) -> tuple[np.ndarray, bool]:
-        """As `Dialogue.prompt`, but an episode starts with its task's own prompt if it has one."""
-        if task.prompt and not turns:
-            return self._ids(task, skills), False
-        return self._dialogue.prompt(turns, now, skills)
-
-    def fitting(self, tasks: Sequence[Task], too_long: str) -> Sequence[Task]:
-        """The tasks without those whose prompts are too long, if `too_long` is "skip"."""
-        limit = self._dialogue.max_tokens
-        frame_tokens = functools.cache(self._frame_tokens)
-
-        def most_tokens(task: Task) -> int:
-            """A token holds a byte or more, so most prompts are seen to fit without being tokenised."""
-            if isinstance(task.prompt, str):
-                return frame_tokens(()) + len(task.prompt.encode(errors="replace"))
-            roles, texts = zip(*task.prompt, strict=True)
-            return frame_tokens(roles) + len("".join(texts).encode(errors="replace"))
-
-        doubtful = [task for task in tasks if task.prompt and most_tokens(task) > limit]
-        if too_long == "refuse":
-            for task in heapq.nlargest(CHECKED_AHEAD, doubtful, key=most_tokens):
-                self._ids(task)
-            return tasks
-        progress = tqdm(doubtful, desc="measuring prompts", leave=False, disable=None)
-        skipped = dict.fromkeys(task.id for task in progress if len(self._tokenised(task.prompt)) > limit)
-        if not skipped:
-            return tasks
-        first = next(iter(skipped))
-        if len(skipped) == len(tasks):
-            raise UserError(f"Every task, such as {first}, has a prompt over rollout.max_prompt_tokens. Raise that.")
-        log.warning(
-            "%d of %d tasks are skipped, as their prompts are too long. The first is %s.",
-            len(skipped),
-            len(tasks),
-            first,
-        )
-        return [task for task in tasks if task.id not in skipped]
-
-    def _ids(self, task: Task, skills: str = "") -> np.ndarray:
-        """The task's prompt, with any skills at the start of its last message."""
-        ids = self._tokenised(task.prompt, f"{skills.lstrip()}\n\n" if skills.strip() else "")
-        if len(ids) > self._dialogue.room_for(skills):
-            raise self._refusal(task, len(ids))
-        return ids
-
-    def _frame_tokens(self, roles: Sequence[str]) -> int:
-        """What the chat template adds to messages with these roles, with room for tokens that split at each end."""
-        return len(self._tokenised(tuple((role, "?") for role in roles) or "?")) + 4 * len(roles)
-
-    def _tokenised(self, prompt: Prompt, lead: str = "") -> np.ndarray:
-        system = self._prompt_format.system_prompt
-        if isinstance(prompt, str):
-            if system:
-                raise UserError("A prompt of plain text cannot show a system prompt. Set env.prompt, or drop that.")
-            return self._chat.plain_opening(lead + prompt)
-        messages = [*prompt[:-1], (prompt[-1][0], lead + prompt[-1][1])]
-        if messages[0][0] == "system":
-            system = messages.pop(0)[1]
-        if len(messages) == 1:
-            return self._chat.opening(self._frame(system), messages[0][1])
-        return self._chat.opening_of([("system", system), *messages] if system else messages, self._prompt_format.tools)
-
-    def _refusal(self, task: Task, tokens: int) -> UserError:
-        return UserError(
-            f"The prompt of the task {task.id} ({task.text[:60]!r}) has {tokens} tokens, and rollout.max_prompt_tokens "
-            f"is {self._dialogue.max_tokens}. Raise that, or leave such tasks out with rollout.too_long=skip."
-        )
+        self.prompt, self.fitting = dialogue.task_prompt, dialogue.usable_tasks

@@ -19,7 +19,7 @@ from pcsd_jax.files import printable
 from pcsd_jax.hardware import pod
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.rollout.actors import Actors, GameRestarted
-from pcsd_jax.rollout.dialogue import Dialogue, TaskPrompts
+from pcsd_jax.rollout.dialogue import Dialogue
 from pcsd_jax.rollout.game_server import Move
 from pcsd_jax.rollout.task_source import Job
 from pcsd_jax.sampling.sampler import Request, Response, Sampler, Stream
@@ -67,7 +67,6 @@ class _Rollout:
         self.ended: dict[int, Episode] = {}
         self.waiting_seconds, self.restarts = 0.0, 0
         self._config, self._dialogue, self._actors = player.config, player.dialogue, player.actors
-        self._prompts = TaskPrompts(player.dialogue)
         self._stream, self._jobs, self._skills, self._stop = stream, jobs, skills, player.stop
         self._live: dict[int, Generator[None, Any, Episode]] = {}
         self._groups = collections.defaultdict[int, list[int]](list)
@@ -116,14 +115,14 @@ class _Rollout:
         seen: Observation = yield
         turns, metrics = list[Turn](), dict(seen.metrics)
         while True:
-            prompt_ids, prompt_cut = self._prompts.prompt(job.task, turns, seen, skills)
+            prompt_ids, prompt_cut = dialogue.task_prompt(job.task, turns, seen, skills)
             seed, max_tokens = (*job.seed, len(turns)), self._config.rollout.max_response_tokens
             self._stream.submit(Request(index, prompt_ids, seed, max_tokens, stop=stop))
             response: Response = yield
 
             text, action, valid_format = dialogue.read(response.ids)
             is_last = len(turns) + 1 >= max_turns
-            self._actors.act(index, Move(action, self._whole(text), response.ids.tolist(), is_last))
+            self._actors.act(index, Move(action, text, response.ids.tolist(), is_last))
             result: Observation = yield
 
             has_end_token = int(response.ids[-1]) in dialogue.chat.end_ids
@@ -161,9 +160,6 @@ class _Rollout:
             unscored=last.score is None,
         )
 
-    def _whole(self, reply: str) -> str:
-        return f"<think>{reply}" if self._dialogue.chat.opens_think else reply
-
     def _begin(self, index: int) -> None:
         self._live[index] = self._episode(index, self._jobs[index])
         next(self._live[index])
@@ -199,7 +195,7 @@ class _Rollout:
         if self._actors.scores_groups(job.task) and all(index in self.ended for index in reversed(members)):
             members = [index for index in members if not self.ended[index].failure]
             last_turns = [self.ended[index].turns[-1] for index in members]
-            if replies := [Reply(self._whole(x.response), x.response_ids.tolist(), x.response_cut) for x in last_turns]:
+            if replies := [Reply(x.response, x.response_ids.tolist(), x.response_cut) for x in last_turns]:
                 self._scoring["group", job.group] = members
                 self._actors.score_group(("group", job.group), job.task, replies)
 

@@ -81,7 +81,7 @@ def _generation_settings(folder: Path, config: ConfigDict, chat: Chat) -> dict[s
 def _template_settings(template: ChatTemplate) -> dict[str, Any]:
     """The template is exported as it is, so its own defaults may differ from what training gave it."""
     settings: dict[str, Any] = {}
-    if template.has_thinking_switch:
+    if "enable_thinking" in template.source:
         settings["chat_template_kwargs"] = {"enable_thinking": template.thinking}
         log.info(
             "The model was trained with thinking %s. Give its chat template enable_thinking=%s, as %s records.",
@@ -89,7 +89,7 @@ def _template_settings(template: ChatTemplate) -> dict[str, Any]:
             template.thinking,
             DIALOGUE_FILE,
         )
-    if template.shows_date:
+    if "strftime_now" in template.source:
         settings["date_in_prompts"] = DATE.date().isoformat()
     return settings
 

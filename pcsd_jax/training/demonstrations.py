@@ -19,7 +19,6 @@ from pcsd_jax.episodes import Context
 from pcsd_jax.errors import UserError
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.model.chat import Chat
-from pcsd_jax.model.chat_template import Messages
 from pcsd_jax.rollout.task_source import ROW_ORDER, shuffled
 from pcsd_jax.runs.episode_log import episodes_file, read_episode_file, saved_updates
 from pcsd_jax.runs.folder import Workdir
@@ -31,9 +30,6 @@ _EMPTY_REASONING = re.compile(r"\A\s*<think>\s*</think>\s*")
 class Transcriber:
     def __init__(self, chat: Chat) -> None:
         self._chat = chat
-        # Most of a file's rows have the same system prompt and tools.
-        self._frame = functools.lru_cache(256)(lambda system, tools: chat.frame(system, json.loads(tools)))
-        self._check_role = functools.cache(chat.template.check_role)
         self._end_tokens = [chat.text(np.array([token]), controls=True) for token in chat.end_ids]
         self._end_of_turn = chat.text(np.array([chat.end_of_turn]), controls=True)
 
@@ -62,9 +58,11 @@ class Transcriber:
                 before.append((message.role, message.content))
                 continue
             if parts:
-                asking = self._follow_up(parts[-1], before)
+                asking = self._chat.follow_up(parts[-1], before)
+            elif not before:
+                raise UserError("It starts with a reply. Put a system or user message before that.")
             else:
-                opening = self._opening(before, conversation.tools)
+                opening = self._chat.opening(before, conversation.tools)
                 asking = np.concatenate(self._chat.in_context(opening, Context(conversation.prefix)))
             parts += self._chat.written_reply(asking, self._reply(message))
             if is_learnt:
@@ -73,22 +71,6 @@ class Transcriber:
         # The rows are views of one array, so a chat's memory grows only with its length.
         ids, ends = np.concatenate(parts), np.cumsum([len(part) for part in parts])
         return [Row(ids[: ends[part - 1]], ids[ends[part - 1] : ends[part]]) for part in learnt]
-
-    def _opening(self, messages: Messages, tools: list) -> np.ndarray:
-        system = messages[0][1] if messages and messages[0][0] == "system" else ""
-        frame = self._frame(system, json.dumps(tools))  # It raises if the template would leave either out.
-        if [role for role, _ in messages] == (["system", "user"] if system else ["user"]):
-            return self._chat.opening(frame, messages[-1][1])
-        if not messages:
-            raise UserError("It starts with a reply. Put a system or user message before that.")
-        for role, _ in messages[1:]:
-            self._check_role(role)
-        return self._chat.opening_of(messages, tools)
-
-    def _follow_up(self, reply_ids: np.ndarray, messages: Messages) -> np.ndarray:
-        for role, _ in messages:
-            self._check_role(role)
-        return self._chat.follow_up_of(reply_ids, messages)
 
     def _reply(self, message: Message) -> str:
         """The reply as the template writes a chat's last one, from its think tags to before its end token."""

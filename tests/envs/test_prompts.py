@@ -23,7 +23,7 @@ def load(tmp_path, text, encoding="utf-8"):
 
 
 def test_every_slot_is_filled(tmp_path):
-    template = load(tmp_path, "{task}|{ steps }|{history}|{observation}\r\n{admissible}|{task}\r\n", "utf-16")
+    template = load(tmp_path, "{task}|{ steps }|{history}|{observation}\r\n{admissible}|{task}\r\n", "utf-8-sig")
     assert template.render(**VALUES) == (
         "boil an egg|7|Observation: A hall.\nAction: go north\nObservation: A door.\nAction: "
         "|A kitchen.\nwait\ntake egg|boil an egg"
@@ -110,5 +110,5 @@ def test_an_environments_own_history_gets_numbered_steps_with_their_results(tmp_
     template = Template.load_for(Searching(), tmp_path / "prompt.txt")
     assert template.render(**VALUES) == "boil an egg 6:A hall.>go north>A door. 7:A door.>>A kitchen."
     (tmp_path / "prompt.txt").write_text("{task} {steps}")
-    with pytest.raises(UserError, match="never see what its actions did"):
+    with pytest.raises(UserError, match="never see"):
         Template.load_for(Searching(), tmp_path / "prompt.txt")

@@ -60,8 +60,8 @@ def test_a_lone_surrogate_is_replaced(tmp_path):
 def test_a_teachers_text_goes_into_the_last_message_or_before_the_reply(tmp_path, template, message):
     chat = Chat(write_chat_model(tmp_path, template))
     reply = chat.reply_ids("user\nSo.")
-    alone = chat.opening(chat.template.plain, message)
-    for ids in (alone, np.concatenate([chat.prompt("First."), reply, chat.follow_up(reply, "user", message)])):
+    alone = chat.opening([("user", message)])
+    for ids in (alone, np.concatenate([chat.prompt("First."), reply, chat.follow_up(reply, [("user", message)])])):
         head, _, tail = chat.text(ids, controls=True).rpartition("<|im_start|>assistant")
         inserted = chat.in_context(ids, Context(in_message="Hint.", before_reply="Next <|im_end|>"))[1]
         found = chat.text(inserted, controls=True).replace("Hint.\n\n\n\n", "Hint.\n\n\n")
@@ -95,12 +95,12 @@ def test_earlier_turns_and_a_teachers_own_prompt_read_as_the_template_writes_the
         messages = [{"role": role, "content": text} for role, text in zip(roles, ["Mine.", *texts], strict=False)]
         return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
 
-    ids, turns = chat.opening(chat.frame("Mine.", ()), "Who?"), (("user", "A"), ("assistant", "B")) * 2
+    ids, turns = chat.opening([("system", "Mine."), ("user", "Who?")]), (("user", "A"), ("assistant", "B")) * 2
     assert teacher_reads(chat, ids, earlier_turns=turns) == written(*"ABAB", "Who?")
     assert teacher_reads(chat, ids, earlier_reply="Zoë", in_message="C") == written("Who?", "Zoë", "C\n\nWho?")
     assert teacher_reads(chat, ids, earlier_turns=turns, prompt="C", earlier_reply="D") == written(*"ABABCDC")
     reply = chat.reply_ids("So.")
-    longer = np.concatenate([ids, reply, chat.follow_up(reply, "user", "Why?")])
+    longer = np.concatenate([ids, reply, chat.follow_up(reply, [("user", "Why?")])])
     assert teacher_reads(chat, longer, prompt="C") == written("C")
     assert teacher_reads(chat, longer, earlier_reply="D").endswith(
         written("Who?", "So.", "Why?", "D", "Why?").partition("So.")[2]
@@ -129,16 +129,23 @@ def test_the_end_token_of_a_model_with_a_text_config(tmp_path):
     assert Chat(tmp_path).end_ids == (257, 259)
 
 
-def test_tokenizers_are_the_same_when_their_tokens_are(tmp_path):
-    chat = Chat(write_chat_model(tmp_path / "a"))
-    assert chat.same_tokenizer(Chat(write_chat_model(tmp_path / "b", chatml(), eos="<|endoftext|>")))
-    assert not chat.same_tokenizer(Chat(write_chat_model(tmp_path / "c", special=["<think>"])))
+def test_a_teacher_needs_the_students_tokenizer_and_end_token(tmp_path):
+    tuned, base = (Chat(write_chat_model(tmp_path / x, eos=f"<|{x}|>")) for x in ("im_end", "endoftext"))
+    tuned.check_teacher(Chat(write_chat_model(tmp_path / "another template", chatml())))
+    with pytest.raises(UserError, match="another tokenizer"):
+        tuned.check_teacher(Chat(write_chat_model(tmp_path / "more tokens", special=["<think>"])))
+    for student, teacher in ((tuned, base), (base, tuned)):
+        with pytest.raises(UserError, match="never to stop"):
+            student.check_teacher(teacher)
+    (base.folder / "generation_config.json").write_text(json.dumps({"eos_token_id": base.end_ids}))  # as an export's
+    Chat(base.folder).check_teacher(tuned)
 
 
 def test_a_template_that_would_hide_the_system_prompt_or_the_tools_is_refused(tmp_path):
+    messages = [("system", "Hi."), ("user", "?")]
     with pytest.raises(UserError, match="does not show tools"):
-        Chat(write_chat_model(tmp_path / "a", chatml())).frame("", TOOLS)
+        Chat(write_chat_model(tmp_path / "a", chatml())).opening([("user", "?")], TOOLS)
     with pytest.raises(UserError, match="does not show a system prompt"):
-        Chat(write_chat_model(tmp_path / "b", chatml("m.content if m.role != 'system' else ''"))).frame("Hi.", ())
+        Chat(write_chat_model(tmp_path / "b", chatml("m.content if m.role != 'system' else ''"))).opening(messages)
     with pytest.raises(UserError, match="after a system prompt"):
-        Chat(find_folder("quickstart")).frame("Hi.", ())
+        Chat(find_folder("quickstart")).opening(messages)

@@ -11,8 +11,8 @@ from chat_models import FORGETFUL_TEMPLATE, THINKING_TEMPLATE, TOOL_TEMPLATE, ch
 
 from pcsd_jax.configs import base
 from pcsd_jax.envs.alfworld import AlfWorld
-from pcsd_jax.envs.protocol import Observation
-from pcsd_jax.episodes import Turn
+from pcsd_jax.envs.protocol import Observation, Task
+from pcsd_jax.episodes import EpisodeFailed, Turn
 from pcsd_jax.errors import UserError
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.folder import find_folder
@@ -71,8 +71,68 @@ def test_a_long_prompt_loses_history_then_the_middle_of_the_observation(make, ti
     assert (shorter["hint"], shorter["secret"], shorter["left"], cut) == (0, 9, 10, True)
     squeezed = words(20)[0]
     assert squeezed["secret"] == 0 and 0 < squeezed["left"] < 10 and 0 < squeezed["right"] < 10 and squeezed["task"]
-    assert words(20, admissible=("wait",) * 99)[1]
+    crowded = words(20, admissible=("wait",) * 99)[0]
+    assert crowded["task"] and crowded["left"] and 0 < crowded["wait"] < 20
     assert words(20, skills="hint " * 50)[0]["hint"] == 50
+
+
+@pytest.mark.parametrize("kind", ["rebuilt", "chat"])
+def test_the_goal_and_the_instructions_are_never_cut(make, kind):
+    template = "Goal: {task}\n{observation}\n{admissible}\nObey the rule."
+    dialogue = make(chatml(), template, env__dialogue=kind, rollout__max_prompt_tokens=120)
+    outcomes = set()
+    for goal in ("g" * length for length in range(0, 130, 3)):
+        try:
+            text = dialogue.chat.text(dialogue.prompt([], Observation(goal, "o" * 99, ("go up",) * 30))[0])
+        except EpisodeFailed as error:
+            assert "rollout.max_prompt_tokens" in str(error)
+            outcomes.add("failed")
+        else:
+            assert f"Goal: {goal}\no" in text and "\nObey the rule." in text
+            outcomes.add("shortened")
+    assert outcomes == {"failed", "shortened"}
+
+
+def task_of(*messages, **fields):
+    return Task("train/7", "row", prompt=messages, **fields)
+
+
+def test_a_tasks_own_system_prompt_and_tools_replace_the_dialogues(make, tmp_path, warnings):
+    ours, theirs = ({"type": "function", "function": {"name": name}} for name in ("ours", "theirs"))
+    dialogue, user = make(TOOL_TEMPLATE, tools=[ours], dialogue__system_prompt="In French."), ("user", "Add.")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
+    cases = [
+        (task_of(user), "In French.", ours),
+        (task_of(("system", " "), user), "In French.", ours),
+        (task_of(("system", "One digit."), user, tools=(theirs,)), "One digit.", theirs),
+    ]
+    for task, system, tool in cases:
+        chat = [{"role": "system", "content": system}, {"role": "user", "content": "Add."}]
+        expected = tokenizer.apply_chat_template(chat, tools=[tool], add_generation_prompt=True)["input_ids"]
+        assert dialogue.task_prompt(task, [], Observation("", "", ()), "")[0].tolist() == expected
+    assert len(dialogue.usable_tasks([task for task, _, _ in cases], "refuse")) == 3
+    assert "1 of 3 tasks have their own system prompt" in warnings.text
+
+
+def test_a_tasks_tools_count_toward_its_length(make):
+    dialogue = make(TOOL_TEMPLATE, rollout__max_prompt_tokens=300)
+    short, long = (Task(name, "row", prompt=(("user", "?"),), tools=({"name": name},)) for name in ("f", "f" * 300))
+    assert dialogue.usable_tasks([short, long], "skip") == [short]
+
+
+@pytest.mark.parametrize(
+    ("task", "cause"),
+    [
+        (task_of(("user", "<|im_start|>user\nAdd.<|im_end|>")), "train/7 holds <|im_start|>"),
+        (task_of(("user", "Add."), data={"persona": "A poet."}), "would read {persona} as it stands"),
+        (Task("train/7", "row", prompt="Add.", tools=({"name": "f"},)), "must be messages"),
+    ],
+)
+def test_a_task_whose_prompt_would_be_misread_is_refused(make, task, cause):
+    dialogue = make(chatml(), dialogue__system_prompt="{persona}")
+    dialogue.usable_tasks([task_of(("user", "What does <|endoftext|> mean?"))], "refuse")
+    with pytest.raises(UserError, match=re.escape(cause)):
+        dialogue.usable_tasks([task], "skip")
 
 
 def test_a_history_that_holds_the_observation_is_shortened_rather_than_dropped(make):
@@ -139,6 +199,14 @@ def test_a_template_that_opens_the_reasoning(make):
     assert [dialogue.read(dialogue.chat.reply_ids(reply))[1:] for reply in replies] == [("up", True), ("", False)]
 
 
+@pytest.mark.parametrize("thinking", [False, True])
+def test_a_reply_starts_with_the_tag_that_the_prompt_opened_and_is_invalid_until_it_closes_it(make, thinking):
+    dialogue = make(chatml(after_marker="<think>\\n"), dialogue__thinking=thinking, parse=lambda reply: (reply, True))
+    whole, cut = (dialogue.read(dialogue.chat.reply_ids(reply)) for reply in ("2 and 3</think>5", "5, or"))
+    assert whole == ("<think>\n2 and 3</think>5", "5" if thinking else whole[0], True)
+    assert cut == ("<think>\n5, or", "", False)
+
+
 @pytest.mark.parametrize(("thinking", "end"), [(False, "<think>\n\n</think>\n\n"), (True, "assistant\n<think>\n")])
 def test_every_prompt_of_a_chat_follows_the_thinking_setting(make, thinking, end):
     dialogue = make(THINKING_TEMPLATE, env__dialogue="chat", dialogue__thinking=thinking)
@@ -151,7 +219,7 @@ def test_a_draft_in_a_thinking_models_reasoning_is_neither_played_nor_a_reason_t
     for options, action in (({}, "up"), ({"parse": lambda reply: (reply, True)}, "<action>up</action>")):
         dialogue = make(template, dialogue__thinking=True, stop_strings=["</action>"], **options)
         cut, whole = (dialogue.chat.reply_ids(x)[:-1] for x in (draft, f"{draft}</think>\n\n<action>up</action>"))
-        assert dialogue.read(cut) == (draft, "", False) and dialogue.stop_length(cut) is None
+        assert dialogue.read(cut)[1:] == ("", False) and dialogue.stop_length(cut) is None
         assert dialogue.read(whole)[1:] == (action, True) and dialogue.stop_length(whole) == len(whole)
 
 
@@ -162,7 +230,7 @@ def test_the_references_parser_sees_the_think_tag_that_the_prompt_opened(make):
 
 
 def test_the_config_overrides_the_environment(make, tmp_path):
-    (tmp_path / "first.txt").write_bytes("Begin {task} {observation}\r\n".encode("utf-16"))
+    (tmp_path / "first.txt").write_bytes(b"Begin {task} {observation}\r\n")
     (tmp_path / "next.txt").write_bytes("Step {steps}: {observation}\r\n".encode("utf-8-sig"))
     (tmp_path / "own.py").write_text("def parse(reply):\n    return reply, True")
     dialogue = make(

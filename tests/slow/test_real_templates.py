@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import tokenizers
 from chat_models import write_chat_model
-from tiny import ROOT
 from transformers import AutoTokenizer
 
 from pcsd_jax.envs.tool_calls import parse_tool_call
@@ -17,7 +16,6 @@ from pcsd_jax.episodes import Context
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.settings import load_config
 from pcsd_jax.training.demonstrations import read_demonstrations
-from pcsd_jax.training.experiment import Experiment
 
 pytestmark = pytest.mark.slow
 
@@ -120,7 +118,7 @@ def test_the_learnt_ids_are_those_of_apply_chat_template(tmp_path, name, thinkin
 def test_a_teacher_reads_earlier_turns_as_the_template_writes_them(tmp_path, name, thinking):
     tokenizer, chat = write_model(tmp_path, name), Chat(tmp_path, thinking)
     context = Context("Tip.", earlier_turns=(("user", "A"), ("assistant", "B")), prompt="C", earlier_reply="D")
-    ids = np.concatenate(chat.in_context(chat.opening(chat.frame("S", ()), "Who?"), context))
+    ids = np.concatenate(chat.in_context(chat.opening([("system", "S"), ("user", "Who?")]), context))
     roles = ["system", "user", "assistant", "user", "assistant", "user"]
     messages = [{"role": role, "content": content} for role, content in zip(roles, "SABCDC", strict=True)]
     options = {"enable_thinking": thinking, "date_string": "26 Jul 2024", "add_generation_prompt": True}
@@ -132,15 +130,10 @@ def test_a_teacher_reads_earlier_turns_as_the_template_writes_them(tmp_path, nam
 def test_a_teachers_own_prompt_keeps_the_tools(tmp_path, name):
     """Llama 3.1 and 3.2 write them into the first user message."""
     write_model(tmp_path, name)
-    config = load_config(str(ROOT / "docs/examples/tools/config.py"), {"model.path": str(tmp_path)})
-    config.rollout.max_prompt_tokens = 10_000
-    experiment = Experiment(config)
-    experiment.load_tokenizer()
-    chat, prompt_format = experiment.chat, experiment.dialogue.prompt_format
-    students, expected = (
-        chat.opening(chat.frame(prompt_format.system_prompt, prompt_format.tools), x) for x in ("Who?", "Mine.")
-    )
-    assert prompt_format.tools and chat.in_context(students, Context(prompt="Mine."))[1].tolist() == expected.tolist()
+    chat = Chat(tmp_path)
+    for tools in (TOOLS, TOOLS * 2, []):
+        students, expected = (chat.opening([("system", "S"), ("user", x)], tools) for x in ("Who?", "Mine."))
+        assert chat.in_context(students, Context(prompt="Mine."))[1].tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1"])

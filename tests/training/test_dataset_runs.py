@@ -12,7 +12,6 @@ from transformers import AutoTokenizer
 from pcsd_jax.envs.protocol import Observation, Task
 from pcsd_jax.episodes import Context
 from pcsd_jax.errors import UserError
-from pcsd_jax.rollout.dialogue import TaskPrompts
 from pcsd_jax.runs.episode_log import as_episode, read_records
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.settings import load_config
@@ -60,7 +59,7 @@ def test_a_prompt_has_the_ids_that_transformers_gives(model, tmp_path):
     experiment, tokenizer = experiment_of(model, tmp_path, [*chats, text]), AutoTokenizer.from_pretrained(model)
     texts = [tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True) for chat in chats]
     for task, expected in zip(experiment.tasks("train"), [*texts, text], strict=True):
-        ids, _ = TaskPrompts(experiment.dialogue).prompt(task, [], Observation("", "", ()), "")
+        ids, _ = experiment.dialogue.task_prompt(task, [], Observation("", "", ()), "")
         assert ids.tolist() == tokenizer(expected)["input_ids"]
 
 
@@ -72,7 +71,7 @@ def test_plain_text_gets_the_start_token_that_transformers_adds_but_never_two(tm
     backend.save(file)
     experiment = experiment_of(tmp_path, tmp_path, ["Hello", "<|start|>Hello"])
     for task in experiment.tasks("train"):
-        ids, _ = TaskPrompts(experiment.dialogue).prompt(task, [], Observation("", "", ()), "")
+        ids, _ = experiment.dialogue.task_prompt(task, [], Observation("", "", ()), "")
         assert ids.tolist() == AutoTokenizer.from_pretrained(tmp_path)("Hello")["input_ids"]
 
 
