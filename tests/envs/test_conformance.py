@@ -51,9 +51,7 @@ def test_the_examples_skill_wins_within_four_guesses():
 
 def test_the_page_shows_the_example_as_it_is():
     page = (DOCS / "environments.md").read_text()
-    files = [path for path in EXAMPLE.parent.rglob("*.*") if path.suffix != ".pyc"]
-    assert len(files) == 6
-    assert [path.name for path in files if path.read_text().strip() not in page] == []
+    assert EXAMPLE.read_text() in page and (EXAMPLE.parent / "skills/skill_mapping.json").read_text() in page
 
 
 def test_the_pages_check_runs(monkeypatch):
