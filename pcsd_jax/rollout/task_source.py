@@ -17,6 +17,7 @@ from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import Episode, Group, groups_of, turns_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware import pod
+from pcsd_jax.mixtures import part_weights
 from pcsd_jax.user_code import import_object
 
 # Every seed tuple starts with one of these, so that different uses never draw the same numbers.
@@ -33,26 +34,57 @@ class Job:
     is_spare: bool = False  # A refill may play a single task, so its failure does not stop the run.
 
 
-def training_tasks(tasks: Sequence[Task], seed: int, update: int, count: int) -> list[Task]:
-    """Updates, counted from 1, go through the tasks in an order that is shuffled again for each epoch."""
-    order = functools.cache(lambda epoch: shuffled(len(tasks), (TASK_ORDER, seed, epoch)))
-    places = (divmod(index, len(tasks)) for index in range((update - 1) * count, update * count))
-    return [tasks[order(epoch)[place]] for epoch, place in places]
+def training_tasks(
+    tasks: Sequence[Task], seed: int, update: int, count: int, weights: Mapping[str, float] | None = None
+) -> list[Task]:
+    """Updates, counted from 1, go through each part's tasks in an order that is shuffled again for each epoch."""
+    parts = _by_part(tasks)
+    weights = weights or dict.fromkeys(parts, 1.0)
+    first, last = _shares(weights, (update - 1) * count), _shares(weights, update * count)
+    order = functools.cache(lambda size, epoch: shuffled(size, (TASK_ORDER, seed, epoch)))
+    chosen = []
+    for name, own in parts.items():
+        places = (divmod(index, len(own)) for index in range(first[name], last[name]))
+        chosen += [own[order(len(own), epoch)[place]] for epoch, place in places]
+    return chosen
 
 
-def spare_tasks(tasks: Sequence[Task], seed: int, update: int, count: int, drawn: Sequence[Task]) -> list[Task]:
-    """Tasks to refill an update with: others than those `drawn` in it, for as long as there are any.
+def _shares(weights: Mapping[str, float], draws: int) -> dict[str, int]:
+    """Returns how many of a run's first `draws` tasks come from each part.
+
+    Each draw goes to the part that is furthest behind its weight (Sainte-Laguë's rule), so chance plays no role. That
+    keeps a part close to its quota, so the count can start just below it.
+    """
+    total = sum(weights.values())
+    shares = {name: max(0, int(draws * weight / total) - len(weights)) for name, weight in weights.items()}
+    for _ in range(draws - sum(shares.values())):
+        shares[min(shares, key=lambda name: (shares[name] + 0.5) / weights[name])] += 1
+    return shares
+
+
+def spare_tasks(
+    tasks: Sequence[Task], seed: int, update: int, replaced: Sequence[Task], drawn: Sequence[Task]
+) -> list[Task]:
+    """Returns another task of the same part for each one that is `replaced`. Those `drawn` least often come first.
 
     They have an order of their own, so that refilling needs no state and leaves every update's first draw as it is.
     """
-    order = shuffled(len(tasks), (SPARE_ORDER, seed, update))[: len(drawn) + count]
-    times_drawn = collections.Counter(task.id for task in drawn)
-    candidates = sorted((tasks[index] for index in order), key=lambda task: times_drawn[task.id])
-    return list(itertools.islice(itertools.cycle(candidates), count))
+    times_drawn, spares = collections.Counter(task.id for task in drawn), {}
+    for name, own in _by_part(tasks).items():
+        order = shuffled(len(own), (SPARE_ORDER, seed, update))[: len(drawn) + len(replaced)]
+        spares[name] = itertools.cycle(sorted((own[index] for index in order), key=lambda task: times_drawn[task.id]))
+    return [next(spares[task.source]) for task in replaced]
+
+
+def _by_part(tasks: Sequence[Task]) -> dict[str, list[Task]]:
+    parts = collections.defaultdict(list)
+    for task in tasks:
+        parts[task.source].append(task)
+    return parts
 
 
 def group_jobs(tasks: Sequence[Task], seed: int, update: int, group_size: int, first_group: int = 0) -> list[Job]:
-    """A group of episodes for each task."""
+    """Returns a group of episodes for each task."""
     return [
         Job(task, group, (TRAINING, seed, update, group, member), is_spare=first_group > 0)
         for group, task in enumerate(tasks, first_group)
@@ -60,9 +92,16 @@ def group_jobs(tasks: Sequence[Task], seed: int, update: int, group_size: int, f
     ]
 
 
-def training_jobs(tasks: Sequence[Task], seed: int, update: int, count: int, group_size: int) -> list[Job]:
-    """An update's episodes, without a task source or refilling."""
-    return group_jobs(training_tasks(tasks, seed, update, count), seed, update, group_size)
+def training_jobs(
+    tasks: Sequence[Task],
+    seed: int,
+    update: int,
+    count: int,
+    group_size: int,
+    weights: Mapping[str, float] | None = None,
+) -> list[Job]:
+    """Returns an update's episodes, without a task source or refilling."""
+    return group_jobs(training_tasks(tasks, seed, update, count, weights), seed, update, group_size)
 
 
 def validation_jobs(tasks: Sequence[Task], seed: int, episodes: int) -> list[Job]:
@@ -80,7 +119,7 @@ def validation_job(task: Task, group: int, seed: int, repeat: int) -> Job:
 
 
 def shuffled(count: int, seed: tuple[int, ...]) -> np.ndarray:
-    """A permutation. NumPy promises to keep a generator's raw bits the same, but not its `permutation`."""
+    """Returns a permutation. NumPy promises to keep a generator's raw bits the same, but not its `permutation`."""
     return np.argsort(np.random.PCG64(seed).random_raw(count), kind="stable")
 
 
@@ -169,13 +208,13 @@ def play_update(
     """A group that is still uniform after the last round stays, so every update has `rollout.tasks` groups."""
     rollout, drawn, observed = config.rollout, list[Task](), Metrics()
 
-    def draw(count: int, refill_round: int) -> tuple[list[list[Episode]], Metrics]:
+    def draw(refill_round: int, replaced: Sequence[Task] = ()) -> tuple[list[list[Episode]], Metrics]:
         if source:
-            chosen = source.choose(count, update, refill_round)
-        elif refill_round:
-            chosen = spare_tasks(tasks, config.seed, update, count, drawn)
+            chosen = source.choose(len(replaced) or rollout.tasks, update, refill_round)
+        elif replaced:
+            chosen = spare_tasks(tasks, config.seed, update, replaced, drawn)
         else:
-            chosen = training_tasks(tasks, config.seed, update, count)
+            chosen = training_tasks(tasks, config.seed, update, rollout.tasks, part_weights(config))
         episodes, metrics = play(group_jobs(chosen, config.seed, update, rollout.group_size, first_group=len(drawn)))
         drawn.extend(chosen)
         if source:
@@ -184,13 +223,14 @@ def play_update(
 
     if source:
         source.restore(state or "")
-    groups, metrics = draw(rollout.tasks, 0)
+    groups, metrics = draw(0)
     metrics["train/mixed_groups"] = _mixed_share(groups)
 
     start, rounds, extra = time.perf_counter(), 0, list[Episode]()
     while rounds < rollout.refill_rounds and (uniform := [i for i, x in enumerate(groups) if not _is_mixed(x)]):
         rounds += 1
-        for place, group in zip(uniform, draw(len(uniform), rounds)[0], strict=True):
+        new_groups, _ = draw(rounds, [groups[place][0].task for place in uniform])
+        for place, group in zip(uniform, new_groups, strict=True):
             extra += group
             groups[place] = [dataclasses.replace(episode, group=place) for episode in group]
     if rollout.refill_rounds:

@@ -58,7 +58,7 @@ def test_only_uniform_groups_are_replaced_and_the_cost_is_logged(most_rounds):
 
 
 def test_a_few_tasks_are_repeated_evenly():
-    spare = spare_tasks(TASKS[:3], 0, 1, 4, TASKS[:2])
+    spare = spare_tasks(TASKS[:3], 0, 1, TASKS[:4], TASKS[:2])
     assert set(collections.Counter(spare + TASKS[:2]).values()) == {2}
 
 
