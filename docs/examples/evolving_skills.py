@@ -13,7 +13,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from pcsd_jax.episodes import Group, turns_of
-from pcsd_jax.objective.methods import Context, Credit, Method, Update
+from pcsd_jax.objective.methods import Context, Credit, Method, Update, winners
 
 MOST_LESSONS, LESSON_TOKENS = 4, 64  # A task type keeps only its latest lessons.
 REQUEST = """Actions that failed: {lost}
@@ -62,7 +62,8 @@ def propose(groups: Sequence[Group], update: Update) -> dict[str, str]:
     """A new lesson for each task type that has a group with both a win and a loss."""
     requests = {}
     for group in groups:
-        actions = {episode.won: ", ".join(turn.action for turn in episode.turns) for episode in group}
+        scored = [episode for episode in group if not episode.unscored]
+        actions = {x in winners(group): ", ".join(turn.action for turn in x.turns) for x in scored}
         if len(actions) == 2:
             requests[group[0].task.type] = REQUEST.format(lost=actions[False], won=actions[True], task=group[0].goal)
     rollout = update.config.rollout

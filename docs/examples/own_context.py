@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from pcsd_jax.episodes import Episode
-from pcsd_jax.objective.methods import Method
+from pcsd_jax.objective.methods import Method, winners
 
 
 def with_a_win(episode: Episode, group: Sequence[Episode], skills: str) -> str:
-    wins = [other for other in group if other.won and other is not episode]
+    wins = [other for other in winners(group) if other is not episode]
     if not wins:
         return skills
     shortest = min(wins, key=lambda win: len(win.turns))

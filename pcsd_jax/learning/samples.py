@@ -11,11 +11,12 @@ import numpy as np
 from jax import ShapeDtypeStruct
 from ml_collections import ConfigDict
 
-from pcsd_jax.episodes import TEACHER, ScoredTurn, TokenReport
+from pcsd_jax.episodes import TEACHER, Episode, ScoredTurn, TokenReport, turns_of
 from pcsd_jax.hardware.compiling import Program
 from pcsd_jax.hardware.layout import Layout
 from pcsd_jax.learning.packing import Row, Shape
 from pcsd_jax.model.logprobs import LanguageModel, LastLayer, Variables
+from pcsd_jax.objective.losses import base_loss, mean_terms
 from pcsd_jax.objective.methods import Credit, Method
 from pcsd_jax.rollout.task_source import shuffled
 
@@ -26,6 +27,7 @@ class Sample(Row):
 
     columns: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     teacher_hidden: np.ndarray | None = None  # [response, width] for a method with a `divergence`
+    is_cut: bool = False  # whether the response reached the limit of tokens
 
 
 # To give losses a new value for each token, add it here and as a field of `losses.Tokens`.
@@ -54,9 +56,8 @@ def sample_of(turn: ScoredTurn, credit: Credit) -> Sample:
     columns |= {f"values/{name}": by_turn[turn] for name, by_turn in credit.values.items()}
     columns["advantage"] = np.atleast_1d(np.float32(credit.advantages.get(turn, turn.advantage)))  # type: ignore[arg-type]
     columns["has_teacher"] = np.array([TEACHER in turn.views])
-    return Sample(
-        turn.prompt_ids, turn.response_ids, columns, turn.views[TEACHER].hidden if TEACHER in turn.views else None
-    )
+    hidden = turn.views[TEACHER].hidden if TEACHER in turn.views else None
+    return Sample(turn.prompt_ids, turn.response_ids, columns, hidden, turn.response_cut)
 
 
 def padded_columns(samples: Sequence[Sample], shapes: Mapping[str, ShapeDtypeStruct], rows: int) -> dict:
@@ -118,7 +119,16 @@ class TeacherTargets:
         return LastLayer(hidden, head)  # type: ignore[arg-type]
 
 
-TokenValues = Mapping[Sample, Mapping[str, np.ndarray]]  # The arrays are [response]; see `step.token_values`.
+# For each sample, the arrays [response] of `step.token_values`. An idle sample has only those of `idle_values`.
+TokenValues = Mapping[Sample, Mapping[str, np.ndarray]]
+
+
+def idle_values(sample: Sample, method: Method, config: ConfigDict) -> dict[str, np.ndarray]:
+    """A sample that `Method.skips_idle_rows` leaves out adds 0 to the loss, but its tokens count in the mean."""
+    ones = np.ones(len(sample.response_ids), np.float32)
+    factor, count = mean_terms(ones, method.mean, config)
+    names = [*(f"loss/{name}" for name in base_loss.terms), "loss/total", "policy/clip_share"]
+    return dict.fromkeys(names, 0 * ones) | {"factor": factor, "count": count}
 
 
 class StepMetrics(NamedTuple):
@@ -127,7 +137,11 @@ class StepMetrics(NamedTuple):
 
 
 def summarise_steps(
-    steps: Sequence[tuple[TokenValues, float]], method: Method, learning_rate: float, tokens: Mapping[str, int]
+    steps: Sequence[tuple[TokenValues, float]],
+    method: Method,
+    config: ConfigDict,
+    learning_rate: float,
+    tokens: Mapping[str, int],
 ) -> StepMetrics:
     """Each step has its values and its gradient's norm. One whose norm is not finite is left out of every mean.
 
@@ -138,17 +152,22 @@ def summarise_steps(
     reports = {}
     for sample, by_name in responses:
         has_teacher = np.any(sample.columns.get("has_teacher"))
-        gap = by_name["gap"] if has_teacher else None
+        gap = by_name.get("gap") if has_teacher else None
         weight = by_name.get("weight") if has_teacher or method.weighting_reads_tokens else None
         reports[sample] = TokenReport(sample.columns.get("advantage", np.zeros(1)), gap, weight)
 
     metrics = {"steps/taken": len(taken), "steps/skipped": len(steps) - len(taken), "learning_rate": learning_rate}
-    metrics |= _sampler_mismatch(steps[0][0])
-    metrics["hardware/padding"] = tokens["unused"] / tokens["computed"]
-    metrics["hardware/computed_per_token"] = tokens["computed"] / tokens["real"]
+    metrics["steps/counted_tokens"] = sum(int(np.count_nonzero(by_name["count"])) for _, by_name in responses)
+    if tokens["computed"]:
+        metrics["hardware/padding"] = tokens["unused"] / tokens["computed"]
+        metrics["hardware/computed_per_token"] = tokens["computed"] / tokens["real"]
+    if steps:
+        metrics |= _sampler_mismatch(steps[0][0])
     if taken:
         metrics["grad_norm"] = float(np.mean([norm for _, norm in taken]))
         metrics |= _token_means([by_name for _, by_name in responses])
+    if taken and method.skips_idle_rows(config):
+        metrics["steps/idle_rows"] = float(np.mean(["logp" not in by_name for _, by_name in responses]))
     if gaps := [x.gap for x in reports.values() if x.gap is not None]:
         metrics |= {f"distill/gap_{name}": value for name, value in gap_statistics(gaps).items()}
     if weights := [x.weight for x in reports.values() if x.weight is not None]:
@@ -157,9 +176,37 @@ def summarise_steps(
     return StepMetrics(metrics, reports)
 
 
+def why_no_gradient(episodes: Sequence[Episode], config: ConfigDict, counted_tokens: float) -> str:
+    """Names the cause and the fix for an update without a gradient. `counted_tokens` is its steps/counted_tokens."""
+    turns = turns_of(episodes)
+    if config.loss.skip_cut_replies and all(turn.response_cut for turn in turns):
+        cause = (
+            "every reply was cut off, and loss.skip_cut_replies leaves those out. Raise rollout.max_response_tokens."
+        )
+    elif not counted_tokens:
+        longest = max(len(turn.response_ids) for turn in turns)
+        cause = (
+            f"{config.method} counts none of the replies' tokens in its loss, and the longest reply has {longest}. "
+            "sdft leaves out a reply's first 3 tokens, and sdpo every turn for which its teacher has nothing to read. "
+            "Choose another method."
+        )
+    elif not any(turn.advantage for turn in turns):
+        cause = (
+            f"no group had differing rewards, so every advantage was 0, and no other term of {config.method}'s loss "
+            "changes with the policy. Check the reward, or use a method that also learns from a teacher."
+        )
+    else:
+        cause = (
+            f"the loss of {config.method} does not change with the policy. Only tokens.logp, entropy, gap and "
+            "divergence carry a gradient, so check that it reads one of them, with a coefficient that is not 0."
+        )
+    return f"There was no gradient: {cause}"
+
+
 def _token_means(responses: Sequence[Mapping[str, np.ndarray]]) -> dict[str, float]:
     """Only names with a slash are metrics. The losses are averaged as the step averages them; see `mean_terms`."""
-    joined = {name: np.concatenate([x[name] for x in responses], dtype=float) for name in responses[0]}
+    names = sorted(set().union(*responses))
+    joined = {name: np.concatenate([x[name] for x in responses if name in x], dtype=float) for name in names}
     means = {name: values.mean() for name, values in joined.items() if "/" in name}
     for name in means:
         if name.startswith("loss/"):
@@ -182,9 +229,10 @@ def gap_statistics(gaps: Sequence[np.ndarray]) -> dict[str, float]:
 
 def _sampler_mismatch(first_step: TokenValues) -> dict[str, float]:
     """Compares the step's log-probs with the sampler's. Only the first step still has the weights that sampled."""
-    if "sampler_logp" not in next(iter(first_step)).columns:
+    both = [(x, sample.columns) for sample, x in first_step.items() if "logp" in x and "sampler_logp" in sample.columns]
+    if not both:
         return {}
-    errors = np.abs(np.concatenate([x["logp"] - sample.columns["sampler_logp"] for sample, x in first_step.items()]))
+    errors = np.abs(np.concatenate([x["logp"] - columns["sampler_logp"] for x, columns in both]))
     return {
         "policy/sampler_mismatch": float(errors.mean()),
         "policy/sampler_mismatch_p99": float(np.percentile(errors, 99)),

@@ -29,6 +29,7 @@ from pcsd_jax.learning.samples import (
     StepMetrics,
     TeacherTargets,
     TokenValues,
+    idle_values,
     minibatches,
     padded_columns,
     summarise_steps,
@@ -297,6 +298,9 @@ class Learner:
         config, batches = self.step.config, []
         for epoch in range(config.train.epochs):
             batches += minibatches(samples, config.train.minibatch_rows, (ROW_ORDER, config.seed, update, epoch))
+        if config.loss.skip_cut_replies:
+            is_whole = np.array([not sample.is_cut for sample in samples])
+            batches = [rows[is_whole[rows]] for rows in batches if is_whole[rows].any()]
         return self.take_steps(state, samples, batches, update, self._head(teacher))
 
     def take_steps(
@@ -313,22 +317,27 @@ class Learner:
             steps.append((values, float(norm)))
             if int(state.skipped_in_a_row) >= config.train.max_skipped_steps:
                 raise Diverged(samples, rows)
-        return state, summarise_steps(steps, self.step.method, rate, self.collator.tokens - tokens_before)
+        return state, summarise_steps(steps, self.step.method, config, rate, self.collator.tokens - tokens_before)
 
     def accumulate(
         self, state: State, samples: Sequence[Sample], update: int, head: Any = None
     ) -> tuple[Sums, TokenValues]:
         """Returns a mini-batch's summed gradients, and each sample's `token_values`."""
-        sums = self._zero_sums()
+        method, config, sums = self.step.method, self.step.config, self._zero_sums()
+        values = {}
+        if method.skips_idle_rows(config):
+            values = {x: idle_values(x, method, config) for x in samples if not np.any(x.columns["advantage"])}
+            share = sum(x["count"].sum() for x in values.values()) / len(sums.divisor)
+            sums = sums._replace(divisor=self.collator.distribute([np.float32(share)] * len(sums.divisor)))
 
         def add(batch: MicroBatch, pages: Pages, responses: Responses) -> Mapping[str, jax.Array]:
             nonlocal sums
             columns = self.collator.distribute([self._padded(rows, batch.shape, update) for rows in batch.bins])
             inputs = pages, responses, columns, self.targets.hidden(batch.bins, batch.shape) if self.targets else None
-            sums, values = self._accumulate(state.trained, self._base, state.learned, sums, inputs, head)
-            return values
+            sums, computed = self._accumulate(state.trained, self._base, state.learned, sums, inputs, head)
+            return computed
 
-        values = self.collator.run(samples, add)
+        values |= self.collator.run([sample for sample in samples if sample not in values], add)
         return sums, {sample: values[sample] for sample in samples}
 
     def gradient(

@@ -40,16 +40,17 @@ def centred_advantage(group: Group, config: ConfigDict) -> list[np.ndarray]:
     return [np.full(len(episode.turns), episode.reward - mean) for episode in group]
 
 
-def turn_advantage(group: Group, config: ConfigDict) -> list[np.ndarray]:
+def turn_advantage(group: Group, config: ConfigDict, scale: bool = True) -> list[np.ndarray]:
     """R, less a penalty for an invalid format, standardised over all of the group's turns."""
-    return _by_episode(_standardise(_returns(group, config, discount=1), ddof=1), group)
+    rewards = np.array([episode.reward for episode in group for _ in episode.turns])
+    return _by_episode(_standardise(rewards - _penalties(group, config), ddof=1, scale=scale), group)
 
 
 def gigpo_advantage(group: Group, config: ConfigDict) -> list[np.ndarray]:
     """The turn advantage, plus the discounted return standardised among turns that saw the same thing."""
-    scale = config.reward.gigpo_divides_by_std
-    values = _standardise(_returns(group, config, discount=1), ddof=1, scale=scale)
-    returns = _returns(group, config, config.reward.gigpo_discount)
+    scale, discount = config.reward.gigpo_divides_by_std, config.reward.gigpo_discount
+    values = np.concatenate(turn_advantage(group, config, scale))
+    returns = np.concatenate([_returns(episode, discount) for episode in group]) - _penalties(group, config)
     alike = collections.defaultdict(list)
     for row, turn in enumerate(turns_of(group)):
         alike[turn.observation].append(row)
@@ -58,19 +59,18 @@ def gigpo_advantage(group: Group, config: ConfigDict) -> list[np.ndarray]:
     return _by_episode(values, group)
 
 
-def _returns(group: Group, config: ConfigDict, discount: float) -> np.ndarray:
-    """[the group's turns]. The reward comes with an episode's last turn."""
-    returns = []
-    for episode in group:
-        for index, turn in enumerate(episode.turns):
-            turns_left = len(episode.turns) - 1 - index
-            penalty = 0 if turn.valid_format else config.reward.format_penalty
-            returns.append(episode.reward * discount**turns_left - penalty)
-    return np.array(returns)
+def _returns(episode: Episode, discount: float) -> list[float]:
+    """G_k = Σ_j γ^j r_(k+j). The part of the episode's reward that no turn has as its own comes with the last."""
+    rewards = np.array([turn.reward for turn in episode.turns], float)
+    rewards[-1:] += episode.reward - rewards.sum()
+    return [rewards[k:] @ discount ** np.arange(len(rewards) - k) for k in range(len(rewards))]
+
+
+def _penalties(group: Group, config: ConfigDict) -> np.ndarray:
+    return np.array([0 if turn.valid_format else config.reward.format_penalty for turn in turns_of(group)])
 
 
 def _standardise(x: np.ndarray, ddof: int, scale: bool = True) -> np.ndarray:
-    """`x` and the result are [values]."""
     if len(x) < 2:
         return np.zeros(len(x))
     return (x - x.mean()) / (x.std(ddof=ddof) + 1e-6 if scale else 1)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pcsd_jax.episodes import TEACHER, Context, Episode, Group, ScoredTurn, turns_of
-from pcsd_jax.objective.methods import ByTurn, Update, Views, scaled_advantages
+from pcsd_jax.objective.methods import ByTurn, Update, Views, scaled_advantages, winners
 
 # AgentOPSD (arXiv 2608.05987) gives a turn more credit the more it moves the teacher's belief in success. The teacher
 # reads the skills, as PCSD's does. The constants are the paper's; its released code has some others.
@@ -34,7 +34,7 @@ def _beliefs(episode: Episode, prior: float) -> np.ndarray:
 
 def _agent_opsd_factors(group: Group, update: Update) -> ByTurn:
     """1 − λ + λ clip(1 + b sign(A) z, 1 − b, 1 + b), where z is V_k − V_(k−1), standardised within the episode."""
-    success_rate = float(np.mean([episode.won for episode in group]))
+    success_rate = len(winners(group)) / max(sum(not episode.unscored for episode in group), 1)
     by_turn = {}
     for episode in group:
         changes = np.diff(_beliefs(episode, success_rate))
@@ -69,9 +69,10 @@ failure. Reply with the guide alone."""
 
 def _grsd_views(groups: Sequence[Group], update: Update) -> Views:
     """Only a group with both a win and a loss gets a guide, so no lessons are written for the others."""
-    mixed = [group for group in groups if len({episode.won for episode in group}) == 2]
-    episodes = [episode for group in mixed for episode in group]
-    lessons = dict(zip(episodes, _write([_ask_for_lessons(episode) for episode in episodes], update), strict=True))
+    scored = [[episode for episode in group if not episode.unscored] for group in groups]
+    mixed = [group for group in scored if 0 < len(winners(group)) < len(group)]
+    requests = {episode: _ask_for_lessons(episode, group) for group in mixed for episode in group}
+    lessons = dict(zip(requests, _write(list(requests.values()), update), strict=True))
     guides = _write([_ask_for_guide(group, lessons) for group in mixed], update)
 
     limit = min(TEACHER_TOKENS, 2 * update.config.rollout.max_prompt_tokens)
@@ -98,21 +99,21 @@ def _grsd_factors(group: Group, update: Update) -> ByTurn:
     return dict(zip(turns, np.maximum(1 + 0.5 * g, 0.1), strict=True))
 
 
-def _ask_for_lessons(episode: Episode) -> str:
+def _ask_for_lessons(episode: Episode, group: Group) -> str:
     turns = [
         f"Turn {number}\nYou saw: {turn.observation[:SEEN_CHARACTERS]}\nYou replied: {turn.response[:REPLY_CHARACTERS]}"
         for number, turn in enumerate(episode.turns[:TURNS], 1)
     ]
-    return LESSONS.format(turns="\n\n".join(turns), task=episode.goal, outcome=_outcome(episode))
+    return LESSONS.format(turns="\n\n".join(turns), task=episode.goal, outcome=_outcome(episode, group))
 
 
 def _ask_for_guide(group: Group, lessons: dict[Episode, str]) -> str:
-    texts = [f"From an attempt that {_outcome(episode)}:\n{lessons[episode].strip()}" for episode in group]
+    texts = [f"From an attempt that {_outcome(episode, group)}:\n{lessons[episode].strip()}" for episode in group]
     return GUIDE.format(lessons="\n\n".join(texts), task=group[0].goal)
 
 
-def _outcome(episode: Episode) -> str:
-    return "succeeded" if episode.won else "failed"
+def _outcome(episode: Episode, group: Group) -> str:
+    return "succeeded" if episode in winners(group) else "failed"
 
 
 def _write(messages: list[str], update: Update) -> list[str]:

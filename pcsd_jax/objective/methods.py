@@ -20,7 +20,7 @@ from ml_collections import ConfigDict
 from numpy.typing import ArrayLike
 
 from pcsd_jax.envs.protocol import Task
-from pcsd_jax.episodes import TEACHER, Context, Episode, Group, ScoredTurn, groups_of, turns_of
+from pcsd_jax.episodes import TEACHER, Context, Episode, Group, ScoredTurn, groups_of, has_success, turns_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.objective.advantages import with_advantages  # noqa: F401
 from pcsd_jax.objective.losses import Loss, Tokens, base_loss, check_shape, distilled_loss
@@ -56,6 +56,15 @@ def constant_gate(gap: Array, mask: Array, config: ConfigDict) -> Array:
 def skills_context(episode: Episode, group: Group, skills: str) -> str:
     """PCSD's teacher reads the task's privileged text, or else its skills."""
     return skills
+
+
+def winners(group: Group) -> list[Episode]:
+    """Returns the episodes that won. Where there is no success, those with the highest score win, unless all tie."""
+    scored = [episode for episode in group if not episode.unscored]
+    if has_success(scored):
+        return [episode for episode in scored if episode.won]
+    scores = {episode.score for episode in scored}
+    return [episode for episode in scored if len(scores) > 1 and episode.score == max(scores)]
 
 
 class Generate(Protocol):

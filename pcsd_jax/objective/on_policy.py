@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from pcsd_jax.episodes import TEACHER, Episode, Group, turns_of
 from pcsd_jax.objective.divergences import forward_kl, jensen_shannon, reverse_kl, top_k, with_tail
 from pcsd_jax.objective.losses import Sum, Tokens, base_loss, policy_loss, probability_ratio, regularisers
-from pcsd_jax.objective.methods import Credit, Method, Update, Views, placed_context
+from pcsd_jax.objective.methods import Credit, Method, Update, Views, placed_context, winners
 
 divergence_alone = Sum(distillation=lambda tokens, config: tokens.divergence)
 
@@ -54,8 +54,8 @@ opsd_full = Method(loss=divergence_alone, weighting=None, divergence=_clipped_fo
 
 
 def _hindsight(episode: Episode, group: Group) -> str:
-    """The first other episode of the group that won, or else what the environment said last."""
-    winner = next((other for other in group if other.won and other is not episode), None)
+    """The teacher reads another winner of the group, or else what the environment said last."""
+    winner = next((other for other in winners(group) if other is not episode), None)
     if winner is None:
         return episode.last_observation
     return winner.turns[0].response if len(winner.turns) == 1 else "\n".join(turn.action for turn in winner.turns)

@@ -9,11 +9,13 @@ import optax
 import pytest
 from tiny import plain_scores, tiny_config
 
-from pcsd_jax.episodes import TEACHER, Context, ScoredTurn, View
-from pcsd_jax.learning.samples import gap_statistics, sample_of
+from pcsd_jax.envs.protocol import Task
+from pcsd_jax.episodes import TEACHER, Context, Episode, ScoredTurn, View
+from pcsd_jax.learning.samples import gap_statistics, sample_of, why_no_gradient
 from pcsd_jax.learning.step import Diverged, learning_rate
+from pcsd_jax.objective.builtin import METHODS
 from pcsd_jax.objective.losses import Tokens, distilled_loss
-from pcsd_jax.objective.methods import Credit, persistent_gate
+from pcsd_jax.objective.methods import Credit, Method, persistent_gate
 from pcsd_jax.training.experiment import set_up
 from pcsd_jax.training.programs import initial_snapshot
 
@@ -22,6 +24,7 @@ ROWS = 11  # Some devices get fewer rows than others.
 HEADER = RANDOM.integers(14, size=20)
 ADVANTAGE = RANDOM.standard_normal((ROWS, 1), np.float32)
 OLD, REFERENCE, TEACHERS = -2.5 + 0.4 * RANDOM.standard_normal((3, ROWS, 16), np.float32)
+CONSTANT = Method(loss=lambda tokens, config: tokens.weight * tokens.old_logp)
 
 
 def make_sample(row, size):
@@ -99,6 +102,76 @@ def test_non_finite_steps_are_skipped_and_several_in_a_row_stop_the_run(tiny_mod
         state, _ = learner.optimise(state, samples, 1)
     with pytest.raises(Diverged):
         learner.optimise(state, poisoned, 1)
+
+
+def with_advantage(sample, advantage):
+    return dataclasses.replace(sample, columns=sample.columns | {"advantage": np.float32([advantage])})
+
+
+POLICY_ALONE = {"method": "grpo", "loss__kl_coef": 0.0, "loss__entropy_coef": 0.0}
+
+
+@pytest.mark.parametrize(
+    ("parallel", "devices", "mean"),
+    [
+        ("pmap", 2, "tokens"),
+        pytest.param("fsdp", 3, "responses", marks=pytest.mark.slow),
+        pytest.param("fsdp", 1, "constant", marks=pytest.mark.slow),
+    ],
+)
+def test_leaving_out_rows_without_an_advantage_changes_no_step(tiny_model, parallel, devices, mean):
+    """Three rows have an advantage, so at least one of the four mini-batches has none."""
+    samples = [sample if row % 4 == 0 else with_advantage(sample, 0) for row, sample in enumerate(SAMPLES)]
+    fields = POLICY_ALONE | {"parallel": parallel, "loss__mean": mean, "train__minibatch_rows": 3}
+    results = []
+    for every_row in (True, False):
+        learner, state = make_learner(tiny_model, devices, train__every_row=every_row, **fields)
+        results.append((*learner.optimise(state, samples, 1), learner.collator.tokens["real"]))
+    (expected, every, _), (state, report, computed) = results
+
+    assert computed == sum(sample.length for sample in SAMPLES[::4])
+    assert report.metrics["steps/idle_rows"] == pytest.approx(8 / 11) and "steps/idle_rows" not in every.metrics
+    for name in ("steps/taken", "steps/counted_tokens", "loss/total", "policy/clip_share", "grad_norm"):
+        assert report.metrics[name] == pytest.approx(every.metrics[name], rel=1e-4) and every.metrics[name]
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-7), state.optimizer, expected.optimizer)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=5e-5), state.trained, expected.trained)
+
+
+@pytest.mark.parametrize("changed", [{"loss__kl_coef": 0.1}, {"loss__entropy_coef": 0.1}, {"method": "pcsd"}, {}])
+def test_only_the_policy_term_alone_lets_turns_go_unscored(changed):
+    config = tiny_config("none", **POLICY_ALONE | changed)
+    turns = [ScoredTurn(*[None] * 7, advantage=x, old_logp=None, ref_logp=None) for x in (0.0, 1.0)]
+    assert METHODS[config.method].turns_to_score(turns, config) == (turns if changed else turns[1:])
+
+
+def test_cut_replies_can_be_left_out_of_the_loss_and_its_mean(tiny_model):
+    samples = [dataclasses.replace(sample, is_cut=row % 2 == 0) for row, sample in enumerate(SAMPLES)]
+    learner, state = make_learner(tiny_model, loss__skip_cut_replies=True, train__minibatch_rows=99)
+    _, norm, _ = learner.gradient(state, samples[1::2], 1)
+    state, report = learner.optimise(state, samples, 1)
+    assert report.metrics["grad_norm"] == pytest.approx(float(norm), rel=1e-5)
+    assert set(report.tokens) == set(samples[1::2])
+
+
+@pytest.mark.parametrize(
+    ("fields", "advantage", "words"),
+    [
+        ({"loss__skip_cut_replies": True}, 1.0, "every reply was cut off"),
+        (POLICY_ALONE, 0.0, "every advantage was 0"),
+        ({"method": "sdft"}, 1.0, "the longest reply has 3"),
+        ({"method": f"{__file__}:CONSTANT"}, 1.0, "does not change with the policy"),
+    ],
+)
+def test_an_update_without_a_gradient_has_its_cause_named(tiny_model, fields, advantage, words):
+    logp = OLD[0, :3]
+    scores = {"advantage": advantage, "old_logp": logp, "ref_logp": logp, "response_cut": True}
+    scores["views"] = {TEACHER: View(Context(), logp, None, np.ones((3, 32), np.float32))}
+    turn = ScoredTurn("", HEADER, HEADER[:3], logp, "", "", True, **scores)
+    learner, state = make_learner(tiny_model, **fields)
+    metrics = learner.optimise(state, [sample_of(turn, Credit())], 1, state.trained)[1].metrics
+    assert not metrics.get("grad_norm") and not metrics["steps/skipped"]
+    episodes = [Episode(Task("", ""), 0, turns=[turn])]
+    assert words in why_no_gradient(episodes, learner.step.config, metrics["steps/counted_tokens"])
 
 
 def test_the_step_takes_the_learning_rate_of_its_update(tiny_model):

@@ -25,6 +25,12 @@ def test_a_controls_teacher_never_reads_the_tasks_own_text(kinds, read):
     assert [views[x.turns[0]]["teacher"] for x in episodes] == [Context(in_message=text) for text in read]
 
 
+def test_another_context_is_not_an_empty_one_and_may_be_a_spare():
+    a, b, empty = Context("a"), Context("b"), Context(" ")
+    assert controls.other_contexts([a, empty, b]) == [b, b, a]
+    assert controls.other_contexts([a, a], spare=[a, b]) == [b, b]
+
+
 @pytest.mark.parametrize("name", ["grpo", "gkd", "sdpo"])
 def test_a_method_that_reads_no_skills_gets_no_control(name):
     with pytest.raises(UserError, match="chooses its teacher's text itself"):

@@ -14,6 +14,7 @@ from pcsd_jax.episodes import Context, Episode, ScoredTurn, Turn, View, turns_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.learning.samples import sample_of
 from pcsd_jax.objective import followups, methods
+from pcsd_jax.objective.advantages import ADVANTAGES, with_advantages
 from pcsd_jax.objective.builtin import METHODS
 from pcsd_jax.objective.methods import Update, scaled_advantages
 from pcsd_jax.settings import load_config
@@ -114,6 +115,33 @@ def test_grsd_writes_lessons_and_then_a_guide_for_each_mixed_group(config, limit
     assert "seen 0".ljust(400, ".") + "\n" in lost and "said 0".ljust(600, "!") + "\n" in lost
     assert "succeeded:\nlesson 0" in first and "failed:\nlesson 1" in first and "lesson 2" not in first
     assert "lesson 3" in second and "goal 2" in second
+
+
+@pytest.mark.parametrize("name", ["agent_opsd", "grsd", "ocsd"])
+def test_without_a_success_the_best_score_wins_and_unscored_episodes_change_nothing(name):
+    def factors_and_requests(episodes):
+        requests = []
+        update = update_with(lambda messages, **limits: requests.extend(messages) or ["guide"] * len(messages))
+        episodes = with_advantages(episodes, ADVANTAGES["episode"], update.config)
+        contexts = methods.teacher_views(METHODS[name], episodes, update)
+
+        def scored(turn):
+            gap = np.sin([int(turn.observation[5]) + 1.0])
+            named = contexts.get(turn, {})
+            views = {x: View(named[x], turn.old_logp + gap * (x == "teacher"), None) for x in named}
+            return dataclasses.replace(turn, views=views)
+
+        credit = methods.checked_credit(METHODS[name], [x.map_turns(scored) for x in episodes], update)
+        return np.concatenate(list(credit.values["factor"].values())), requests
+
+    def ended(won, score, **more):
+        return dataclasses.replace(episode(won, turns=3), score=score, reward=score, **more)
+
+    by_success, asked = factors_and_requests([ended(False, 50), ended(True, 72), ended(False, 50)])
+    unscored = [ended(None, 0, unscored=True), ended(None, 0, unscored=True, group=1)]
+    by_score, asked_by_score = factors_and_requests([ended(None, 50), ended(None, 72), ended(None, 50), *unscored])
+    assert np.ptp(by_success) > 0.05 and asked_by_score == asked
+    np.testing.assert_array_equal(by_score, np.r_[by_success, np.ones(6)])
 
 
 def test_grsd_cuts_the_teachers_prompt_from_the_left():

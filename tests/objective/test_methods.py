@@ -14,9 +14,10 @@ from pcsd_jax.episodes import Episode, Turn
 from pcsd_jax.errors import UserError
 from pcsd_jax.learning import step
 from pcsd_jax.objective import losses
-from pcsd_jax.objective.advantages import ADVANTAGES
+from pcsd_jax.objective.advantages import ADVANTAGES, with_advantages
 from pcsd_jax.objective.builtin import METHODS
 from pcsd_jax.objective.methods import Method
+from pcsd_jax.user_code import import_object
 
 DATA = Path(__file__).parents[1] / "data"
 BATCH = json.loads((DATA / "objectives.json").read_text())
@@ -145,6 +146,32 @@ def test_advantages_match_the_reference(name):
             group.append(Episode(Task("", ""), number, turns=played, reward=sum(row["reward"] for row in turns)))
         values += ADVANTAGES[name.removesuffix("_no_std")](group, config)
     np.testing.assert_allclose(np.concatenate(values), RECORDED["expected"][name], atol=2e-5)
+
+
+def played(reward, *turn_rewards, group=0, **outcome):
+    turns = [Turn(f"seen {k}", None, None, None, "", "", True, reward=x) for k, x in enumerate(turn_rewards or [0])]
+    return Episode(Task("", ""), group, turns=turns, reward=reward, **outcome)
+
+
+@pytest.mark.parametrize("name", [*ADVANTAGES, "own"])
+def test_an_unscored_episode_has_no_advantage_and_stays_out_of_the_baseline(name):
+    own = f"{DATA.parents[1]}/docs/examples/own_advantage.py:leave_one_out"
+    advantage, config = ADVANTAGES.get(name) or import_object(own), base.get_config()
+    scored, unscored = [played(-3), played(-1)], played(0, unscored=True)
+    alone, nothing_scored = played(5, group=1), played(0, group=2, unscored=True)
+    episodes = [scored[0], unscored, scored[1], alone, played(0, group=1, unscored=True)]
+    found = [x.turns[0].advantage for x in with_advantages([*episodes, nothing_scored], advantage, config)]
+    (worse,), (better,) = advantage(scored, config)
+    assert worse < 0 and found == [worse, 0, better, 0, 0, 0]
+
+
+def test_gigpo_counts_each_turns_reward_once_and_only_from_that_turn_on():
+    config = base.get_config()
+    config.reward.update(gigpo_divides_by_std=False, gigpo_discount=0.5)
+    # Both episodes end with a reward of 8. The first gains 4 more in its first turn, and the second 2 in its last.
+    first, second = ADVANTAGES["gigpo"]([played(12, 4, 0), played(10, 0, 2)], config)
+    returns = np.array([[4 + 0.5 * 8, 8], [0.5 * 10, 10]])
+    np.testing.assert_allclose([first, second], np.array([[1], [-1]]) + returns - returns.mean(0))
 
 
 @pytest.mark.parametrize(("method", "logs_weights"), [("grpo", False), ("sdar", True)])

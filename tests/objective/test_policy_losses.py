@@ -131,6 +131,26 @@ def test_sdpo_reads_another_winner_or_else_the_last_observation():
     assert read == ["won", "a\nb", "I e", "I d", None]
 
 
+@pytest.mark.parametrize(
+    ("scores", "read"),
+    [
+        ([50, 72, 72], ["1", "2", "1"]),
+        ([None, -3, -50], ["1", "last", "1"]),
+        ([7, 7], ["last", "last"]),
+        ([7], ["last"]),
+        ([None, None], ["last", "last"]),
+    ],
+)
+def test_without_a_success_sdpo_reads_another_of_the_best_scored(scores, read):
+    outcomes = [{"won": None, "score": score or 0.0, "unscored": score is None} for score in scores]
+    group = [
+        Episode(Task("", ""), 0, turns=[turn(response=str(index))], last_observation="last", **outcome)
+        for index, outcome in enumerate(outcomes)
+    ]
+    views = methods.teacher_views(METHODS["sdpo"], group, update_for(tiny_config("none")))
+    assert [views[x.turns[0]][TEACHER].before_template for x in group] == read
+
+
 def test_a_contexts_text_goes_where_the_config_says():
     episodes = [Episode(Task("", ""), 0, turns=[turn()])]
     views = methods.teacher_views(

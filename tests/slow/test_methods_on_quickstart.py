@@ -33,6 +33,15 @@ def run(method, workdir, updates):
     return train(load_config("quickstart", small | {"method": method}), str(workdir), jax.devices()[:1])
 
 
+def test_distillation_alone_teaches(tmp_path):
+    """A win is worth nothing, and there is no KL penalty or entropy bonus, so PCSD's own term is the whole loss."""
+    fields = {"reward.win": 0.0, "loss.kl_coef": 0.0, "loss.entropy_coef": 0.0, "pcsd.coef": 1.0}
+    fields |= {"train.updates": 4, "train.learning_rate": 1e-4, "eval.episodes": 64}
+    first, *rows = train(load_config("quickstart", fields), str(tmp_path), jax.devices()[:1])
+    assert all(row["loss/policy"] == 0 and row["loss/total"] == row["loss/distillation"] for row in rows)
+    assert rows[-1]["val/success"] > first["val/success"] + 0.3
+
+
 @pytest.mark.parametrize("method", ["agent_opsd", "grsd", "ocsd"])
 def test_a_followup_trains_and_saves_the_factors_that_it_used(method, tmp_path):
     row = run(method, tmp_path, 1)[-1]
