@@ -97,7 +97,7 @@ def convolve(sizes: DeltaNetSpec, window: Array, tokens: Projected, filters: Arr
 
 
 def window_after(window: Array, qkv: Array, length: Array | int) -> Array:
-    """Computes the rule's inputs for runs [runs, tokens, ...], each after its `window` [runs, taps − 1, ...]."""
+    """Returns the window [taps − 1, channels] after the first `length` tokens of `qkv` [tokens, channels]."""
     return lax.dynamic_slice_in_dim(jnp.concatenate([window, qkv]), length, len(window))
 
 
