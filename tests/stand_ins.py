@@ -16,7 +16,7 @@ def running_on_a_cpu(kernel):
     def stand_in(q, k, v, *, implementation, mask=None, is_causal=False, **lengths):
         assert implementation == "cudnn" and k.shape[1] % 64 == 0
         assert not is_causal or q.shape[1] == k.shape[1]  # Its causal mask has no offset.
-        assert mask is None or (mask.dtype == bool and mask.shape == (1, 1, q.shape[1], k.shape[1]))
+        assert mask is None or (mask.dtype == bool and mask.shape[1:] == (1, q.shape[1], k.shape[1]))
         output = real(q, k, v, mask=mask, is_causal=is_causal, implementation="xla", **lengths)
         is_within = jnp.arange(q.shape[1]) < lengths.get("query_seq_lengths", jnp.array([q.shape[1]]))[:, None]
         return jnp.where(is_within[..., None, None], output, jnp.nan)  # cuDNN may leave anything beyond a length.

@@ -1,4 +1,4 @@
-"""Compiled programs, and compiling many of them side by side."""
+"""Compiles programs, many of them side by side, and launches them without waiting."""
 
 import concurrent.futures
 import contextlib
@@ -7,7 +7,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -31,7 +31,11 @@ class Program:
         key = _signature(args)
         if key not in self._compiled:
             with COMPILE_CLOCK.running():
-                self._compiled[key] = self.function.lower(*args).compile(self._options)
+                lowered = self.function.lower(*args)
+                if any(map(_is_stack_split_over_cpus, jax.tree.leaves(args))):
+                    self._compiled[key] = _compile_without_cache(lowered, self._options)
+                else:
+                    self._compiled[key] = lowered.compile(self._options)
         return self._compiled[key]
 
     def __call__(self, *args: Any) -> Any:
@@ -41,6 +45,26 @@ class Program:
 def _signature(arguments: tuple) -> tuple:
     leaves, structure = jax.tree.flatten(arguments)
     return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+
+
+def _is_stack_split_over_cpus(x: Any) -> bool:
+    """Says whether `x` is layers' matrices under fsdp on CPU devices, which a program gathers inside a loop."""
+    sharding: Any = getattr(x, "sharding", None)
+    is_split = sharding and x.ndim == 3 and sharding.shard_shape(x.shape)[1:] != x.shape[1:]
+    return bool(is_split and all(device.platform == "cpu" for device in sharding.device_set))
+
+
+def _compile_without_cache(lowered: Any, options: dict[str, Any]) -> Any:
+    """Compiles a CPU program that has collectives both inside a loop and outside it.
+
+    When XLA loads such a program from the compilation cache, it loses the order between the two. The devices then meet
+    in different collectives, and hang or overwrite each other's memory.
+    """
+    from jax._src import config  # Only this form of the option is local to a thread.
+
+    # The added option has its default value. It changes the cache's key, so no entry that exists already is found.
+    with config.persistent_cache_min_compile_time_secs(math.inf):
+        return lowered.compile(options | {"xla_embed_ir_in_executable": False})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +81,7 @@ class Call:
 
 
 def bytes_on_device(tree: Any) -> int:
-    """What one device holds of these arrays, or of shapes with shardings."""
+    """Counts what one device holds of these arrays, or of shapes with shardings."""
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
@@ -72,6 +96,24 @@ def compile_all(calls: Sequence[Call]) -> None:
                 future.result()
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+class Launcher(concurrent.futures.ThreadPoolExecutor):
+    """Makes calls in order, and lets the host go on meanwhile.
+
+    JAX usually returns before a program ends. Where it does not (`Choices.launch_blocks`), a thread makes the calls.
+    """
+
+    def __init__(self, launch_blocks: bool) -> None:
+        super().__init__(max_workers=1)
+        self._launch_blocks = launch_blocks
+
+    def submit(self, call: Callable, /, *args: Any, **kwargs: Any) -> concurrent.futures.Future:
+        if self._launch_blocks:
+            return super().submit(call, *args, **kwargs)
+        done: concurrent.futures.Future = concurrent.futures.Future()
+        done.set_result(call(*args, **kwargs))
+        return done
 
 
 class CompileClock:

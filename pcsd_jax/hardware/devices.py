@@ -24,9 +24,10 @@ class Choices:
     """How a run uses one kind of device. The defaults suit a TPU."""
 
     dtype: str = "bfloat16"  # of model.dtype=auto
-    kernel: str = "pallas"  # the fastest attention; see model/attention
+    kernel: str = "pallas"  # the fastest attention; see model/attention.py
+    cudnn_head_size: int = 128  # the widest heads that cuDNN takes
     xla_tile: int = 512  # queries and keys that XLA's attention takes at a time
-    wave: int = 8  # pages that a recurrent layer takes at a time; see model/delta_net.py
+    wave: int = 8  # pages that a recurrent layer takes at a time; see `pages.tree_scan`
     logit_chunk: int = 1024  # tokens whose logits exist at one time
     # Larger micro-batches would lose as much to padding as they save in calls.
     micro_tokens: tuple[int, ...] = (10240, 8192, 6144, 5120, 4096, 3072, 2048, 1024)
@@ -38,13 +39,14 @@ class Choices:
     most_slots: int = 128
     spare_slots: float = 1.25  # On a host with many devices, they let a prompt go to one that would idle in prefill.
     samples_few_rows: bool = False  # whether fewer rows take less time, so that the sampler has narrow programs too
+    launch_blocks: bool = False  # whether a program with a loop of varying length holds the thread that launches it
     compiles_every_shape: bool = True  # before the first update, and not when it is first needed
     tiny_model: int = 10**7  # With fewer parameters, compiling a second shape takes longer than computing its padding.
 
 
 CHOICES = {  # by `jax.Device.platform`
     "tpu": Choices(),
-    "gpu": Choices(kernel="cudnn", converts_all_layers=False, most_slots=256),
+    "gpu": Choices(kernel="cudnn", converts_all_layers=False, most_slots=256, launch_blocks=True),
     "cpu": Choices(
         dtype="float32",
         kernel="xla",
@@ -63,11 +65,14 @@ CHOICES = {  # by `jax.Device.platform`
 
 
 def choices_for(device: Any) -> Choices:
-    """cuDNN's attention needs an NVIDIA GPU, Ampere or newer."""
+    """cuDNN's attention needs an NVIDIA GPU, Ampere or newer. From Hopper on, it takes Qwen3.5's heads of 256."""
     choices = CHOICES[device.platform]
-    if device.platform == "gpu" and not ("NVIDIA" in device.device_kind and float(device.compute_capability) >= 8):
+    if device.platform != "gpu":
+        return choices
+    capability = float(device.compute_capability) if "NVIDIA" in device.device_kind else 0
+    if capability < 8:
         return dataclasses.replace(choices, kernel="xla")
-    return choices
+    return dataclasses.replace(choices, cudnn_head_size=256) if capability >= 9 else choices
 
 
 class Peak(NamedTuple):
@@ -111,6 +116,11 @@ def compiler_options(platform: str) -> dict[str, str]:
     except jax.errors.JaxRuntimeError:  # This JAX no longer has the option, which changes only the speed.
         return {}
     return options
+
+
+def sampler_options(platform: str) -> dict[str, Any]:
+    """Returns XLA's options for the sampler. On a GPU it would copy the gate and up weights together at every step."""
+    return {"xla_gpu_dot_merger_threshold_mb": 0} if platform == "gpu" else {}
 
 
 # JAX would take only 75% of a GPU, which is too little for the paper's run on 80 GB. The rest is for cuDNN and NCCL.

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.tree_util import DictKey
@@ -16,7 +17,7 @@ STACK = "layers"  # The weights under this name are stacked for a scan, along a 
 
 
 class Role(NamedTuple):
-    """Axes are those of one layer's weight. A matrix is [outputs, inputs], and a table [vocab, width]."""
+    """How a weight is split and trained. The axes are one layer's: [outputs, inputs], or a table's [vocab, width]."""
 
     fsdp_axes: tuple[int, ...] = ()  # Under fsdp it is split along the first of these that the devices divide.
     sampler_axis: int | None = None  # The sampler splits it along this one, over a host's devices.
@@ -68,13 +69,13 @@ SAME = P()  # An argument or result that is whole, and the same, on every device
 
 
 def weight_path(keys: jax.tree_util.KeyPath) -> tuple[str, ...]:
-    """A leaf's names, if it is a weight or an optimiser's moment of one. Empty for such as an optimiser's count."""
+    """Returns a leaf's names if it is a weight or an optimiser's moment of one, and otherwise none."""
     names = tuple(key.key for key in keys if isinstance(key, DictKey))
     return names if isinstance(keys[-1], DictKey) else ()
 
 
 def placed(tree: Any, sharding: jax.sharding.Sharding) -> Any:
-    """The shapes of `tree`, all with one sharding."""
+    """Returns the shapes of `tree`, all with one sharding."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
 
@@ -82,7 +83,9 @@ class Layout:
     """Some devices, and how weights are laid over them: whole on each by default, or split under "fsdp"."""
 
     def __init__(self, devices: Sequence[Any], parallel: str = "pmap") -> None:
-        self.devices = sorted(devices, key=lambda device: device.process_index)
+        # On a TPU this order follows the links, as a ring. The sampler needs each host's devices to be neighbours.
+        ring = mesh_utils.create_device_mesh((len(devices),), devices)
+        self.devices = sorted(ring, key=lambda device: device.process_index)
         self.parallel = parallel
         self.platform = self.devices[0].platform
         self.choices = choices_for(self.devices[0])
@@ -95,7 +98,7 @@ class Layout:
         return self.parallel == "fsdp" and len(self.devices) > 1
 
     def specs(self, tree: Any) -> Any:
-        """How each weight is split: as its role says under fsdp, and not at all under pmap."""
+        """Says how each weight is split: as its role says under fsdp, and not at all under pmap."""
 
         def spec(keys: jax.tree_util.KeyPath, leaf: Any) -> P:
             path = weight_path(keys)
@@ -118,7 +121,7 @@ class Layout:
         )
 
     def sharded_shapes(self, tree: Any, dtype: Any = None) -> Any:
-        """The shapes of `tree`, each with the sharding that it gets here."""
+        """Returns the shapes of `tree`, each with the sharding that it gets here."""
 
         def target(leaf: Any, spec: P) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(leaf.shape, dtype or leaf.dtype, sharding=NamedSharding(self.mesh, spec))
@@ -126,7 +129,7 @@ class Layout:
         return jax.tree.map(target, tree, self.specs(tree))
 
     def create(self, build: Callable[..., Any], *args: Any) -> Any:
-        """`build(*args)`, computed so that each device only ever holds its own shards."""
+        """Computes `build(*args)` so that each device only ever holds its own shards."""
         shardings = jax.tree.map(lambda x: x.sharding, self.sharded_shapes(jax.eval_shape(build, *args)))
         return jax.jit(build, out_shardings=shardings)(*args)
 

@@ -22,6 +22,7 @@ from pcsd_jax.sampling.work import CACHE_BLOCK, Copy, Prefill, SamplerShape
 Cache = list[list[Any]]  # by period and layer: a LayerCache for attention, and LayerStates for a recurrent layer
 Kernel = Callable[[Array, "LayerCache", "Rows"], Array]
 TPU_LANES = 128
+MOST_GATHERED = 4096  # `cudnn_prefill` copies whole slots, so it is used only for slots of at most this many positions.
 
 
 class Rows(NamedTuple):
@@ -45,11 +46,15 @@ class LayerCache(NamedTuple):
         slots, kv_heads, capacity, _ = self.keys.shape
         slot = jnp.arange(slots) if rows.slot is None else rows.slot
         start = jnp.where(rows.used, rows.start, capacity)  # A write beyond the end is dropped.
-        # Indexing the leading axes in order keeps XLA from transposing the whole cache.
-        index = slot[:, None, None], jnp.arange(kv_heads)[:, None], start[:, None, None] + jnp.arange(keys.shape[1])
+        # Indexing the leading axes in order keeps XLA from transposing the whole cache. A row's tokens are one window,
+        # because a TPU writes one window after another.
+        index = jnp.stack(jnp.broadcast_arrays(slot[:, None], jnp.arange(kv_heads), start[:, None]), axis=-1)
+        windows = lax.ScatterDimensionNumbers(
+            (2, 3), inserted_window_dims=(0, 1), scatter_dims_to_operand_dims=(0, 1, 2)
+        )
 
         def written(old: Array, new: Array) -> Array:
-            return old.at[index].set(new.swapaxes(1, 2), unique_indices=True, mode="drop")
+            return lax.scatter(old, index, new.swapaxes(1, 2), windows, unique_indices=True, mode="drop")
 
         return LayerCache(written(self.keys, keys), written(self.values, values))
 
@@ -137,7 +142,8 @@ def choose_kernels(compute: Compute, spec: ModelSpec, shape: SamplerShape, choic
         return xla_attention, xla_attention
     if choices.samples_few_rows:
         return row_by_row_attention, row_by_row_attention
-    return xla_attention, decoding_kernel(compute, spec)
+    gathers = compute.kernel == "cudnn" and shape.capacity <= MOST_GATHERED
+    return cudnn_prefill if gathers else xla_attention, decoding_kernel(compute, spec)
 
 
 def decoding_kernel(compute: Compute, spec: ModelSpec) -> Kernel:
@@ -212,6 +218,17 @@ def cudnn_attention(q: Array, cache: LayerCache, rows: Rows, implementation: Any
         q_rows, keys, values, key_value_seq_lengths=lengths, implementation=implementation
     )
     return output.reshape(q.shape)
+
+
+def cudnn_prefill(q: Array, cache: LayerCache, rows: Rows, implementation: Any = "cudnn") -> Array:
+    """Gives each chunk a copy of its slot. Unlike `xla_attention`, this has no loop for a GPU to ask the host about."""
+    tokens, capacity = q.shape[1], cache.keys.shape[2]
+    keys, values = (x.at[rows.slot].get(mode="promise_in_bounds").swapaxes(1, 2) for x in cache)
+    # cuDNN's own causal mask has no offset. The lengths let it skip what lies beyond a chunk.
+    mask = jnp.arange(capacity) <= rows.start[:, None, None, None] + jnp.arange(tokens)[:, None]
+    return jax.nn.dot_product_attention(
+        q, keys, values, mask=mask, key_value_seq_lengths=rows.start + tokens, implementation=implementation
+    )
 
 
 def prefill_states(

@@ -24,8 +24,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pcsd_jax.hardware import pod
-from pcsd_jax.hardware.compiling import Call, Program
-from pcsd_jax.hardware.devices import compiler_options
+from pcsd_jax.hardware.compiling import Call, Launcher, Program
+from pcsd_jax.hardware.devices import compiler_options, sampler_options
 from pcsd_jax.hardware.layout import AXIS, SAME, Layout, placed
 from pcsd_jax.model.decoder import Decoder, Output
 from pcsd_jax.model.delta_net import Recur
@@ -90,11 +90,12 @@ class Sampler:
             return on_each_device(one_device, inputs, (BY_DEVICE, BY_HOST))(weights, cache, work, temperature)
 
         copy_all = on_each_device(caches.copy_slots, (BY_DEVICE, BY_DEVICE), BY_DEVICE)
+        options = sampler_options(local.platform)
         self.reshard = Program(jax.jit(reshard_weights))
         self.new_cache = Program(jax.jit(new_cache, out_shardings=NamedSharding(mesh, BY_DEVICE)))
         self.copy = Program(jax.jit(copy_all, donate_argnums=0))
-        self.prefill = Program(jax.jit(prefill_all, donate_argnums=1), compiler_options(local.platform))
-        self.decode = Program(jax.jit(decode_all, donate_argnums=1))
+        self.prefill = Program(jax.jit(prefill_all, donate_argnums=1), options | compiler_options(local.platform))
+        self.decode = Program(jax.jit(decode_all, donate_argnums=1), options)
 
     @contextlib.contextmanager
     def open(self, variables: Variables, temperature: float) -> Iterator["Stream"]:
@@ -149,6 +150,8 @@ class Stream:
         self._scheduler = Scheduler(sampler.shape, sampler.local.choices, len(sampler.local.devices))
         self.statistics = self._scheduler.statistics
         self._sampled: Sampled | None = None
+        self._launcher = Launcher(sampler.local.choices.launch_blocks)
+        self._launches: collections.deque[concurrent.futures.Future] = collections.deque()
         # A thread of its own times the programs, so that the host never waits for a device just to time it.
         self._timer, self._last_end = concurrent.futures.ThreadPoolExecutor(1), 0.0
 
@@ -161,10 +164,11 @@ class Stream:
             self._launch_on_pod(list(self._scheduler.plan()))
             return
         for work in self._scheduler.plan():
-            self._run(work)
+            self._launches.append(self._launcher.submit(self._run, work))
 
     def collect(self) -> list[Response]:
         """Waits for the devices, and returns the responses that have ended since `launch`."""
+        self._finish_launching()
         sampled, self._sampled = self._sampled, None
         if sampled is None:
             return []
@@ -176,8 +180,13 @@ class Stream:
             pass
 
     def close(self) -> None:
+        self._launcher.shutdown()
         self._timer.shutdown()
         del self._weights, self._cache
+
+    def _finish_launching(self) -> None:
+        while self._launches:
+            self._launches.popleft().result()
 
     def _run(self, work: Work, is_own: bool = True) -> None:
         sampler = self._sampler
@@ -206,10 +215,12 @@ class Stream:
 
     def _launch_on_pod(self, own: list[Work] | None) -> bool:
         """Runs the work of all hosts. `own` is None once this host has finished. Returns whether any host has not."""
+        self._finish_launching()  # The exchange is a program too, and all hosts must launch theirs in one order.
         outlines = pod.exchange(None if own is None else [_outline(work) for work in own])
         for work, is_own in _in_one_order(own or [], [x or [] for x in outlines], jax.process_index()):
             sharding = NamedSharding(self._sampler.mesh, BY_HOST if isinstance(work, Decode) else BY_DEVICE)
-            self._run(jax.make_array_from_process_local_data(sharding, work), is_own)
+            spread = jax.make_array_from_process_local_data(sharding, work)
+            self._launches.append(self._launcher.submit(self._run, spread, is_own))
         return any(x is not None for x in outlines)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -14,11 +15,11 @@ from pcsd_jax.model.attention import TILE, attend
 from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.logprobs import LanguageModel
 from pcsd_jax.model.pages import Pages
-from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.sampling import cache
 from pcsd_jax.sampling.work import CACHE_BLOCK
 
 TOLERANCE = 0.05  # Rounding to bfloat16 gives about 0.005, and one wrong tile far more than this.
+MEAN_SCORES = 0, -120  # Qwen2.5 has scores near the second, and some versions of cuDNN give NaN there.
 ADVICE = "Run with --config.model.attention=xla, which is slower but uses no kernel, and please report this."
 
 
@@ -27,67 +28,75 @@ def check_kernels(model: LanguageModel, device: Any) -> dict[str, float]:
     kernel = model.compute.kernel
     if kernel == "xla":
         return {}
+    errors: dict[str, float] = {}
     try:
         with jax.default_device(device):
-            by_rows = [attention_errors(model, rows) for rows in ((4, 16) if kernel == "cudnn" else (4,))]
-            errors = {name: float(np.max([x[name] for x in by_rows])) for name in by_rows[0]}
-            errors["decoding"] = decoding_error(model.compute, model.spec)
+            for name, size in _errors(model):
+                errors[name] = float(np.maximum(size, errors.get(name, 0)))  # Unlike max, this keeps a NaN.
     except Exception as error:  # Kernels refuse devices and library versions with errors of many kinds.
         raise UserError(f"The {kernel} attention kernel does not run here ({gist(error)}). {ADVICE}") from error
-    for name, error_size in errors.items():
-        if not error_size < TOLERANCE:
+    for name, size in errors.items():
+        if not size < TOLERANCE:
             raise UserError(
-                f"The {kernel} attention kernel differs from XLA in {name}, by a relative error of {error_size:.2g}. "
-                f"{ADVICE}"
+                f"The {kernel} attention kernel differs from XLA in {name}, by a relative error of {size:.2g}. {ADVICE}"
             )
     return errors
 
 
-def attention_errors(model: LanguageModel, rows: int) -> dict[str, float]:
-    """Returns the largest relative error of any token, for rows that share pages, with and without a prefix.
+def _errors(model: LanguageModel) -> Iterator[tuple[str, float]]:
+    yield from attention_errors(model, rows=4)
+    yield "decoding", cache_error(model, cache.decoding_kernel(model.compute, model.spec))
+    if model.compute.kernel == "cudnn":
+        yield from attention_errors(model, rows=16)  # With room for this many rows, cuDNN takes its other layout.
+        yield "prefill", cache_error(model, cache.cudnn_prefill, tokens=32)
 
-    The bin has room for `rows`, by which cuDNN chooses between its two layouts.
-    """
+
+def attention_errors(model: LanguageModel, rows: int) -> Iterator[tuple[str, float]]:
+    """Yields the largest relative error of any token, for rows that share pages, with and without a prefix."""
     spec, random = model.spec, np.random.default_rng(0)
     pages = shared_rows(random, rows)
-    is_real = (pages.owner < pages.owned.size).repeat(len(pages.ids) // len(pages.owner))[:, None, None]
-
-    def draw(length: int, heads: int) -> jax.Array:
-        return jnp.asarray(random.standard_normal((length, heads, spec.head_size)), model.compute.dtype)
-
-    q, k, v, d_output = (draw(len(pages.ids), x) for x in (spec.heads, spec.kv_heads, spec.kv_heads, spec.heads))
-    prefix = draw(TILE, spec.kv_heads), draw(TILE, spec.kv_heads)
+    tokens = len(pages.ids)
+    is_real = (pages.owner < pages.owned.size).repeat(tokens // len(pages.owner))[:, None, None]
 
     @functools.partial(jax.jit, static_argnums=0)
-    def results(
-        compute: Compute, pages: Pages, q: Any, k: Any, v: Any, prefix: Any, d_output: Any
-    ) -> dict[str, jax.Array]:
-        output, backward = jax.vjp(lambda q, k, v: is_real * attend(compute, pages, 0, q, k, v, None)[0], q, k, v)
+    def results(compute: Compute, pages: Pages, qkv: tuple, prefix: Any, d_output: Any) -> dict[str, jax.Array]:
+        output, backward = jax.vjp(lambda q, k, v: is_real * attend(compute, pages, 0, q, k, v, None)[0], *qkv)
         gradients = zip(("queries", "keys", "values"), backward(d_output), strict=True)
         return {
             "its output": output,
-            "its output after a prefix": is_real * attend(compute, pages, 100, q, k, v, prefix)[0],
+            "its output after a prefix": is_real * attend(compute, pages, 100, *qkv, prefix)[0],
             **{f"the gradient of the {name}": gradient for name, gradient in gradients},
         }
 
     plain = dataclasses.replace(model.compute, kernel="xla")
-    found, expected = (results(compute, pages, q, k, v, prefix, d_output) for compute in (model.compute, plain))
-    return {name: _relative_error(found[name], expected[name]) for name in expected}
+    for score in MEAN_SCORES:
+        q, k, v = _inputs(model, random, score, (tokens, spec.heads), (TILE + tokens, spec.kv_heads))
+        inputs = (q, k[TILE:], v[TILE:]), (k[:TILE], v[:TILE]), random.standard_normal(q.shape).astype(q.dtype)
+        found, expected = (results(compute, pages, *inputs) for compute in (model.compute, plain))
+        yield from ((name, _relative_error(found[name], expected[name])) for name in expected)
 
 
-def decoding_error(compute: Compute, spec: ModelSpec, kernel: cache.Kernel | None = None) -> float:
+def cache_error(model: LanguageModel, kernel: cache.Kernel, tokens: int = 1) -> float:
     """Returns the largest relative error of any slot. The slots' lengths lie on both sides of a block's end."""
-    kernel = kernel or cache.decoding_kernel(compute, spec)
     if kernel is cache.xla_attention:
         return 0.0
-    capacity, random = 4 * CACHE_BLOCK, np.random.default_rng(0)
-    lengths = np.array([0, 1, 37, 0, 2 * CACHE_BLOCK, 2 * CACHE_BLOCK + 1, capacity, 0], np.int32)  # 0 is unused
-    rows = cache.Rows(None, jnp.asarray(np.maximum(lengths - 1, 0)), jnp.asarray(lengths > 0))
-    q = jnp.asarray(random.standard_normal((len(lengths), 1, spec.heads, spec.head_size)), compute.dtype)
-    keys, values = random.standard_normal((2, len(lengths), spec.kv_heads, capacity, spec.head_size))
-    layer = cache.LayerCache(jnp.asarray(keys, compute.dtype), jnp.asarray(values, compute.dtype))
-    found, expected = (np.asarray(jax.jit(x)(q, layer, rows))[lengths > 0] for x in (kernel, cache.xla_attention))
-    return _relative_error(found, expected)
+    spec, capacity, random, errors = model.spec, 4 * CACHE_BLOCK, np.random.default_rng(0), []
+    lengths = np.array([0, tokens, 37, 0, 2 * CACHE_BLOCK, 2 * CACHE_BLOCK + 1, capacity, 0], np.int32)  # 0 is unused
+    slots, used = len(lengths), lengths > 0
+    rows: Any = cache.Rows(None if tokens == 1 else jnp.arange(slots)[::-1], used * (lengths - tokens), used)  # type: ignore[arg-type]
+    for score in MEAN_SCORES:
+        q, *layer = _inputs(model, random, score, (slots, tokens, spec.heads), (slots, spec.kv_heads, capacity))
+        found, expected = (jax.jit(x)(q, cache.LayerCache(*layer), rows) for x in (kernel, cache.xla_attention))
+        errors.append(_relative_error(np.asarray(found)[used], np.asarray(expected)[used]))
+    return float(np.max(errors))
+
+
+def _inputs(model: LanguageModel, random: np.random.Generator, score: float, queries: tuple, keys: tuple) -> list[Any]:
+    """Draws queries, keys and values. The first number of each head moves every score to around `score`."""
+    size = model.spec.head_size
+    q, k, v = (random.standard_normal((*shape, size), np.float32) for shape in (queries, keys, keys))
+    q[..., 0], k[..., 0] = 16, score * size**0.5 / 16
+    return [x.astype(model.compute.dtype) for x in (q, k, v)]
 
 
 def shared_rows(random: np.random.Generator, rows: int) -> Pages:
@@ -100,7 +109,10 @@ def shared_rows(random: np.random.Generator, rows: int) -> Pages:
 
 
 def _relative_error(found: Any, expected: Any) -> float:
-    """Both are [tokens, ...]. A token's error is relative to its own size plus the typical one."""
-    ours, theirs = (np.asarray(x, np.float32).reshape(len(x), -1) for x in (found, expected))
+    """Both are [tokens, ...]. A token's error is relative to its own size plus the typical one.
+
+    The first number of each head is left out, because the large inputs there magnify the rounding of its gradient.
+    """
+    ours, theirs = (np.asarray(x, np.float32)[..., 1:].reshape(len(x), -1) for x in (found, expected))
     sizes = np.linalg.norm(theirs, axis=1)
     return float(np.max(np.linalg.norm(ours - theirs, axis=1) / (sizes + sizes.mean())))

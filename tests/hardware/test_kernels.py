@@ -85,6 +85,23 @@ def test_the_check_at_start_up_passes_a_right_kernel_and_stops_on_a_wrong_gradie
         kernel_check.check_kernels(model, jax.devices()[0])
 
 
+def test_the_check_at_start_up_finds_a_kernel_that_fails_only_on_very_low_scores(monkeypatch):
+    def without_subtracting_the_peak(q, k, v, ends):
+        lowest = jnp.min(jnp.einsum("qd,kd->qk", q[:, 0], k[:, 0]))
+        return attention.xla_attention(q, k, v, ends, 128) / (jnp.exp(lowest.astype(jnp.float32)) > 0)
+
+    monkeypatch.setattr("pcsd_jax.model.attention_tpu.tpu_attention", without_subtracting_the_peak)
+    with pytest.raises(UserError, match=r"relative error of (nan|inf)"):
+        kernel_check.check_kernels(LanguageModel(tiny_spec(), Compute(jnp.bfloat16, "pallas"), 20), jax.devices()[0])
+
+
+def test_the_check_at_start_up_passes_what_cudnn_should_compute():
+    model = LanguageModel(tiny_spec(), Compute(jnp.bfloat16, "cudnn"), 20)
+    with running_on_a_cpu("cudnn"):
+        errors = kernel_check.check_kernels(model, jax.devices()[0])
+    assert errors["prefill"] > 0 and max(errors.values()) < 0.02
+
+
 def test_a_kernel_that_cannot_run_names_the_way_out(monkeypatch):
     monkeypatch.setattr(jax.nn, "dot_product_attention", Mock(side_effect=RuntimeError("no engine")))
     with pytest.raises(UserError, match=r"does not run here \(no engine\).*model\.attention=xla"):
@@ -114,3 +131,9 @@ def test_cudnn_is_used_only_for_what_it_supports(monkeypatch, tiny_model, dtype,
     monkeypatch.setitem(CHOICES, "cpu", CHOICES["gpu"])
     plan = make_plan(tiny_config(tiny_model, model__dtype=dtype))
     assert plan.model(20, dataclasses.replace(tiny_spec(), head_size=head_size)).compute.kernel == kernel
+
+
+@pytest.mark.parametrize(("capability", "widest"), [("8.0", 128), ("9.0", 256), ("10.0", 256)])
+def test_cudnn_takes_wider_heads_from_hopper_on(capability, widest):
+    device = SimpleNamespace(platform="gpu", device_kind="NVIDIA", compute_capability=capability)
+    assert choices_for(device).cudnn_head_size == widest

@@ -11,10 +11,11 @@ from jax.experimental.pallas import tpu as pltpu
 from scipy import special
 
 from pcsd_jax.model.layers import Compute
+from pcsd_jax.model.logprobs import LanguageModel
 from pcsd_jax.model.spec import STANDARD_SPECS
 from pcsd_jax.sampling import cache as kernels
 from pcsd_jax.sampling.cache import LayerCache, Rows
-from pcsd_jax.training.kernel_check import decoding_error
+from pcsd_jax.training.kernel_check import cache_error
 
 QWEN_3B, QWEN_7B, QWEN_HALF_B = (STANDARD_SPECS[f"Qwen/Qwen2.5-{size}-Instruct"] for size in ("3B", "7B", "0.5B"))
 
@@ -22,20 +23,20 @@ QWEN_3B, QWEN_7B, QWEN_HALF_B = (STANDARD_SPECS[f"Qwen/Qwen2.5-{size}-Instruct"]
 @pytest.mark.parametrize("spec", [QWEN_3B, pytest.param(QWEN_7B, marks=pytest.mark.slow)])
 def test_the_tpu_kernel_matches_xla(spec):
     with pltpu.force_tpu_interpret_mode():
-        assert 0 < decoding_error(Compute(jnp.bfloat16, "pallas"), spec) < 0.01
+        assert 0 < cache_error(LanguageModel(spec, Compute(jnp.bfloat16), 1), kernels.paged_attention) < 0.01
 
 
 def test_the_arguments_given_to_cudnn_mean_the_same_attention():
     """JAX's own XLA implementation stands in for cuDNN, which needs a GPU."""
     stand_in = functools.partial(kernels.cudnn_attention, implementation="xla")
-    assert 0 < decoding_error(Compute(), QWEN_HALF_B, stand_in) < 1e-5
+    assert 0 < cache_error(LanguageModel(QWEN_HALF_B, Compute(), 1), stand_in) < 1e-5
 
 
 def test_a_kernel_that_reads_one_position_too_many_is_caught():
     def faulty(q, cache, rows):
         return kernels.cudnn_attention(q, cache, rows._replace(start=rows.start + 1), "xla")
 
-    assert decoding_error(Compute(), QWEN_HALF_B, faulty) > 0.3
+    assert cache_error(LanguageModel(QWEN_HALF_B, Compute(), 1), faulty) > 0.3
 
 
 def test_narrow_heads_float32_and_the_xla_setting_turn_the_kernel_off():
@@ -46,7 +47,14 @@ def test_narrow_heads_float32_and_the_xla_setting_turn_the_kernel_off():
     assert kernels.decoding_kernel(dataclasses.replace(tpu, kernel="xla"), QWEN_3B) is kernels.xla_attention
 
 
-@pytest.mark.parametrize("attend", [kernels.xla_attention, kernels.row_by_row_attention])
+@pytest.mark.parametrize(
+    "attend",
+    [
+        kernels.xla_attention,
+        kernels.row_by_row_attention,
+        functools.partial(kernels.cudnn_prefill, implementation="xla"),
+    ],
+)
 def test_chunks_attend_to_their_own_slots_up_to_their_own_positions(attend):
     rng = np.random.default_rng(0)
     q, (keys, values) = (
@@ -59,3 +67,12 @@ def test_chunks_attend_to_their_own_slots_up_to_their_own_positions(attend):
         visible = rows.slot[row], head // 3, slice(rows.start[row] + token + 1)
         expected = special.softmax(keys[visible] @ q[row, token, head] / 8**0.5) @ values[visible]
         np.testing.assert_allclose(output[row, token, head], expected, atol=1e-5)
+
+
+def test_a_chunk_is_written_as_one_window_and_padding_not_at_all():
+    old, new = np.zeros((3, 2, 16, 4), np.float32), np.random.default_rng(0).standard_normal((3, 5, 2, 4), np.float32)
+    rows = Rows(slot=np.array([2, 2, 0]), start=np.array([6, 11, 0]), used=np.array([True, True, False]))
+    write, expected = jax.jit(LayerCache.write), old.copy()
+    expected[2, :, 6:] = np.concatenate(new[:2]).swapaxes(0, 1)
+    np.testing.assert_array_equal(write(LayerCache(old, old), rows, new, new).values, expected)
+    assert "update_window_dims = [2, 3]" in write.lower(LayerCache(old, old), rows, new, new).as_text()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -123,6 +124,37 @@ def test_a_chat_continues_from_the_cache_also_after_a_stop_rule_cut_its_reply(de
                 prompts[response.tag] = np.concatenate([request.prompt, response.ids, LONG[turn : turn + 15]])
             new_tokens += 3 * 15 * (turn > 0)
     assert stream.statistics.prefill_tokens <= 199 + 39 + new_tokens
+
+
+def test_the_host_goes_on_while_a_program_holds_the_thread_that_launched_it(monkeypatch):
+    """A GPU's programs do that. Here each one is held until the host has come back from `launch`."""
+    ours, host_is_back, responses = sampler(1), threading.Event(), []
+    monkeypatch.setattr(ours.local, "choices", dataclasses.replace(ours.local.choices, launch_blocks=True))
+
+    def holding(compile):
+        return lambda *arguments: compile(*arguments) if host_is_back.wait(20) else pytest.fail("The host waited.")
+
+    for program in (ours.prefill, ours.decode):
+        monkeypatch.setattr(program, "compile", holding(program.compile))
+    with ours.open(VARIABLES, 1.0) as stream:
+        for request in REQUESTS:
+            stream.submit(request)
+        while len(responses) < len(REQUESTS):
+            host_is_back.clear()
+            stream.launch()
+            host_is_back.set()
+            responses += stream.collect()
+    for response in responses:
+        check(REQUESTS[response.tag], response, 1.0)
+
+
+@pytest.mark.slow
+def test_devices_in_a_rings_order_sample_the_same(monkeypatch):
+    monkeypatch.setattr("jax.experimental.mesh_utils.create_device_mesh", lambda _, x: [x[0], x[2], x[1]])
+    ours = sampler.__wrapped__(3)
+    assert [device.id for device in ours.mesh.devices.flat] == [0, 2, 1]
+    for request, response in zip(REQUESTS, sample(ours, VARIABLES, REQUESTS, 1.0)[0], strict=True):
+        check(request, response, 1.0)
 
 
 def test_every_host_gets_the_weights_split_over_its_own_devices():
