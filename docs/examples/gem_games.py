@@ -12,6 +12,7 @@ def get_config() -> ConfigDict:
     with config.unlocked():
         config.env.make = "gem:make"
         config.env.games = ("game:GuessTheNumber-v0-hard", "game:Sudoku-v0-easy")
+        config.env.max_return = 1.0
     config.reward.signal = "score"
     config.rollout.max_prompt_tokens = 4096
     return config

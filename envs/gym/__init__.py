@@ -1,25 +1,26 @@
 """An adapter for text environments with Gymnasium's `reset` and `step`, such as GEM's games."""
 
 import contextlib
+import dataclasses
 import functools
+import hashlib
 import logging
 import math
 import random
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pcsd_jax.envs.overlap import question_key
 from pcsd_jax.envs.protocol import Observation, Task
 from pcsd_jax.errors import UserError, gist
 from pcsd_jax.user_code import import_object
 
 FIRST_VALID_SEED = 1_000_000_000
 MAX_SEEDS = 10_000_000
-_OVERLAP_SECONDS = 20.0  # for all games together
-_UNNAMED = "game"
+_MOST_DEALS = 100
 _ROUNDING = 1e-6  # Partial rewards that add up to a win, such as nine times 1/9, can miss it by this much.
 
 logger = logging.getLogger(__name__)
@@ -28,8 +29,9 @@ logger = logging.getLogger(__name__)
 class GymEnvironment:
     """Plays the environments that `make(game, **make_options)` builds, or `make(**make_options)` without `games`.
 
-    `make` is an import path, such as "gem:make". Each game has `train_seeds` tasks for training and `valid_seeds`
-    for validation. An episode's score is the sum of its rewards, scaled from `min_return` and `max_return` to 0 and 1.
+    `make` is an import path, such as "gem:make". A task is a game and a seed. Each game has `train_seeds` tasks for
+    training and `valid_seeds` for validation. An episode's score is the sum of its rewards, scaled so that `min_return`
+    is 0 and `max_return` is 1. It is won if its `info` says so, or else if `max_return` is given and reached.
     """
 
     template = Path(__file__).with_name("prompt.txt")
@@ -46,25 +48,23 @@ class GymEnvironment:
         train_seeds: int = 10_000,
         valid_seeds: int = 256,
         min_return: float = 0.0,
-        max_return: float = 1.0,
+        max_return: float | None = None,
         replayable: bool = True,
         **make_options: Any,
     ) -> None:
-        if not min_return < max_return:
-            raise UserError(f"env.min_return is {min_return} and env.max_return {max_return}. Make the first lower.")
+        top = 1.0 if max_return is None else max_return
+        if not min_return < top:
+            raise UserError(f"env.min_return is {min_return} and env.max_return {top}. Make the first lower.")
         if not all(1 <= count <= MAX_SEEDS for count in (train_seeds, valid_seeds)):
-            raise UserError(
-                f"env.train_seeds and env.valid_seeds count tasks. Make both 1 or more, up to {MAX_SEEDS:,}."
-            )
-        self._make = make
-        factory = import_object(make)
+            raise UserError(f"Make env.train_seeds and env.valid_seeds 1 or more, up to {MAX_SEEDS:,}.")
+        self._make, self.replayable = make, replayable
+        build = functools.partial(import_object(make), **make_options)
         names = [games] if isinstance(games, str) else games
-        self._builders = {name: functools.partial(factory, name, **make_options) for name in names if name}
-        if not self._builders:
-            self._builders[_UNNAMED] = functools.partial(factory, **make_options)
+        self._builders = {name: functools.partial(build, name) for name in names if name} or {"game": build}
         self._seeds = {"train": range(train_seeds), "valid": range(FIRST_VALID_SEED, FIRST_VALID_SEED + valid_seeds)}
-        self._returns = (min_return, max_return)
-        self.replayable = replayable
+        self._scale = min_return, top - min_return
+        self._top_wins = max_return is not None
+        self._held_out = functools.cache(self._held_out_openings)
         # GEM's names start with a category, as in "game:Sudoku-v0-easy", which tables can do without.
         short_names = {name: name.rpartition(":")[2] for name in self._builders}
         are_distinct = len(set(short_names.values())) == len(short_names)
@@ -78,28 +78,43 @@ class GymEnvironment:
         return reply, bool(reply.strip())
 
     def tasks(self, split: str) -> Sequence[Task]:
+        """A training task's `data` holds the openings that it must not start with."""
         if split not in self._seeds:
             raise UserError(f"There is no split {split!r}. Choose one of: {', '.join(self._seeds)}.")
-        return [Task(f"{name}/{seed}", name) for name in self._builders for seed in self._seeds[split]]
-
-    def check_splits(self, splits: Sequence[str]) -> None:
-        # A game that is not replayable may be a service, for which thousands of resets are not free.
-        if self.replayable and {"train", "valid"} <= set(splits):
-            for name in self._builders:
-                opening, seconds = functools.partial(self._opening, name), _OVERLAP_SECONDS / len(self._builders)
-                warn_of_overlap(name, opening, self._seeds["train"], self._seeds["valid"], seconds)
+        return [
+            Task(f"{name}/{seed}", name, data=self._held_out(name) if split == "train" else None)
+            for name in self._builders
+            for seed in self._seeds[split]
+        ]
 
     def open(self, task: Task) -> "GymGame":
         name, _, seed = task.id.rpartition("/")
         if name not in self._builders or not seed.isdecimal():
             raise UserError(f"There is no task {task.id!r}. Use the env.games that the task came from.")
-        return GymGame(self._builders[name], int(seed), *self._returns)
+        return GymGame(self._builders[name], int(seed), task.data or (), *self._scale, self._top_wins)
 
-    def _opening(self, name: str, seed: int) -> int:
-        """A hash of the text with which the game starts."""
+    def _held_out_openings(self, name: str) -> frozenset[bytes]:
+        """Returns how the game's validation tasks start, if that tells them apart. Two seeds may ask one question."""
+        if not self.replayable:  # A seed then says nothing about what its game will ask.
+            return frozenset()
+        seeds = self._seeds["valid"]
+        openings = frozenset(self._opening(name, seed) for seed in seeds)
+        if len(openings) > max(1, len(seeds) / 2):
+            return openings
+        if len(openings) > 1:
+            logger.warning(
+                "The %d validation tasks of %s start in only %d ways, so its puzzles seem to be hidden, and cannot be "
+                "told from training's. If it has just so few questions, lower env.valid_seeds to hold some out.",
+                len(seeds),
+                name,
+                len(openings),
+            )
+        return frozenset()
+
+    def _opening(self, name: str, seed: int) -> bytes:
         try:
             with contextlib.closing(self.open(Task(f"{name}/{seed}", name))) as game:
-                return hash(game.reset())
+                return _opening_key(game.reset())
         except UserError:
             raise
         except Exception as error:  # Someone else's code can raise anything.
@@ -112,33 +127,38 @@ class GymEnvironment:
 class GymGame:
     """Builds its environment anew at each reset, because many keep state that their own `reset` does not clear."""
 
-    def __init__(self, build: Callable[[], Any], seed: int, min_return: float, max_return: float) -> None:
-        self._build, self._seed = build, seed
-        self._min_return, self._max_return = min_return, max_return
+    def __init__(
+        self, build: Callable[[], Any], seed: int, held_out: Collection[bytes], zero: float, unit: float, top_wins: bool
+    ) -> None:
+        self._build, self._first_seed, self._held_out = build, seed, held_out
+        self._zero, self._unit, self._top_wins = zero, unit, top_wins
         self._env: Any = None
 
     def reset(self) -> Observation:
-        """The first observation states the game's rules, so it becomes the goal, which every prompt shows."""
-        self.close()
-        self._generators = PrivateGenerators(self._seed)
-        self._return = 0.0
-        with self._generators.in_use():
-            self._env = self._build()
-            result = self._env.reset(seed=self._seed)
-        self._goal, info = _checked(result, "reset", ("observation", "info"))
-        return Observation(self._goal, self._suffix(info), ())
+        """A game that starts as a validation task does is dealt again, from a seed that no other task has."""
+        if not self._held_out:
+            return self._deal(self._first_seed)
+        seed, dice = self._first_seed, random.Random(self._first_seed)
+        for deal in range(_MOST_DEALS):
+            if _opening_key(first := self._deal(seed)) not in self._held_out:
+                return dataclasses.replace(first, metrics={"dealt_again": deal > 0})
+            seed = dice.randrange(MAX_SEEDS, FIRST_VALID_SEED)
+        raise UserError("Validation has nearly all of the game's questions. Lower env.valid_seeds.")
 
     def step(self, action: str) -> Observation:
         with self._generators.in_use():
             result = self._env.step(action)
         fields = ("observation", "reward", "terminated", "truncated", "info")
         text, reward, terminated, truncated, info = _checked(result, "step", fields)
-        self._return += self._reward(reward)
+        reward = self._number(reward)
+        self._return += reward
         done = any([self._flag("terminated", terminated), self._flag("truncated", truncated)])
-        score = self._score()
         if not done and (suffix := self._suffix(info)):
             text = f"{text}\n{suffix}"
-        return Observation(self._goal, text, (), done=done, won=done and self._has_won(info, score), score=score)
+        score = (self._return - self._zero) / self._unit
+        score = 1.0 if abs(score - 1) < _ROUNDING else score
+        won = self._has_won(info, done, score)
+        return Observation(self._goal, text, (), done=done, won=won, score=score, reward=reward / self._unit)
 
     def close(self) -> None:
         if hasattr(self._env, "close"):  # GEM's environments have none.
@@ -146,7 +166,25 @@ class GymGame:
                 self._env.close()
         self._env = None
 
-    def _reward(self, reward: Any) -> float:
+    def _deal(self, seed: int) -> Observation:
+        """The first observation states the game's rules, so it becomes the goal, which every prompt shows."""
+        self.close()
+        self._seed, self._generators, self._return = seed, PrivateGenerators(seed), 0.0
+        self._success: bool | None = None  # This is what `info` said last.
+        with self._generators.in_use():
+            self._env = self._build()
+            result = self._env.reset(seed=seed)
+        self._goal, info = _checked(result, "reset", ("observation", "info"))
+        return Observation(self._goal, self._suffix(info), (), won=self._has_won(info, False, 0.0))
+
+    def _has_won(self, info: Mapping[str, Any], done: bool, score: float) -> bool | None:
+        if key := next((key for key in ("is_success", "success") if info.get(key) is not None), None):
+            self._success = self._flag(f'info["{key}"]', info[key])
+        if self._success is not None:
+            return done and self._success
+        return (done and score >= 1) if self._top_wins else None
+
+    def _number(self, reward: Any) -> float:
         with contextlib.suppress(TypeError, ValueError, OverflowError):
             if math.isfinite(reward):
                 return float(reward)
@@ -157,12 +195,6 @@ class GymGame:
         if value is not None and not (getattr(value, "ndim", 0) == 0 and value in (0, 1)):
             raise self._wrong(name, value, "True or False")
         return bool(value)
-
-    def _has_won(self, info: Mapping[str, Any], score: float) -> bool:
-        for key in ("is_success", "success"):
-            if info.get(key) is not None:
-                return self._flag(f'info["{key}"]', info[key])
-        return score == 1
 
     def _suffix(self, info: Mapping[str, Any]) -> str:
         """GEM puts the current board, and its request for the next move, in `info`."""
@@ -177,12 +209,6 @@ class GymGame:
             f"The environment gave {name} {shown:.200} ({type(value).__name__}) with seed {self._seed}. "
             f"Make it {wanted}."
         )
-
-    def _score(self) -> float:
-        share = (self._return - self._min_return) / (self._max_return - self._min_return)
-        if share > 1 + _ROUNDING:
-            _warn_once_of_larger_returns(self._max_return)
-        return 1.0 if share > 1 - _ROUNDING else max(share, 0.0)
 
 
 class PrivateGenerators:
@@ -221,45 +247,6 @@ def _checked(result: Any, method: str, fields: tuple[str, ...]) -> tuple[Any, ..
     return result
 
 
-@functools.cache
-def _warn_once_of_larger_returns(max_return: float) -> None:
-    logger.warning(
-        "An episode's rewards add up to more than env.max_return, which is %g, so its score is cut to 1. "
-        "Set env.max_return to the return of a perfect episode.",
-        max_return,
-    )
-
-
-def warn_of_overlap(name: str, opening: Callable[[int], int], train: range, valid: range, seconds: float) -> None:
-    """`opening` gives a hash of the text with which a seed's game starts. A slow game is compared only in part."""
-    start = time.monotonic()
-    validated = [opening(seed) for seed in _until(valid, start + seconds / 4)]
-    only_validated, trained = set(validated), 0
-    for seed in _until(train, start + seconds):
-        only_validated.discard(opening(seed))
-        trained += 1
-        if not only_validated:
-            break
-    shared = sum(text not in only_validated for text in validated)
-    if len(validated) < len(valid) or (only_validated and trained < len(train)):
-        message = "%s is slow to start, so only %d of its validation tasks were compared with %d training tasks."
-        logger.info(message, name, len(validated), trained)
-    if len(validated) > 1 and len(set(validated)) == 1:
-        logger.info("All validation tasks of %s start with one text, so they cannot be told from training's.", name)
-    elif shared:
-        logger.warning(
-            "%d of %d validation tasks (%.0f%%) of %s start with the same text as a training task. Unless the game "
-            "hides part of its puzzle, validation will reward memorising. Give the game more questions, or lower "
-            "env.train_seeds.",
-            shared,
-            len(validated),
-            100 * shared / len(validated),
-            name,
-        )
-
-
-def _until(seeds: range, deadline: float) -> Iterator[int]:
-    for seed in seeds:
-        yield seed
-        if time.monotonic() > deadline:
-            return
+def _opening_key(first: Observation) -> bytes:
+    """This is a hash and not the text, because all of a game's validation openings travel with each training task."""
+    return hashlib.sha256(question_key(first.goal + first.text).encode(errors="replace")).digest()[:12]

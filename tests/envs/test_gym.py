@@ -12,8 +12,8 @@ from pcsd_jax.envs.gym import GymEnvironment
 from pcsd_jax.envs.protocol import load_environment
 from pcsd_jax.errors import UserError
 from pcsd_jax.settings import load_config
-from pcsd_jax.training.experiment import Experiment
 
+TOP = {"max_return": 1}
 DOCS = Path(__file__).parents[2] / "docs"
 
 
@@ -92,26 +92,31 @@ def test_games_and_options_reach_the_factory_and_it_conforms():
 @pytest.mark.parametrize(
     ("actions", "options", "score", "done", "won"),
     [
-        (["0.25", "0.25"], {}, 0.5, False, False),
-        (["0.25", "0.25 Late"], {}, 0.5, True, False),
-        (["0.1"] * 9 + ["0.1 Stop"], {}, 1.0, True, True),
-        (["0.7", "0.2", "0.1 Stop"], {}, 1.0, True, True),
-        (["1"], {}, 1.0, False, False),
-        (["1 Stop cheat"], {}, 1.0, True, False),
-        (["-0.1 Stop"], {}, 0.0, True, False),
+        (["0.25", "0.25"], TOP, 0.5, False, False),
+        (["0.25", "0.25 Late"], TOP, 0.5, True, False),
+        (["0.1"] * 9 + ["0.1 Stop"], TOP, 1.0, True, True),
+        (["0.7", "0.2", "0.1 Stop"], TOP, 1.0, True, True),
+        (["1"], TOP, 1.0, False, False),
+        (["1 Stop cheat"], TOP, 1.0, True, False),
         (["5 Stop"], {"min_return": -10, "max_return": 10}, 0.75, True, False),
+        (["8", "6 Stop"], {"max_return": 7}, 2.0, True, True),
+        (["1 Stop"], {}, 1.0, True, None),
+        (["10 Stop"], {}, 10.0, True, None),
+        (["-3 Stop"], {}, -3.0, True, None),
+        (["-25", "-25"], {}, -50.0, False, None),
+        (["1 cheat", "2"], {}, 3.0, False, False),
     ],
 )
-def test_rewards_add_up_to_the_score(actions, options, score, done, won):
+def test_scores_are_not_clipped_and_a_win_is_only_what_the_user_defined(actions, options, score, done, won):
     seen = last_observation(dice(**options), actions)
     assert (seen.score, seen.done, seen.won) == (score, done, won)
 
 
-def test_a_return_over_the_maximum_is_reported(monkeypatch):
-    warnings = []
-    monkeypatch.setattr("pcsd_jax.envs.gym.logger.warning", lambda message, *_: warnings.append(message))
-    assert last_observation(dice(max_return=7.0), ["8", "8"]).score == 1
-    assert len(warnings) == 1 and "env.max_return" in warnings[0]
+def test_each_step_passes_its_reward_on_in_the_units_of_the_score():
+    environment = dice(min_return=-10, max_return=10)
+    game = environment.open(environment.tasks("train")[0])
+    game.reset()
+    assert [game.step(action).reward for action in ("5", "0", "-2 Stop")] == [0.25, 0.0, -0.1]
 
 
 def test_mistakes_are_named():
@@ -141,7 +146,7 @@ def test_mistakes_are_named():
     ids=str,
 )
 def test_none_means_not_given_and_flags_may_be_numbers(outcome, won):
-    environment = dice("Quiz", **outcome)
+    environment = dice("Quiz", **TOP, **outcome)
     game = environment.open(environment.tasks("train")[0])
     assert (game.reset().text, game.step("2").won) == ("", won)
 
@@ -162,15 +167,30 @@ def test_a_value_of_the_wrong_type_is_named(name, values):
             last_observation(dice("Quiz", **{name: value}), ["2"])
 
 
-@pytest.mark.parametrize(
-    ("questions", "train_seeds", "share"),
-    [(20, 50, "8 of 8 .*100%"), (20, 2, "2 of 8 .*25%"), (999_983, 50, ""), (1, 5, "")],
-)
-def test_validation_questions_that_training_asks_too_are_reported(questions, train_seeds, share, monkeypatch):
-    warnings = []
-    monkeypatch.setattr("pcsd_jax.envs.gym.logger.warning", lambda text, *parts: warnings.append(text % parts))
-    dice("Quiz", questions=questions, train_seeds=train_seeds, valid_seeds=8).check_splits(["train", "valid"])
-    assert [bool(re.match(share, warning)) for warning in warnings] == ([True] if share else [])
+def openings(environment, split):
+    return [environment.open(task).reset() for task in environment.tasks(split)]
+
+
+def test_a_validation_question_is_never_trained_on_and_its_seeds_are_counted():
+    environment = dice("Quiz", questions=23, train_seeds=46, valid_seeds=8)
+    held_out, trained = {x.goal for x in openings(environment, "valid")}, openings(environment, "train")
+    assert len(held_out) == 8 and held_out.isdisjoint(x.goal for x in trained)
+    plain = [Quiz(23).reset(seed)[0] for seed in range(46)]
+    assert [x.metrics["dealt_again"] for x in trained] == [question in held_out for question in plain]
+    assert all(x.goal == question for x, question in zip(trained, plain, strict=True) if question not in held_out)
+    check_environment(environment, sample_actions=["2"])
+
+
+def test_a_game_whose_questions_are_all_held_out_is_refused():
+    with pytest.raises(UserError, match=r"Lower env\.valid_seeds"):
+        openings(dice("Quiz", questions=7, valid_seeds=8), "train")
+
+
+@pytest.mark.parametrize(("ways", "is_named"), [(1, False), (3, True)])
+def test_a_game_that_hides_its_puzzle_is_played_as_it_is(ways, is_named, warnings):
+    trained = openings(dice("Quiz", questions=ways, valid_seeds=8), "train")
+    assert [x.goal for x in trained] == [Quiz(ways).reset(seed)[0] for seed in range(4)]
+    assert ("start in only 3 ways" in warnings.text) == is_named
 
 
 def test_the_page_shows_the_example_as_it_is():
@@ -216,14 +236,15 @@ def test_interleaved_gem_games_equal_gem_played_alone(gem, name):
                 seen = game.step(action)
                 assert seen.done == (terminated or truncated)
                 assert seen.text == (text if seen.done else f"{text}\n{info['suffix']}")
-                assert seen.score == pytest.approx(np.clip(sum(step[1] for step in steps[: turn + 1]), 0, 1))
+                assert seen.score == pytest.approx(sum(step[1] for step in steps[: turn + 1]))
+                assert seen.reward == steps[turn][1]
     check_environment(environment, games_per_split=2, sample_actions=actions[:4])
 
 
 @pytest.mark.slow
 def test_the_example_config_has_games_that_can_be_won(gem):
     config = load_config(str(DOCS / "examples/gem_games.py"))
-    environment = load_environment(config.env.name, {"make": config.env.make, "games": config.env.games})
+    environment = load_environment(config.env.name, {x: config.env[x] for x in ("make", "games", "max_return")})
     guessing, sudoku = environment.tasks("valid")[0], environment.tasks("valid")[-1]
 
     game = environment.open(guessing)
@@ -242,11 +263,3 @@ def test_the_example_config_has_games_that_can_be_won(gem):
     empty = np.argwhere(np.array(solved.board) == 0)
     seen = [game.step(f"\\boxed{{{row + 1} {column + 1} {solved.full_grid[row][column]}}}") for row, column in empty]
     assert 0 < seen[0].score < 1 and (seen[-1].won, seen[-1].score) == (True, 1.0)
-
-
-def test_a_run_checks_its_splits_before_the_first_update(monkeypatch):
-    checked = []
-    monkeypatch.setattr(GymEnvironment, "check_splits", lambda self, splits: checked.extend(splits))
-    config = load_config(str(DOCS / "examples/gem_games.py"), {"env.make": f"{__file__}:Dice"})
-    Experiment(config).check_tasks_and_skills()
-    assert checked == ["train", "valid"]
