@@ -17,9 +17,8 @@ def get_config() -> ConfigDict:
     with config.unlocked():
         config.env.data_dir = ""  # empty for the default folder, where the questions are downloaded if need be
         config.env.retriever_url = ""  # empty to search the folder's corpus with the embedded index
-        config.env.retriever_wait = 90.0  # seconds until a failing server stops the run; keep it below env.timeout
+        config.env.retriever_wait = 90.0  # seconds for which a failing search is tried; keep it below env.timeout
         config.env.passages = 3  # returned by each search
-        config.env.turn_limit = config.env.get_ref("max_turns")  # the game runs no search on its last turn
     config.rollout.update(tasks=128, group_size=8, max_prompt_tokens=4096, max_response_tokens=512)
     config.reward.update(win=1.0, format_penalty=0.01)
     config.loss.kl_coef = 0.001

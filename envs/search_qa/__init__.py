@@ -6,14 +6,13 @@ import json
 import logging
 import re
 import string
-import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from pcsd_jax.envs.overlap import warn_of_shared_questions
+from pcsd_jax.envs.overlap import without_held_out
 from pcsd_jax.envs.protocol import Observation, Step, Task, valid_unicode
 from pcsd_jax.envs.search_qa import data
-from pcsd_jax.envs.search_qa.data import SPLITS, Question
+from pcsd_jax.envs.search_qa.data import SPLITS
 from pcsd_jax.envs.search_qa.index import PassageIndex
 from pcsd_jax.envs.search_qa.server import RetrievalServer
 from pcsd_jax.errors import UserError
@@ -44,32 +43,23 @@ class SearchQA:
     skills_dir = Path(__file__).with_name("skills")
     validation_splits: tuple[str, ...] = ("test",)
     stop_strings = ("</search>", "</answer>")
-
-    # These two are for check_environment. Nonsense is not forgiven, since it uses up one of the game's turns.
     sample_actions = ("<search>the first name in history</search>", "<answer>unknown</answer>")
-    forgives_nonsense = False
 
     def __init__(
-        self,
-        data_dir: str = "",
-        retriever_url: str = "",
-        retriever_wait: float = 90.0,
-        passages: int = 3,
-        turn_limit: int = 4,
+        self, data_dir: str = "", retriever_url: str = "", retriever_wait: float = 90.0, passages: int = 3
     ) -> None:
-        for name, value in {"retriever_wait": retriever_wait, "passages": passages, "turn_limit": turn_limit}.items():
-            if not value > 0:
-                raise UserError(f"env.{name} is {value}. Make it positive.")
-        if passages > MAX_PASSAGES:
-            raise UserError(f"env.passages is {passages}. Make it at most {MAX_PASSAGES:,}.")
-        self._data_dir, self._passages, self._turn_limit = data_dir, passages, turn_limit
+        if not retriever_wait > 0:
+            raise UserError(f"env.retriever_wait is {retriever_wait}. Make it positive.")
+        if not 1 <= passages <= MAX_PASSAGES:
+            raise UserError(f"env.passages is {passages}. Make it from 1 to {MAX_PASSAGES:,}.")
+        self._data_dir, self._passages = data_dir, passages
         self._server = RetrievalServer(retriever_url, retriever_wait) if retriever_url else None
         # A server may rank near-ties differently from one request to the next.
         self.replayable = self._server is None
         # Any other source is added when its questions are read.
         self.type_labels = dict(PUBLISHED_SOURCES)
         self._questions = functools.cache(lambda split: data.read_questions(data.questions_file(data_dir, split)))
-        self._reading = threading.Lock()  # Without it, every thread of an actor would read the file at first.
+        self._keeps_shared_questions = False
         self._tasks: dict[str, list[Task]] = {}
 
     @classmethod
@@ -89,7 +79,7 @@ class SearchQA:
         return "\n\n".join(f"Step {step.number}:{step.action} {step.result}" for step in steps) or "none"
 
     def tasks(self, split: str) -> Sequence[Task]:
-        """A task's id is its split and the number of its question in the file, counted from 1.
+        """A task's id is its split and its question's number in the file, and its data is the right answers.
 
         The trainer calls this before it starts the actors. So the first call also builds the index, or checks that
         the server answers, while no actor's time-out is running.
@@ -106,16 +96,18 @@ class SearchQA:
                 logger.warning(message, len(blank), split, blank[0])
             for source in sorted({question.source for question in questions}):
                 self.type_labels.setdefault(source, source)
-            self._tasks[split] = [
-                Task(f"{split}-{number}", question.source, question.text)
+            tasks = [
+                Task(f"{split}-{number}", question.source, question.text, data=question.answers)
                 for number, question in enumerate(questions, 1)
             ]
+            if split == "train" and not self._keeps_shared_questions:
+                tasks = without_held_out(tasks, (x.text for x in self._questions("test")), lambda task: task.text)
+            self._tasks[split] = tasks
         return self._tasks[split]
 
-    def check_splits(self, splits: Sequence[str]) -> None:
-        if {"train", "test"} <= set(splits):
-            train, test = ([question.text for question in self._questions(split)] for split in ("train", "test"))
-            warn_of_shared_questions(train, test)
+    def split_as_in(self, options: Mapping[str, object], is_old: bool) -> None:
+        """Earlier releases trained on test questions too, and a run that they started must resume on the same tasks."""
+        self._keeps_shared_questions = is_old
 
     def fingerprint(self, split: str) -> str:
         """Hashes the split's questions and answers, and the passages if they are local."""
@@ -127,49 +119,42 @@ class SearchQA:
         return digest.hexdigest()[:16]
 
     def open(self, task: Task) -> "SearchGame":
-        split, _, number = task.id.rpartition("-")
-        with self._reading:
-            questions = self._questions(split) if split in SPLITS else []
-        if not number.isdecimal() or not 1 <= int(number) <= len(questions):
-            raise UserError(f"Search-QA has no task {task.id!r}. Use the data folder that the task came from.")
-        return SearchGame(questions[int(number) - 1], self._search, self._turn_limit)
+        return SearchGame(task.text, task.data, self._search)
+
+    def _search(self, query: str) -> list[str]:
+        """A server that is down stops the run. One that fails only on this query must cost no more than the episode."""
+        try:
+            return self._retriever.search(query, self._passages)
+        except UserError as error:
+            self._retriever.check()
+            raise RuntimeError(str(error)) from error
 
     @functools.cached_property
     def _retriever(self) -> PassageIndex | RetrievalServer:
         return self._server or PassageIndex(data.corpus_file(self._data_dir))
 
-    def _search(self, query: str) -> list[str]:
-        return self._retriever.search(query, self._passages)
-
 
 class SearchGame:
-    """Ends on an answer, or after `turn_limit` actions. `search` maps a query to the best passages."""
+    """Ends on an answer, unless env.max_turns ends it first. `search` maps a query to the best passages."""
 
-    def __init__(self, question: Question, search: Callable[[str], Sequence[str]], turn_limit: int) -> None:
-        self._question, self._search, self._turn_limit = question, search, turn_limit
-        self._turns = 0
+    def __init__(self, question: str, answers: Sequence[str], search: Callable[[str], Sequence[str]]) -> None:
+        self._question, self._answers, self._search = question, answers, search
 
     def reset(self) -> Observation:
-        self._turns = 0
-        return Observation(self._question.text, "", ())
+        return Observation(self._question, "", ())
 
     def step(self, action: str) -> Observation:
-        self._turns += 1
-        goal = self._question.text
         kind, argument = _find_action(action)
         if kind == "answer":
-            score = exact_match(argument, self._question.answers)
-            return Observation(goal, "", (), done=True, won=score == 1, score=score)
-        # The agent could not use the results of a search on its last turn, so that search is not run.
-        is_last_turn = self._turns >= self._turn_limit
-        text = self._information(argument) if kind == "search" and not is_last_turn else ""
-        return Observation(goal, text, (), accepted=kind == "search", done=is_last_turn)
+            score = exact_match(argument, self._answers)
+            return Observation(self._question, "", (), done=True, won=score == 1, score=score)
+        return Observation(self._question, self._information(argument) if kind else "", (), accepted=bool(kind))
 
     def close(self) -> None:
         pass
 
     def _information(self, query: str) -> str:
-        # Some servers fail on an empty query, and a model's reply must never stop the run.
+        # Some servers fail on an empty query, and a model's reply must not make its episode fail.
         passages = self._search(valid_unicode(query)) if query else []
         lines = "".join(f"Doc {number}: {passage.strip()}\n" for number, passage in enumerate(passages, 1))
         # An answer that is copied from an escape such as \u00eb would score 0.

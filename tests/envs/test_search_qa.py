@@ -87,13 +87,13 @@ def test_a_search_and_an_answer(folder):
         assert (seen.done, seen.won, seen.score) == (True, bool(score), score)
 
 
-def test_every_action_uses_a_turn_and_the_last_search_is_not_run(folder, server):
+def test_the_game_has_no_limit_of_its_own_and_sends_no_empty_query(folder, server):
     game = start(SearchQA(str(folder), server.url))
     server.requests.clear()
-    seen = [game.step(action) for action in ("", "<search></search>", "<search>a</search>", "<search>b</search>")]
+    seen = [game.step(action) for action in ["", "<search></search>", *["<search>a</search>"] * 6]]
     assert (seen[0].text, seen[0].accepted) == ("", False)
-    assert [observation.done for observation in seen] == [False, False, False, True]
-    assert [request["query"] for request in server.requests] == ["a"]
+    assert not any(observation.done for observation in seen) and "Doc 1: a 0" in seen[-1].text
+    assert [request["query"] for request in server.requests] == ["a"] * 6
 
 
 def test_the_prompt_shows_each_action_with_its_result(folder):
@@ -104,10 +104,6 @@ def test_the_prompt_shows_each_action_with_its_result(folder):
     message = load_prompt_format(load_config("search_qa"), environment).message(2, history, second)
     assert f"Step 1:<search>tides</search> {first.text}\n\nStep 2:<search>harbour</search> {second.text}" in message
     assert message.count(second.text) == 1
-
-
-def test_the_games_limit_follows_max_turns():
-    assert load_config("search_qa", {"env.max_turns": "6"}).env.turn_limit == 6
 
 
 def test_it_conforms_with_either_retriever(folder, server):
@@ -180,7 +176,7 @@ def test_a_damaged_index_is_named(folder):
 def test_an_actor_plays_without_jax_or_arrow(folder):
     program = (
         "import sys; from pcsd_jax.envs.search_qa import SearchQA; from pcsd_jax.envs.protocol import Task;"
-        "print(SearchQA(sys.argv[1]).open(Task('train-1', 'nq')).step('<search>moon</search>').text);"
+        "print(SearchQA(sys.argv[1]).open(Task('train-1', 'nq', data=['41'])).step('<search>moon</search>').text);"
         "assert not {'jax', 'pyarrow'} & set(sys.modules)"
     )
     assert "causes tides" in subprocess.check_output([sys.executable, "-c", program, folder], text=True)
@@ -206,6 +202,13 @@ def test_a_server_that_stays_down_is_an_error_and_never_an_observation(folder, s
     game = start(SearchQA(str(folder), server.url, retriever_wait=0.5))
     server.failures = itertools.repeat(503)
     with pytest.raises(UserError, match=f"{server.url} gave no result for 0.5 s"):
+        game.step("<search>tides</search>")
+
+
+def test_a_query_that_the_server_refuses_fails_only_its_episode(folder, server):
+    game = start(SearchQA(str(folder), server.url))
+    server.failures = iter([422])
+    with pytest.raises(RuntimeError, match="status 422"):  # A UserError would stop the run, and again on each resume.
         game.step("<search>tides</search>")
 
 

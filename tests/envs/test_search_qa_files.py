@@ -110,23 +110,31 @@ def test_a_spreadsheets_headings_and_numbers_keep_their_meaning(tmp_path):
     assert corpus.search("light", 1) == ['"Varn"\nA light']
 
 
-def test_test_questions_that_are_trained_on_are_reported(tmp_path, monkeypatch):
-    warnings = []
-    monkeypatch.setattr("pcsd_jax.envs.overlap.logger.warning", lambda *parts: warnings.append(parts))
-    saved(tmp_path, LINES)
-    saved(tmp_path, LINES.replace("Who", "What").replace("When", "when"), "test.jsonl")
-    SearchQA(str(tmp_path)).check_splits(["train", "test"])
-    assert [parts[1:] for parts in warnings] == [(1, 2, 50, "when?")]
+def with_shared_question(folder):
+    saved(folder, LINES)
+    saved(folder, LINES.replace("Who", "What").replace("When?", "when ?"), "test.jsonl")
+    saved(folder, '{"contents": "Light"}', "corpus.jsonl")
+    return SearchQA(str(folder))
 
 
-def test_a_blank_answer_is_reported_and_never_matches(tmp_path, monkeypatch):
-    warnings = []
-    monkeypatch.setattr("pcsd_jax.envs.search_qa.logger.warning", lambda *parts: warnings.append(parts))
-    saved(tmp_path, LINES.replace("1984", " "))
+def test_test_questions_are_left_out_of_training_and_counted(tmp_path, warnings):
+    environment = with_shared_question(tmp_path)
+    assert [task.id for task in environment.tasks("train")] == ["train-1"]
+    assert len(environment.tasks("test")) == 2 and "1 of 2 training questions" in warnings.text
+
+
+def test_a_run_of_an_earlier_release_keeps_its_training_questions(tmp_path):
+    environment = with_shared_question(tmp_path)
+    environment.split_as_in({}, is_old=True)
+    assert [task.id for task in environment.tasks("train")] == ["train-1", "train-2"]
+
+
+def test_a_blank_answer_is_reported_and_never_matches(tmp_path, warnings):
+    saved(tmp_path, LINES.replace("1984", " "), "test.jsonl")
     saved(tmp_path, '{"contents": "Light"}', "corpus.jsonl")
     environment = SearchQA(str(tmp_path))
-    assert not environment.open(environment.tasks("train")[1]).step("<answer></answer>").won
-    assert [parts[-1] for parts in warnings] == ["When?"]
+    assert not environment.open(environment.tasks("test")[1]).step("<answer></answer>").won
+    assert "'When?'" in warnings.text
 
 
 BAD_QUESTIONS = {

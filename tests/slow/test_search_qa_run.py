@@ -34,7 +34,7 @@ SHRUNK = {
 def test_a_server_that_stays_down_stops_the_run_and_loses_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     for split in ("train", "test"):
-        record = {"question": "How tall?", "golden_answers": ["41 metres"], "data_source": "nq"}
+        record = {"question": f"How tall is the {split} tower?", "golden_answers": ["41 metres"], "data_source": "nq"}
         (tmp_path / f"{split}.jsonl").write_text(json.dumps(record))
     # A random model never writes a search, so this parser makes one of every reply.
     (tmp_path / "parser.py").write_text("def parse(reply):\n    return '<search>lighthouse</search>', True\n")
@@ -49,8 +49,8 @@ def test_a_server_that_stays_down_stops_the_run_and_loses_nothing(tmp_path, monk
         return launch("train", "--config=search_qa", f"--workdir={tmp_path / 'run'}", *flags)
 
     with serving(lambda query, count: ["It is 41 metres tall."]) as first:
-        # It answers the check at the start, one validation episode, and the first update's two episodes.
-        first.failures = itertools.chain([None] * 4, itertools.repeat(503))
+        # It answers the check at the start, and two turns each of one validation and two training episodes.
+        first.failures = itertools.chain([None] * 7, itertools.repeat(503))
         stopped = train(first)
     assert stopped.returncode == 2 and f"{first.url} gave no result" in stopped.stderr
     assert "Traceback" not in stopped.stderr
@@ -58,6 +58,6 @@ def test_a_server_that_stays_down_stops_the_run_and_loses_nothing(tmp_path, monk
     with serving(lambda query, count: ["It is 41 metres tall."], field="queries") as second:
         resumed = train(second)
     assert resumed.returncode == 0, resumed.stderr
-    assert len(second.requests) == 4  # The check, the second update's two episodes, and the last validation.
+    assert len(second.requests) == 7  # These are the check, the second update and the last validation.
     rows = read_metrics(Workdir(tmp_path / "run"))
     assert [row["update"] for row in rows] == [0, 1, 2] and "val/success/NQ" in rows[-1]
