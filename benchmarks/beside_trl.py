@@ -46,12 +46,13 @@ def run_ours(fields: dict[str, Any], scratch: Path) -> dict[str, Any]:
 def our_gradient(fields: dict[str, Any], scratch: Path) -> tuple[float, list[dict[str, Any]], list[dict[str, Any]]]:
     """Writes the gradient of the first update's batch. Returns the loss, that batch, and all updates' questions."""
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(scratch / "compiled")
+    from pcsd_jax.training.branching import first_snapshot
+
     from pcsd_jax.episodes import turns_of
     from pcsd_jax.hardware.devices import start_jax
     from pcsd_jax.learning.samples import Sample
     from pcsd_jax.model.weights import hf_config, save_model
     from pcsd_jax.rollout.task_source import training_tasks
-    from pcsd_jax.training.branching import first_snapshot
     from pcsd_jax.training.experiment import set_up
     from pcsd_jax.training.trainer import open_trainer
 

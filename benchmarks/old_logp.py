@@ -12,6 +12,7 @@ import sys
 
 import numpy as np
 from measuring import SMALL_MODEL
+from pcsd_jax.training.playing import open_player
 
 from pcsd_jax.episodes import turns_of
 from pcsd_jax.errors import UserError
@@ -21,7 +22,6 @@ from pcsd_jax.objective.losses import clip_range
 from pcsd_jax.rollout.task_source import training_jobs
 from pcsd_jax.settings import load_config, parse_overrides
 from pcsd_jax.training.experiment import set_up
-from pcsd_jax.training.playing import open_player
 
 DEFAULTS = {
     "model.path": SMALL_MODEL,

@@ -9,6 +9,7 @@ import dataclasses
 from pathlib import Path
 
 from pcsd_jax.commands.console import set_up_console
+
 from pcsd_jax.hardware.devices import start_jax
 from pcsd_jax.model.spec import ATTENTION, DELTA_NET, DeltaNetSpec
 from pcsd_jax.quickstart.build import SPEC, build

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from measuring import SMALL_MODEL
+from pcsd_jax.training.playing import open_player
 
 from pcsd_jax.analysis.gaps import describe_gaps, padded, weigher
 from pcsd_jax.analysis.intervals import as_json
@@ -26,7 +27,6 @@ from pcsd_jax.rollout.task_source import Job, training_jobs
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.settings import load_config, parse_overrides
 from pcsd_jax.training.experiment import Experiment, set_up
-from pcsd_jax.training.playing import open_player
 
 # On a CPU, prompts cost more than responses. So there are few prompts, and each is answered several times.
 DEFAULTS = {

@@ -59,10 +59,11 @@ def main() -> None:
     flags = parser.parse_args()
 
     # Actors load this file too, and must not import JAX.
+    from pcsd_jax.training.playing import open_player, playing_sampler
+
     from pcsd_jax.rollout.task_source import validation_jobs
     from pcsd_jax.settings import load_config
     from pcsd_jax.training.experiment import set_up
-    from pcsd_jax.training.playing import open_player, playing_sampler
 
     fields = {"env.name": f"{__file__}:SlowGames", "env.max_turns": TURNS, "env.actors": ACTORS}
     fields |= {"rollout.threads": flags.threads, "rollout.max_response_tokens": 16}

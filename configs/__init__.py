@@ -19,7 +19,7 @@ class Rule:
 @dataclasses.dataclass(frozen=True)
 class Field:
     name: str  # with its section, as in "train.updates"
-    default: Any  # its type is the field's type; an ml_collections placeholder makes the field optional
+    default: Any  # It gives the field's type. A placeholder makes it optional, and a reference to `object` allows any.
     description: str  # one line of Markdown, for docs/configuration.md
     rule: Rule | None = None
     # Such a field changes only what is logged, how long the run goes on, or how its results are rounded.

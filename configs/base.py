@@ -6,22 +6,22 @@ The defaults are the paper's recipe, without a model or an environment. To add a
 # ruff: noqa: E501 - the fields are a table, with one line for each
 
 from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
+from ml_collections.config_dict import FieldReference, placeholder
 
 from pcsd_jax.configs import ABOVE_ONE, BELOW_ONE, FRACTION, NAMES, NOT_NEGATIVE, POSITIVE, SEED, Field, one_of
 
 
 def fields() -> list[Field]:
-    """A new list at each call, because configs that shared a placeholder would share its value."""
+    """Makes a new list at each call, because configs that shared a reference would share its value."""
     return [
         Field("seed", 0, "Decides the order of tasks, the sampled tokens and the mini-batches.", SEED),
-        Field("method", "pcsd", "A built-in method's name, or your own as `file.py:name`."),
-        Field("advantage", "episode", "`episode`, `dr_grpo`, `turn`, `gigpo`, or your own as `file.py:name`."),
+        Field("method", FieldReference("pcsd", object), "A built-in method's name, or your own as `file.py:name`."),
+        Field("advantage", FieldReference("episode", object), "`episode`, `dr_grpo`, `turn`, `gigpo`, or your own as `file.py:name`."),
         Field("teacher", "frozen", "`frozen` is the initial model, `live` the policy at an update's start, `ema` its moving average.", one_of("frozen", "live", "ema")),
         Field("teacher_path", "", "Another model with the same tokenizer, as the frozen teacher."),
         Field("teacher_decay", 0.99, "The share of its weights that the `ema` teacher keeps in each update.", FRACTION),
         Field("teacher_place", "before_template", "Where the teacher's text goes: `before_template`, `in_message`, `before_reply`, or as its own reply in an `earlier_turn`.", one_of("before_template", "in_message", "before_reply", "earlier_turn")),
-        Field("start_from", "", "Another run's trained weights to start with: `RUN`, or `RUN/checkpoints/N`."),
+        Field("start_from", "", "Another run's trained weights to start with: `RUN`, `RUN/checkpoints/N` or `RUN/checkpoints/best`."),
         Field("parallel", "fsdp", "`fsdp` shards the weights and the optimiser's state; `pmap` copies them to each device.", one_of("pmap", "fsdp"), free_on_resume=True),
         # The model.
         Field("model.path", "", "A Hugging Face name or folder."),
@@ -30,10 +30,10 @@ def fields() -> list[Field]:
         Field("model.lora_rank", 0, "The rank of the LoRA adapters. 0 trains every weight.", NOT_NEGATIVE, limit=10_000),
         Field("model.lora_alpha", 32.0, "Adapters are scaled by alpha / rank.", POSITIVE),
         # The environment. Any field that a config adds to this section is passed to the environment's constructor.
-        Field("env.name", "", "The environment's import path."),
+        Field("env.name", FieldReference("", object), "The environment's import path."),
         Field("env.max_turns", 50, "An episode ends after this many turns.", POSITIVE),
         Field("env.history", 2, "Earlier observations, each with its action, that a prompt shows.", NOT_NEGATIVE),
-        Field("env.dialogue", "rebuilt", "`rebuilt` writes a new prompt each turn; `chat` grows one conversation. Or an import path."),
+        Field("env.dialogue", FieldReference("rebuilt", object), "`rebuilt` writes a new prompt each turn; `chat` grows one conversation. Or an import path."),
         Field("env.template", "", "A prompt file, in place of the environment's own."),
         Field("env.skills_dir", "", "A skill library, in place of the environment's own."),
         Field("env.actors", 0, "Processes that run games on each host. 0 is one for each core, up to 32.", NOT_NEGATIVE, free_on_resume=True, limit=1_000),
@@ -43,14 +43,14 @@ def fields() -> list[Field]:
         Field("dialogue.first_template", "", "A prompt file for an episode's first turn."),
         Field("dialogue.follow_up_template", "", "A prompt file for a chat's later messages."),
         Field("dialogue.system_prompt", "", "The system prompt's text."),
-        Field("dialogue.parser", "", "The import path of a function from a reply to `(action, valid)`."),
+        Field("dialogue.parser", FieldReference("", object), "The import path of a function from a reply to `(action, valid)`."),
         Field("dialogue.stop_strings", (), "A reply ends with the first of these that it contains.", NAMES),
         Field("dialogue.thinking", False, "The chat template's `enable_thinking`. Parsers and stop strings then skip the reasoning."),
         # Rollouts.
         Field("rollout.tasks", 16, "Tasks in an update, which may have up to a million episodes.", POSITIVE, limit=100_000),
         Field("rollout.group_size", 8, "Episodes played on each task.", POSITIVE, limit=100_000),
         Field("rollout.refill_rounds", 0, "How often an update may replace the groups whose rewards are all equal.", NOT_NEGATIVE, limit=1_000),
-        Field("rollout.task_source", "", "Your own class that chooses the training tasks, as `file.py:name`."),
+        Field("rollout.task_source", FieldReference("", object), "Your own class that chooses the training tasks, as `file.py:name`."),
         Field("rollout.max_prompt_tokens", 2048, "A longer prompt is shortened. Skills do not count, and are never cut.", POSITIVE, limit=1_000_000),
         Field("rollout.too_long", "refuse", "`refuse` or `skip` a task whose own prompt, as in a data set, is too long. It is never cut.", one_of("refuse", "skip")),
         Field("rollout.max_response_tokens", 512, "A response is cut off at this length.", POSITIVE, limit=300_000),
@@ -59,7 +59,7 @@ def fields() -> list[Field]:
         Field("rollout.threads", 1, "Games that an actor steps at once. Above 1, results may differ by rounding from run to run.", POSITIVE, free_on_resume=True, limit=10_000),
         Field("rollout.sync_tokens", 8, "Tokens decoded before finished responses make room for new prompts.", POSITIVE, free_on_resume=True, limit=1_000_000),
         # Rewards.
-        Field("reward.signal", "won", "What `reward.win` is multiplied by: `won` or `score`.", one_of("won", "score")),
+        Field("reward.signal", "won", "Whether an episode is rewarded for winning (`won`), or by its `score`.", one_of("won", "score")),
         Field("reward.win", 10.0, "The reward for a win, or for a score of 1."),
         Field("reward.format_penalty", 0.1, "Subtracted from an invalid turn by the `turn` and `gigpo` advantages.", NOT_NEGATIVE),
         Field("reward.gigpo_discount", 0.95, "The discount of GiGPO's returns.", FRACTION),
@@ -117,7 +117,7 @@ def fields() -> list[Field]:
         Field("eval.temperature", 0.4, "Of sampling in validation and evaluation. 0 is greedy.", NOT_NEGATIVE),
         Field("checkpoint.every", 5, "Updates between checkpoints. A run also saves when it ends or stops.", NOT_NEGATIVE, free_on_resume=True),
         Field("checkpoint.keep", 2, "How many of the newest checkpoints are kept.", POSITIVE, free_on_resume=True),
-        Field("checkpoint.keep_best", False, "Also keep the checkpoint that validated best.", free_on_resume=True),
+        Field("checkpoint.keep_best", True, "Also keep the checkpoint that validated best.", free_on_resume=True),
         Field("log.episodes_every", 10, "Updates between saved episodes. The first and last update's are saved too.", NOT_NEGATIVE, free_on_resume=True),
         Field("log.groups", 2, "Groups of episodes that are saved each time.", NOT_NEGATIVE, free_on_resume=True),
         Field("log.loggers", (), "Further metric loggers: `wandb`, or import paths.", NAMES, free_on_resume=True),

@@ -3,7 +3,6 @@
 import errno
 import os
 import sys
-import traceback
 from pathlib import Path
 
 
@@ -46,16 +45,9 @@ def as_user_error(error: BaseException) -> UserError | None:
         return DoesNotFit(
             f"The host ran out of memory ({gist(error)}). Lower the token limits or the episodes in `rollout`."
         )
-    if _is_from_bucket(error):
+    if type(error).__module__.startswith(("gcsfs.", "google.auth.", "google.api_core.")):
         return bucket_error(error)
     return None
-
-
-def _is_from_bucket(error: BaseException) -> bool:
-    """gcsfs reports a 403 or a missing bucket as a plain OSError, so only the traceback shows where it came from."""
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    modules.append(type(error).__module__)
-    return any(module.startswith(("gcsfs.", "google.auth.", "google.api_core.")) for module in modules)
 
 
 def is_disk_full(error: BaseException) -> bool:

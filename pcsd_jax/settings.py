@@ -2,24 +2,33 @@
 
 import ast
 import difflib
+import hashlib
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 
 from pcsd_jax import configs
 from pcsd_jax.configs import base
 from pcsd_jax.errors import UserError, user_path
-from pcsd_jax.user_code import import_file
+from pcsd_jax.user_code import import_file, name_object, share_with_actors, split_paths
 
 # The bundled environments add these fields themselves. They say where the games are and what runs them.
 FREE_ENVIRONMENT_OPTIONS = ("env.data_dir", "env.engine", "env.retriever_url", "env.retriever_wait")
 FREE_ON_RESUME = frozenset(field.name for field in base.fields() if field.free_on_resume).union(
     FREE_ENVIRONMENT_OPTIONS
 )
+# Runs that were stored before these options existed lack them, so an empty one counts as absent.
+LATER_ENV_OPTIONS = ("env.won_by", "env.won_at", "env.reward_weights")
+# The fields that name code, data, and other files. From Python, the first two kinds may hold the object itself.
+ACTOR_FIELDS = ("env.name", "env.reward", "env.make", "env.agent")
+CODE_FIELDS = ("method", "advantage", "rollout.task_source", "env.dialogue", "dialogue.parser", *ACTOR_FIELDS)
+DATA_FIELDS = ("env.train_data", "env.valid_data", "sft.data")
+FILE_FIELDS = ("model.path", "teacher_path", "env.data_dir", "env.skills_dir", "template")
 MAX_UPDATE_SIZE = 1_000_000  # Episodes in RL, and turns in supervised training.
 
 
@@ -35,8 +44,16 @@ def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[st
 
 
 def fixed_fields(config: Mapping[str, Any] | ConfigDict) -> dict[str, Any]:
-    """The fields that define the experiment, and so may not change when it resumes."""
-    return {name: value for name, value in flatten(config).items() if name not in FREE_ON_RESUME}
+    """Returns the fields that define the experiment, and so may not change when it resumes."""
+    return {
+        name: value
+        for name, value in flatten(config).items()
+        if name not in FREE_ON_RESUME and not (name in LATER_ENV_OPTIONS and value in ("", None, (), []))
+    }
+
+
+def digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def differing_keys(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -59,8 +76,6 @@ def check_config(config: ConfigDict) -> None:
             raise UserError(f"config.{name} is {value!r}. Make it a finite number.")
     defaults = flatten(base.get_config())
     for field in base.fields():
-        if field.name not in values:
-            raise UserError(f"The config lacks {field.name}. Build it from pcsd_jax.configs.base.get_config().")
         value = values[field.name]
         if value is None:
             if defaults[field.name] is not None:
@@ -145,40 +160,84 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
         raise UserError(f"Fix get_config() in {file}: {' '.join(str(error).split())}") from error
     if not isinstance(config, ConfigDict):
         raise UserError(f"get_config() in {file} returned no ConfigDict. End it with `return config`.")
-    return override(with_all_fields(config), overrides or {})
+    return override(config.lock(), overrides or {})
 
 
-def with_all_fields(config: ConfigDict) -> ConfigDict:
-    """Adds any field that `config` lacks, at its default. A config that was read from an older run lacks some."""
+def resolved(config: ConfigDict) -> ConfigDict:
+    """Returns the checked copy of a config that a run uses and stores. It has a name in place of each object."""
+    copy = _with_values(config, _named)
+    check_config(copy)
+    return copy
 
-    def fill(section: ConfigDict, defaults: ConfigDict) -> None:
-        for name, default in defaults.items(preserve_field_references=True):
-            if name not in section:
-                section[name] = default
-            elif isinstance(default, ConfigDict):
-                fill(section[name], default)
 
-    with config.unlocked():
-        fill(config, base.get_config())
-    return config.lock()
+def code_paths(config: ConfigDict) -> dict[str, str]:
+    """Returns the import paths in a resolved config by their fields. Rewards count as env.reward.1 and so on."""
+    paths = {}
+    for name, value in flatten(config).items():
+        if name.endswith("env.reward"):
+            rewards = split_paths(value) if isinstance(value, str) else value
+            paths |= {f"{name}.{number}": path for number, path in enumerate(rewards, 1)}
+        elif name.endswith(CODE_FIELDS):
+            paths[name] = value
+    return {name: path for name, path in paths.items() if ":" in str(path)}
+
+
+def map_paths(config: ConfigDict, change: Callable[[str], str]) -> ConfigDict:
+    """Returns a copy of a resolved config with `change(path)` in place of each path to code, data or a model."""
+
+    def changed(name: str, value: Any) -> Any:
+        if not name.endswith((*CODE_FIELDS, *DATA_FIELDS, *FILE_FIELDS)) or not value:
+            return value
+        if not isinstance(value, str):
+            return tuple(map(change, value))
+        return ",".join(map(change, split_paths(value))) if name.endswith("env.reward") else change(value)
+
+    return _with_values(config, changed)
 
 
 def restore_config(stored: Mapping[str, Any]) -> ConfigDict:
-    """A config that was stored as JSON. Fields that were added since it was written take their defaults."""
-    config = base.get_config()
-    with config.unlocked():
-        _update(config, stored)
+    """Makes a config of what was stored as JSON. Fields that were added since it was written take their defaults."""
+    return _with_values(stored, lambda name, value: value)
+
+
+def _with_values(fields: Mapping[str, Any] | ConfigDict, change: Callable[[str, Any], Any]) -> ConfigDict:
+    """Builds a new config from the defaults, with `change(name, value)` for each of `fields`."""
+
+    def fill(section: ConfigDict, given: Mapping[str, Any] | ConfigDict, prefix: str) -> None:
+        for name, value in given.items():
+            if isinstance(value, Mapping | ConfigDict):
+                if name not in section:
+                    section[name] = ConfigDict()
+                fill(section[name], value, f"{prefix}{name}.")
+                continue
+            value = change(prefix + name, value)
+            if isinstance(section.get(name), tuple):  # JSON stores a tuple as a list.
+                value = tuple(value)
+            is_new_path = name not in section and (prefix + name).endswith((*CODE_FIELDS, *DATA_FIELDS))
+            section[name] = FieldReference(value, object) if is_new_path else value
+
+    config = base.get_config().unlock()
+    fill(config, fields, "")
     return config.lock()
 
 
-def _update(section: ConfigDict, stored: Mapping[str, Any]) -> None:
-    for name, value in stored.items():
-        if isinstance(section.get(name), ConfigDict):
-            _update(section[name], value)
-        elif isinstance(section.get(name), tuple):  # JSON stores a tuple as a list.
-            section[name] = tuple(value)
-        else:
-            section[name] = value
+def _named(field: str, value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, str | int | float | None):
+        return value
+    is_data = field.endswith(DATA_FIELDS)
+    if isinstance(value, list | tuple) and not (is_data and any(isinstance(row, Mapping) for row in value[:1])):
+        return type(value)(_named(field, member) for member in value)
+    if is_data or field.endswith((*CODE_FIELDS, "log.loggers")):
+        path = name_object(value, field, is_data)
+        if field.endswith(ACTOR_FIELDS):
+            share_with_actors(path)
+        return path
+    try:
+        return json.loads(json.dumps(value))
+    except TypeError as error:
+        raise UserError(f"config.{field} cannot be stored with the run ({error}). Make it text or a number.") from error
 
 
 def override(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
@@ -187,7 +246,7 @@ def override(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
     for name, value in overrides.items():
         if name not in fields:
             raise UserError(
-                f"The config has no field {name!r}.{suggestion(name, fields)} docs/configuration.md lists them."
+                f"The config has no field {name!r}.{suggestion(name, fields)} The flag --fields lists them."
             )
         section_name, _, field = name.rpartition(".")
         section = config[section_name] if section_name else config

@@ -1,98 +1,49 @@
-"""Finds the objects that a config names, such as environments, methods and rewards."""
+"""Finds the objects that a config names, such as environments, methods and rewards, and names those that it holds.
+
+A name is `package.module:name`, `some/file.py:name`, or `<memory HASH>:name` for an object that has no file.
+"""
 
 import ast
-import contextlib
+import dataclasses
 import functools
+import hashlib
 import importlib
+import importlib.machinery
 import importlib.util
+import json
+import os
+import pickle
 import re
+import site
 import sys
+import sysconfig
+import types
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from pcsd_jax.errors import UserError, user_path
+import cloudpickle
 
-_added_folders: set[str] = set()
-# A module's name → the file and the source that it stands for at present. Two folders may each have a helpers.py.
-_known: dict[str, tuple[Path, bytes]] = {}
+from pcsd_jax.errors import UserError, gist, user_path
 
+IN_MEMORY = "<memory "
+BUNDLED_CONFIGS = Path(__file__).with_name("configs").resolve()
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
-def sibling_modules(file: Path) -> dict[Path, bytes]:
-    """The sources in the file's folder that its import statements reach, directly or through one another."""
-    folder, found, unread = file.parent, {}, [file]
-    while unread:
-        for name in _imported_names(unread.pop(), folder):
-            if name[0] in (file.stem, "pcsd_jax"):  # A file that imports its own name means an installed package.
-                continue
-            for place in (folder.joinpath(*name[: depth + 1]) for depth in range(len(name))):
-                module = next(filter(Path.is_file, (place / "__init__.py", place.with_suffix(".py"))), None)
-                if module and module not in found:
-                    found[module] = module.read_bytes()
-                    unread.append(module)
-    return found
-
-
-@contextlib.contextmanager
-def importing_from(folder: Path, modules: Mapping[Path, bytes]) -> Iterator[None]:
-    """Imports in the block find the folder's `modules` first.
-
-    Afterwards the folder comes behind the installed packages. So a function can still import from it when it is
-    called, but a config named alfworld.py does not hide the package of that name.
-    """
-    _forget_outdated(folder, modules)
-    if str(folder) not in sys.path:
-        _added_folders.add(str(folder))
-    if str(folder) in _added_folders:
-        others = [entry for entry in sys.path if entry != str(folder)]
-        sys.path[:] = sorted([str(folder), *others], key=lambda entry: entry in _added_folders)
-    first = [str(folder)] if modules else []
-    sys.path[:0] = first
-    try:
-        yield
-    finally:
-        for entry in first:
-            sys.path.remove(entry)
-
-
-def _forget_outdated(folder: Path, modules: Mapping[Path, bytes]) -> None:
-    """If one of the modules was edited, or was imported from another folder, all are imported anew."""
-    importlib.invalidate_caches()
-    current = {}
-    for file, source in modules.items():
-        name = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
-        # A library that is already imported under this name is in use, and must stay.
-        if name in _known or name not in sys.modules or getattr(sys.modules[name], "__file__", "") == str(file):
-            current[name] = (file, source)
-    if any(_known.get(name, module) != module for name, module in current.items()):
-        packages = {name.partition(".")[0] for name in current}
-        for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
-            del sys.modules[name]
-    _known.update(current)
-
-
-def _imported_names(file: Path, folder: Path) -> Iterator[list[str]]:
-    """The parts of each dotted name that may be a module. `from a import b` gives a.b."""
-    try:
-        nodes = ast.walk(ast.parse(file.read_bytes()))
-    except (SyntaxError, ValueError):  # Importing the file will name the line.
-        return
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            package = file.relative_to(folder).parts[: -node.level] if node.level else ()
-            parent = [*package, *(node.module.split(".") if node.module else ())]
-            yield from ([*parent, alias.name] for alias in node.names)
-
-
-_BUNDLED_CONFIGS = Path(__file__).with_name("configs").resolve()
+_objects: dict[str, Any] = {}  # The objects without a file, by their names.
+_pickles: dict[str, bytes] = {}  # Those of them that an actor may need.
+_siblings: dict[str, tuple[Path, bytes]] = {}  # The file and the source of each module that a user's file has imported.
 
 
 def import_object(path: str) -> Any:
-    """The object that `package.module:name` or `some/file.py:name` names."""
+    if is_in_memory(path):
+        if path not in _objects and path not in _pickles:
+            raise UserError(
+                f"The run was given {path.rpartition(':')[2]} from a notebook or a script, and this process does not "
+                "have it. Define it again, and pass it in the config or in `overrides`."
+            )
+        return _objects[path] if path in _objects else pickle.loads(_pickles[path])
     source, _, name = path.rpartition(":")
     if not source or not name:
         raise UserError(f"{path!r} is not an import path. Write package.module:name or file.py:name.")
@@ -108,13 +59,13 @@ def import_object(path: str) -> Any:
 
 
 def split_paths(text: str) -> list[str]:
-    """Import paths between commas, as a flag gives them, with or without a tuple's brackets and quotes."""
+    """Splits import paths at commas, as a flag gives them, with or without a tuple's brackets and quotes."""
     parts = re.findall(r""".*?:\w+['"\s]*,|.+""", text)  # A comma before the colon is in a folder's name.
     return [path for part in parts if (path := part.strip(" ,()[]'\""))]
 
 
 def source_file(path: str) -> Path | None:
-    """The Python file that an import path leads to, or None if there is none on this machine."""
+    """Returns the Python file that an import path leads to, or None if this machine has none."""
     source = path.rpartition(":")[0]
     if not source.endswith(".py"):
         try:
@@ -126,33 +77,220 @@ def source_file(path: str) -> Path | None:
     return file if file.suffix == ".py" and file.is_file() else None
 
 
-def import_file(file: Path) -> ModuleType:
-    """Runs a Python file as a module. It runs again only after an edit to it or its modules, as in a notebook."""
-    if not file.is_file():
-        raise UserError(f"There is no file {file}. Check the path, which starts from the current folder.")
-    if file.is_relative_to(_BUNDLED_CONFIGS):
-        return _run_as_module(file, file.read_bytes())
-    modules = sibling_modules(file)
-    with importing_from(file.parent, modules):
-        return _run_as_module(file, file.read_bytes(), *modules.values())
+# Files.
 
 
-@functools.cache
-def _run_as_module(file: Path, source: bytes, *module_sources: bytes) -> ModuleType:
-    """`module_sources` serve only as the cache's key."""
-    name = f"{file.stem}_{zlib.crc32(bytes(file)):08x}"  # Files in different folders may share a stem.
-    spec = importlib.util.spec_from_file_location(name, file)
-    if spec is None or file.suffix != ".py":
-        raise UserError(f"{file} is not a Python file. Give one whose name ends in .py.")
-    module = importlib.util.module_from_spec(spec)
-    sys.modules[name] = module  # Dataclasses and pickle look for a class's module there.
+def import_file(file: Path) -> types.ModuleType:
+    """Runs a Python file once, with the modules beside it importable, as they are for a script."""
+    if not file.is_file() or file.suffix != ".py":
+        raise UserError(f"There is no Python file {file}. Check the path, which starts from the current folder.")
+    if file.is_relative_to(BUNDLED_CONFIGS):
+        parts = file.relative_to(BUNDLED_CONFIGS).with_suffix("").parts
+        return importlib.import_module(".".join(["pcsd_jax.configs", *parts]))
+    siblings = sibling_modules(file)
+    _check_siblings(file.parent, siblings)
+    if getattr(sys.modules.get(file.stem), "__file__", None) == str(file):  # The user has imported it already.
+        return sys.modules[file.stem]
+    # The folder comes first only for now, so that a config named alfworld.py does not hide the package of that name.
+    first = [str(file.parent)] if siblings else []
+    sys.path[:0] = first
     try:
-        exec(compile(source, file, "exec"), vars(module))
+        return importlib.import_module(f"{__name__}.{bytes(file).hex()}_{zlib.crc32(file.read_bytes())}")
     except SyntaxError as error:
         raise UserError(f"{error.filename or file}, line {error.lineno}: {error.msg}. Fix that line.") from error
-    except FileNotFoundError as error:
+    finally:
+        for folder in first:
+            sys.path.remove(folder)
+
+
+class _UserFiles(importlib.machinery.SourceFileLoader):
+    """Imports a user's file as a submodule of this module, under a name that spells out its path.
+
+    Files in different folders may then share a name, and a child process can import a function that it is sent.
+    """
+
+    @classmethod
+    def find_spec(cls, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
+        if not (match := re.fullmatch(rf"{re.escape(__name__)}\.([0-9a-f]+)_\d+", name)):
+            return None
+        file = Path(os.fsdecode(bytes.fromhex(match[1])))
+        if str(file.parent) not in sys.path:
+            sys.path.append(str(file.parent))
+        return importlib.util.spec_from_file_location(
+            name, file, loader=cls(name, str(file)), submodule_search_locations=[str(file.parent)]
+        )
+
+    def get_code(self, name: str) -> types.CodeType:  # A script has no cached bytecode, which could be out of date.
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
+__path__: list[str] = []  # Python looks for submodules only in a module that has this.
+sys.meta_path.append(_UserFiles)
+
+
+def sibling_modules(file: Path) -> dict[Path, bytes]:
+    """Returns the sources in the file's folder that its import statements reach, directly or through one another."""
+    folder, found, unread = file.parent, {}, [file]
+    while unread:
+        for name in _imported_names(unread.pop(), folder):
+            if name[0] in (file.stem, "pcsd_jax"):  # A file that imports its own name means an installed package.
+                continue
+            for place in (folder.joinpath(*name[: depth + 1]) for depth in range(len(name))):
+                module = next(filter(Path.is_file, (place / "__init__.py", place.with_suffix(".py"))), None)
+                if module and module not in found:
+                    found[module] = module.read_bytes()
+                    unread.append(module)
+    return found
+
+
+def _imported_names(file: Path, folder: Path) -> Iterator[list[str]]:
+    """Yields the parts of each dotted name that may be a module. `from a import b` gives a.b."""
+    try:
+        nodes = ast.walk(ast.parse(file.read_bytes()))
+    except (SyntaxError, ValueError):  # Importing the file will name the line.
+        return
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = file.relative_to(folder).parts[: -node.level] if node.level else ()
+            parent = [*package, *(node.module.split(".") if node.module else ())]
+            yield from ([*parent, alias.name] for alias in node.names)
+
+
+def _check_siblings(folder: Path, siblings: dict[Path, bytes]) -> None:
+    """Python imports a name only once, so a file could otherwise get an old or a foreign module unnoticed."""
+    for file, source in siblings.items():
+        name = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
+        if name in sys.modules and (known := _siblings.get(name, (file, source))) != (file, source):
+            fix = "was edited since. Restart Python" if known[0] == file else f"hides {file}. Rename one of them"
+            raise UserError(f"This process has imported {known[0]}, which {fix}.")
+        _siblings[name] = file, source
+
+
+# Objects.
+
+
+def name_object(value: Any, field: str, is_data: bool = False) -> str:
+    """Returns a name by which `import_object` finds what a config's field holds."""
+    if not is_data:
+        for module in (sys.modules.get(getattr(value, "__module__", "")), *_users_modules()):
+            if file := _file_of(module):
+                for name in (name for name, member in vars(module).items() if member is value):
+                    return f"{module.__name__ if _is_library(module) else file}:{name}"  # type: ignore[union-attr]
+    # A datasets.Dataset has a hash of its own, and a list of rows is hashed as it prints.
+    content = getattr(value, "_fingerprint", value) if is_data else _describe(value, set())
+    digest = hashlib.sha256(f"{field}{content}".encode(errors="backslashreplace")).hexdigest()[:12]
+    name = re.sub(r"\W", "", getattr(value, "__name__", type(value).__name__))
+    path = f"{IN_MEMORY}{digest}>:{name}"
+    _objects[path] = value
+    return path
+
+
+def is_in_memory(path: str) -> bool:
+    return path.startswith(IN_MEMORY)
+
+
+def share_with_actors(path: str) -> None:
+    """Pickles an object without a file now, so that one which cannot be sent is refused before any actor starts."""
+    if is_in_memory(path) and path in _objects:
+        try:
+            _pickles[path] = cloudpickle.dumps(_objects[path])
+        except (pickle.PicklingError, TypeError) as error:
+            raise UserError(
+                f"{path.rpartition(':')[2]} cannot be sent to the actors' processes ({gist(error)}). Let it make its "
+                "clients and open its files when it is called, or put it in a file."
+            ) from error
+
+
+def objects_for_actors() -> bytes:
+    return pickle.dumps(_pickles)
+
+
+def receive_objects(sent: bytes) -> None:
+    _pickles.update(pickle.loads(sent))
+
+
+def _file_of(module: Any) -> str | None:
+    """A script's own module does not count, because importing its file would run the script again."""
+    return None if module is None or module.__name__ == "__main__" else vars(module).get("__file__")
+
+
+def _is_library(module: Any) -> bool:
+    is_ours = module.__name__.startswith("pcsd_jax.") and not module.__name__.startswith(f"{__name__}.")
+    return is_ours or (_file_of(module) or "").startswith(_LIBRARY_FOLDERS) or module.__name__ == "builtins"
+
+
+def _users_modules() -> list[Any]:
+    return [x for x in list(sys.modules.values()) if type(x) is types.ModuleType and not _is_library(x)]
+
+
+def _describe(value: Any, open_ids: set[int]) -> str:
+    """Describes an object's code and the values that it uses, alike in every process and in every cell."""
+    if isinstance(value, str | bytes | int | float | None):
+        return repr(value)
+    if id(value) in open_ids:
+        return "..."
+
+    def parts(*members: Any) -> str:
+        return f"({','.join(_describe(member, open_ids | {id(value)}) for member in members)})"
+
+    kind = value if isinstance(value, type | types.FunctionType) else type(value)
+    is_users = not _is_library(sys.modules.get(kind.__module__, sys.modules["__main__"]))
+    match value:
+        case list() | tuple():
+            return parts(*value)
+        case dict() | types.MappingProxyType():
+            return parts(*value.items())
+        case set() | frozenset():
+            return parts(*sorted(map(parts, value)))
+        case types.ModuleType():
+            return value.__name__
+        case types.CodeType():
+            return parts(value.co_code, value.co_names, value.co_consts)
+        case types.FunctionType():
+            closure = [cell.cell_contents for cell in value.__closure__ or ()]
+            if not is_users:
+                return parts(value.__qualname__, closure)
+            used = {name: value.__globals__[name] for name in _names_in(value.__code__) if name in value.__globals__}
+            return parts(value.__code__, value.__defaults__, value.__kwdefaults__, closure, used)
+        case types.MethodType():
+            return parts(value.__func__, value.__self__)
+        case functools.partial():
+            return parts(value.func, value.args, value.keywords)
+        case property():
+            return parts(value.fget)
+        case type() if is_users:
+            own = {name: x for name, x in vars(value).items() if not name.startswith("__") or callable(x)}
+            return parts(value.__bases__, own)
+    if hasattr(value, "__wrapped__"):
+        return parts(value.__wrapped__)
+    if hasattr(value, "__dict__") and not isinstance(value, type) and (is_users or dataclasses.is_dataclass(value)):
+        return parts(kind, vars(value))
+    if hasattr(value, "tobytes"):  # An array's repr leaves out most of its numbers.
+        return hashlib.sha256(value.tobytes()).hexdigest()
+    return re.sub(r" at 0x\w+", "", repr(value))
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return sorted({*code.co_names}.union(*inner))
+
+
+def encode_state(state: Any, owner: str) -> str:
+    """Returns a method's or a task source's state as JSON. It passes through that in every update, as in a resume."""
+
+    def check_keys(part: Any) -> None:  # JSON makes text of any key, so what was stored under a number would be missed.
+        if isinstance(part, dict) and (others := [key for key in part if not isinstance(key, str)]):
+            raise TypeError(f"the key {others[0]!r} would come back as text")
+        for inner in part.values() if isinstance(part, dict) else part if isinstance(part, list | tuple) else ():
+            check_keys(inner)
+
+    try:
+        check_keys(state)
+        return json.dumps(state, default=lambda array: array.tolist())
+    except (AttributeError, TypeError, ValueError) as error:
         raise UserError(
-            f"{file.name} needs a file that is not there ({error}). Put it back. A relative path starts from the "
-            "current folder; Path(__file__).parent is the script's own."
+            f"The state of {owner} cannot be saved: {error}. Use dictionaries with strings as keys, lists, strings, "
+            "numbers and arrays."
         ) from error
-    return module

@@ -6,6 +6,7 @@ import sys
 import jax
 import numpy as np
 import pytest
+from pcsd_jax.training.playing import open_player, playing_sampler
 
 from pcsd_jax.alfworld_small.build import WITHOUT_SKILLS, ScriptedTurn, build
 from pcsd_jax.alfworld_small.environment import GameWithNotes
@@ -17,7 +18,6 @@ from pcsd_jax.envs.protocol import Observation
 from pcsd_jax.model.folder import find_folder, read_spec
 from pcsd_jax.rollout.task_source import validation_jobs
 from pcsd_jax.training.experiment import Experiment, set_up
-from pcsd_jax.training.playing import open_player, playing_sampler
 
 
 @pytest.fixture(scope="module")

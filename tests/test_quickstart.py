@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 import tiny
+from pcsd_jax.training.playing import open_player, playing_sampler
 
 from pcsd_jax.configs.quickstart import get_config
 from pcsd_jax.envs.conformance import check_environment
@@ -18,7 +19,6 @@ from pcsd_jax.quickstart.imitation import build_from_flags
 from pcsd_jax.rollout.dialogue import Dialogue
 from pcsd_jax.rollout.task_source import validation_jobs
 from pcsd_jax.training.experiment import set_up
-from pcsd_jax.training.playing import open_player, playing_sampler
 
 
 @pytest.fixture(scope="module", autouse=True)

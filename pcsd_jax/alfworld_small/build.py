@@ -19,7 +19,7 @@ from pcsd_jax.envs.protocol import Observation
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.quickstart.environment import ADJECTIVES
 from pcsd_jax.quickstart.imitation import BATCH_ROWS, build_from_flags, demonstrations, train_from_scratch
-from pcsd_jax.training.experiment import Experiment
+from pcsd_jax.rollout.environments import Environments
 
 SPEC = ModelSpec("qwen3", layers=3, width=64, mlp_width=128, heads=4, kv_heads=2, head_size=16, rope_base=1e5)
 STEPS = 3000
@@ -41,7 +41,7 @@ _TOKEN = re.compile(r"</?\w+>|\n[\w ]+:|\n\n| ?\w+")
 def build(output: Path, steps: int = STEPS) -> list[float]:
     """Writes a Hugging Face folder, once training has ended. Returns each update's loss."""
     config = get_config()
-    endless = demonstrations(Experiment(config), _script, config.env.max_turns, detour_share=0.05)
+    endless = demonstrations(Environments(config), _script, config.env.max_turns, detour_share=0.05)
     turns = list(itertools.islice(endless, steps * BATCH_ROWS))
     # The vocabulary comes from the demonstrations, so it owes nothing to the validation games.
     found = {word for turn in turns for message in turn["messages"] for word in _TOKEN.findall(message["content"])}

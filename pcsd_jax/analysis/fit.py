@@ -17,7 +17,8 @@ from pcsd_jax.hardware.compiling import Call, bytes_on_device
 from pcsd_jax.hardware.devices import PEAKS
 from pcsd_jax.training.experiment import load_method
 from pcsd_jax.training.plan import Plan, make_plan
-from pcsd_jax.training.programs import Programs, build_programs, snapshot_shapes
+from pcsd_jax.training.programs import Programs, build_programs
+from pcsd_jax.training.state import snapshot_shapes
 
 MOST_DEVICES, GPUS_IN_A_HOST = 1024, 8
 GPU_JAX = "0.10.2"  # JAX 0.12 asks cuDNN for a plan while it compiles, and that needs a GPU's driver.

@@ -15,11 +15,12 @@ from pcsd_jax.episodes import Episode, ScoredTurn
 from pcsd_jax.errors import UserError
 from pcsd_jax.objective.methods import Update, encode_state, teacher_views
 from pcsd_jax.rollout.dialogue import Dialogue, load_prompt_format
+from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.rollout.game_server import Move, make_move
 from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.progress import printable
-from pcsd_jax.training.experiment import Experiment
+from pcsd_jax.training.experiment import load_method
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,15 +31,15 @@ class _Played:
     result: Observation
 
 
-def play_by_hand(experiment: Experiment, task: Task, workdir: Workdir | None = None) -> None:
+def play_by_hand(environments: Environments, task: Task, workdir: Workdir | None = None) -> None:
     """With a `workdir`, the teacher's context comes from the method's state in that run's last checkpoint."""
-    parser = load_prompt_format(experiment.config, experiment.environment).parser
-    prompts = _Prompts(experiment, task, workdir)
+    parser = load_prompt_format(environments.config, environments.environment).parser
+    prompts = _Prompts(environments, task, workdir)
     moves: list[_Played] = []
-    with contextlib.closing(experiment.environment.open(task)) as game, contextlib.suppress(EOFError):
+    with contextlib.closing(environments.environment.open(task)) as game, contextlib.suppress(EOFError):
         seen = plain_observation(game.reset(), task)
         _show(f"{task.id}\nTask: {seen.goal}\n\n{seen.text}")
-        while not seen.done and len(moves) < experiment.config.env.max_turns:
+        while not seen.done and len(moves) < environments.config.env.max_turns:
             if seen.admissible:
                 _show(f"Admissible: {' | '.join(seen.admissible)}")
             typed = input(f"\n{len(moves) + 1}> ").strip()
@@ -52,7 +53,7 @@ def play_by_hand(experiment: Experiment, task: Task, workdir: Workdir | None = N
                 continue
             reply, action = _read(typed, parser)
             ids = prompts.reply_ids(reply) if hasattr(game, "read_reply") else []
-            is_last = len(moves) + 1 == experiment.config.env.max_turns
+            is_last = len(moves) + 1 == environments.config.env.max_turns
             result = make_move(game, task, Move(action, reply, ids, is_last))
             moves.append(_Played(seen, reply, action, result))
             seen = result
@@ -82,8 +83,8 @@ def _show(text: str) -> None:
 class _Prompts:
     """The tokenizer is loaded only when a prompt is first asked for."""
 
-    def __init__(self, experiment: Experiment, task: Task, workdir: Workdir | None) -> None:
-        self._experiment, self._task, self._workdir = experiment, task, workdir
+    def __init__(self, environments: Environments, task: Task, workdir: Workdir | None) -> None:
+        self._environments, self._task, self._workdir = environments, task, workdir
 
     def reply_ids(self, reply: str) -> list[int]:
         return self._dialogue.chat.reply_ids(reply).tolist()
@@ -93,7 +94,7 @@ class _Prompts:
 
     def teacher(self, moves: list[_Played], seen: Observation) -> str:
         """What the teacher would read in the latest turn that it scores, if this game were a whole group."""
-        method, name = self._experiment.method, self._experiment.config.method
+        method, name = load_method(self._environments.config), self._environments.config.method
         if not method.has_teacher:
             return f"The method {name} has no teacher."
         chat, episode = self._dialogue.chat, self._episode(moves, seen)
@@ -112,26 +113,29 @@ class _Prompts:
         return "\n\n".join(prompts)
 
     def _update(self) -> Update:
-        config, chat = self._experiment.config, self._dialogue.chat
-        initial_state = self._experiment.method.initial_state
+        config, chat = self._environments.config, self._dialogue.chat
+        initial_state = load_method(self._environments.config).initial_state
         number, state = 1, encode_state(initial_state(config) if initial_state else None, config)
         if initial_state and self._workdir and any(self._workdir.path.glob("checkpoints/[0-9]*")):
             checkpoint = Checkpoints(self._workdir).read({}, ["method_state"])
             number, state = checkpoint.update + 1, checkpoint.records["method_state"]["json"]
-        skills_for = self._experiment.skills_for
+        skills_for = self._environments.skills_for
         return Update(number, config, skills_for, json.loads(state), _placeholders, chat.text, chat.reply_ids)
 
     @functools.cached_property
     def _dialogue(self) -> Dialogue:
-        self._experiment.load_tokenizer()
-        return self._experiment.dialogue
+        return self._environments.dialogue
 
     def _episode(self, moves: list[_Played], seen: Observation) -> Episode:
         """The game so far, as if a model had played it, with a last turn whose reply is still empty.
 
         No model is loaded, so every log-prob is 0 and every advantage is 1.
         """
-        skills = self._experiment.skills_for(self._task) if self._experiment.method.student_sees_skills else ""
+        skills = (
+            self._environments.skills_for(self._task)
+            if load_method(self._environments.config).student_sees_skills
+            else ""
+        )
         turns: list[ScoredTurn] = []
         for move in [*moves, _Played(seen, "", "", seen)]:
             prompt_ids, cut = self._dialogue.task_prompt(self._task, turns, move.seen, skills)

@@ -21,7 +21,10 @@ from pcsd_jax.errors import UserError
 from pcsd_jax.learning.scoring import Teacher
 from pcsd_jax.objective.methods import placed_context
 from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.runs.identity import located
 from pcsd_jax.training.experiment import set_up
+from pcsd_jax.training.programs import build_programs_for
+from pcsd_jax.training.state import load_frozen
 
 T = TypeVar("T")
 Contexts = dict[Turn, Context]  # What the teacher reads for each turn.
@@ -39,16 +42,18 @@ class Rescorer:
     """Loads the teacher once, for runs that are seeds of one setting."""
 
     def __init__(self, config: ConfigDict, runs: Sequence[Workdir], weigh: Weigh) -> None:
-        self.experiment = experiment = set_up(runs[0].with_stored_code(config))
+        self.experiment = experiment = set_up(located(runs[0], config), workdir=runs[0])
         now = experiment.fingerprints()
         for run in runs:
             for name, stored in run.read_json("config.json")["fingerprints"].items():
                 if name in ("skills", "model", "teacher") and now[name] != stored:
                     raise UserError(f"The contents of the {name} have changed since {run.path} ran. Restore them.")
-        frozen = experiment.load_frozen()
-        scorer = experiment.programs(frozen).teacher
+        frozen = load_frozen(experiment.plan, experiment.tensors, experiment.start)
+        scorer = build_programs_for(experiment, frozen).teacher
         self.weigh, self.weights = weigh, experiment.load_teacher(frozen)
-        self.teacher = Teacher(scorer, experiment.chat, experiment.skill_texts, kept_prefixes=0)
+        self.teacher = Teacher(
+            scorer, experiment.environments.chat, experiment.environments.skill_texts(), kept_prefixes=0
+        )
 
     def changes(self, saved: Sequence[TurnInGroup]) -> Changes:
         gap, mask = padded([item.turn.gap for item in saved])
@@ -72,13 +77,15 @@ class Rescorer:
             return {turn: placed_context(text, experiment.config) for turn, text in texts.items()}
 
         def own_skills(episode: Episode) -> str:
-            return experiment.skills_for(episode.task)
+            return experiment.environments.skills_for(episode.task)
 
         def other_skills(episode: Episode) -> str:
-            return _one_of([text for text in experiment.skill_texts if text != own_skills(episode)], episode)
+            return _one_of(
+                [text for text in experiment.environments.skill_texts() if text != own_skills(episode)], episode
+            )
 
         worse = {NO_SKILLS: with_skills(lambda episode: "")}
-        if len(experiment.skill_texts) > 1:
+        if len(experiment.environments.skill_texts()) > 1:
             worse[OTHER_SKILLS] = with_skills(other_skills)
         return with_skills(own_skills), worse
 

@@ -22,6 +22,7 @@ from pcsd_jax.hardware import pod
 from pcsd_jax.objective.methods import Method
 from pcsd_jax.runs.episode_log import as_episode, read_records
 from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.runs.identity import located
 from pcsd_jax.settings import FREE_ON_RESUME, check_config, differing_keys, fixed_fields, override
 from pcsd_jax.training.experiment import load_method
 
@@ -35,7 +36,7 @@ def write_analyses(
     config = _with_overrides(_shared_config(runs), overrides or {})
     saved = [read_turns(run, update) for run in runs]
     gaps = [padded([item.turn.gap for item in turns]) for turns in saved]
-    importable = runs[0].with_stored_code(config)
+    importable = located(runs[0], config)
     method, method_name = load_method(importable), Path(config.method).name
     weightings = _weightings(method, method_name)
     weigh = weigher(config, weightings)

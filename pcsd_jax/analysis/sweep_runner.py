@@ -4,7 +4,6 @@ import contextlib
 import gc
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 
 import jax
 
@@ -14,10 +13,13 @@ from pcsd_jax.analysis.stored_runs import SWEEP_FILE
 from pcsd_jax.analysis.sweeps import PlannedRun
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware import pod
+from pcsd_jax.model.folder import find_folder, read_spec
+from pcsd_jax.model.weights import TensorFiles
+from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.runs.folder import Busy, Workdir
-from pcsd_jax.runs.identity import own_code
+from pcsd_jax.runs.identity import check_unchanged, code_fingerprints, record
 from pcsd_jax.runs.metrics import last_update
-from pcsd_jax.training.agent import evaluate, save_result
+from pcsd_jax.training.evaluation import evaluate
 from pcsd_jax.training.experiment import load_advantage, load_method, set_up
 from pcsd_jax.training.loop import train
 
@@ -31,7 +33,7 @@ def run_all(by_config: Sequence[Sequence[PlannedRun]], seeds: Sequence[int] = ()
     """
     for runs in by_config:
         check(runs, in_full=True)
-    code = {item.file: item.source for runs in by_config for run in runs for item in own_code(run.config)}
+    code = {str(run.workdir.path): code_fingerprints(run.config) for runs in by_config for run in runs}
     failures = []
     for runs in by_config:
         failed = work_through(of_seeds(runs, seeds), code)
@@ -80,7 +82,7 @@ def describe(run: PlannedRun, fields: Iterable[str]) -> str:
     return f"{state:9}{run.workdir.path}  {values if run.trains else '(untrained)'}"
 
 
-def work_through(runs: Sequence[PlannedRun], code: Mapping[Path, bytes] | None = None) -> list[str]:
+def work_through(runs: Sequence[PlannedRun], code: Mapping[str, Mapping[str, str]] | None = None) -> list[str]:
     """Finishes every run that no other process holds. One failure stops no other run; their messages are returned.
 
     `runs` are those of one config. `code` holds the user's Python files as they were when the sweep began.
@@ -127,7 +129,7 @@ def conclude(runs: Sequence[PlannedRun]) -> None:
 
 
 def _check_folder(run: PlannedRun) -> None:
-    run.workdir.check_unchanged(run.config, {})
+    check_unchanged(run.workdir, run.config, {})
     if run.trains and (reached := last_update(run.workdir)) > run.update:
         raise UserError(f"{run.workdir.path} has reached update {reached}. Raise train.updates to that.")
 
@@ -144,22 +146,29 @@ def _check_method(run: PlannedRun) -> None:
         )
 
 
-def _check_not_edited(run: PlannedRun, code: Mapping[Path, bytes]) -> None:
-    for item in own_code(run.config):
-        if code.get(item.file, item.source) != item.source:
-            raise UserError(f"{item.file} was edited while the sweep ran. Undo that, and run the same command again.")
+def _check_not_edited(run: PlannedRun, code: Mapping[str, Mapping[str, str]]) -> None:
+    if code[str(run.workdir.path)] != code_fingerprints(run.config):
+        raise UserError("The run's code was edited while the sweep ran. Undo that, and run the same command again.")
 
 
 def _check_inputs(run: PlannedRun, seeds: Sequence[Workdir]) -> None:
-    experiment = set_up(run.config, trains=run.trains)
-    for split in run.splits or experiment.environment.validation_splits:
-        for task in experiment.tasks(split):
-            if any(run.skills) or experiment.method.student_sees_skills:
-                experiment.skills_for(task)
-    fingerprints = experiment.fingerprints()
+    environments = Environments(run.config)
+    for split in run.splits or environments.environment.validation_splits:
+        for task in environments.tasks(split):
+            if any(run.skills) or load_method(run.config).student_sees_skills:
+                environments.skills_for(task)
+    fingerprints = _fingerprints(run)
     for workdir in seeds:
         if workdir.is_started:
-            workdir.check_unchanged(workdir.config(), fingerprints)
+            check_unchanged(workdir, workdir.config(), fingerprints)
+
+
+def _fingerprints(run: PlannedRun) -> dict[str, str]:
+    if run.trains:
+        return set_up(run.config, workdir=run.workdir).fingerprints()
+    tensors = TensorFiles(find_folder(run.config.model.path), read_spec(run.config.model.path))
+    sees_skills = load_method(run.config).student_sees_skills
+    return Environments(run.config).fingerprints(sees_skills) | {"model": tensors.fingerprint()}
 
 
 def _finish(run: PlannedRun) -> None:
@@ -169,13 +178,8 @@ def _finish(run: PlannedRun) -> None:
         train(run.config, str(run.workdir.path))
         _free_memory()
     elif pod.is_leader():
-        run.workdir.record(run.config, set_up(run.config, trains=False).fingerprints(), "")
-    results = evaluate(run.config, run.workdir, run.splits, run.repeats, run.skills, run.update)
-    for result in results:
-        save_result(run.workdir, result)
-        overall = result["summary"]["Overall"]
-        shown = " with skills" if result["skills"] else ""
-        log.info("%s%s: %.1f%% of %d episodes", result["split"], shown, 100 * overall["success"], overall["episodes"])
+        record(run.workdir, run.config, _fingerprints(run), "")
+    evaluate(run.workdir.path, run.splits, update=run.update, repeats=run.repeats, skills=run.skills, config=run.config)
     _note(run, run.update)
 
 

@@ -52,7 +52,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from pcsd_jax.runs.folder import source_commit
+    from pcsd_jax.runs.identity import source_commit
 
     if not re.fullmatch(r"\w[\w-]*", flags.tpu):
         raise UserError(f"{flags.tpu!r} is not a TPU's name. `gcloud compute tpus tpu-vm list` shows them.")

@@ -65,4 +65,3 @@ _METHODS = {
 }
 # In all of these only the KL penalty reads the reference, so loss.kl_coef=0 saves its forward pass.
 METHODS = {name: dataclasses.replace(method, reads_reference=False) for name, method in _METHODS.items()}
-BUILT_IN = frozenset(METHODS)

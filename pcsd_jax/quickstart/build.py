@@ -19,7 +19,7 @@ from pcsd_jax.envs.protocol import Observation
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.quickstart.environment import ADJECTIVES, USEFUL_VERBS
 from pcsd_jax.quickstart.imitation import BATCH_ROWS, build_from_flags, demonstrations, train_from_scratch
-from pcsd_jax.training.experiment import Experiment
+from pcsd_jax.rollout.environments import Environments
 
 SPEC = ModelSpec("qwen3", layers=2, width=64, mlp_width=128, heads=4, kv_heads=2, head_size=16, rope_base=1e4)
 STEPS = 800
@@ -44,9 +44,9 @@ Chances = dict[tuple[str, str], float]  # Each move is the script's reasoning an
 
 def build(output: Path, steps: int = STEPS, spec: ModelSpec = SPEC) -> list[float]:
     """Writes a Hugging Face folder, once training has ended. Returns each update's loss."""
-    experiment = Experiment(get_config())
-    turns = itertools.islice(demonstrations(experiment, _script, turns=10, detour_share=0.08), steps * BATCH_ROWS)
-    return train_from_scratch(spec, _words(experiment.skill_texts), turns, output, steps, micro_tokens=512)
+    environments = Environments(get_config())
+    turns = itertools.islice(demonstrations(environments, _script, turns=10, detour_share=0.08), steps * BATCH_ROWS)
+    return train_from_scratch(spec, _words(environments.skill_texts()), turns, output, steps, micro_tokens=512)
 
 
 def _script(seen: Observation, has_skills: bool, dice: random.Random) -> tuple[str, str]:

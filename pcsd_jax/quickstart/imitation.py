@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import tokenizers
 
-from pcsd_jax.commands.console import set_up_console
+from pcsd_jax.commands import set_up_console
 from pcsd_jax.commands.flags import positive
 from pcsd_jax.configs import base
 from pcsd_jax.envs.protocol import Observation
@@ -25,9 +25,9 @@ from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.model.weights import hf_config, random_params, save_model
 from pcsd_jax.rollout.dialogue import load_prompt_format
+from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.runs.export import export
 from pcsd_jax.runs.folder import Workdir
-from pcsd_jax.training.experiment import Experiment
 from pcsd_jax.training.sft import train
 
 BATCH_ROWS = 32
@@ -39,18 +39,20 @@ Demonstration = dict[str, Any]  # one turn, as a line of sft.py's data holds it
 Script = Callable[[Observation, bool, random.Random], tuple[str, str]]
 
 
-def demonstrations(experiment: Experiment, script: Script, turns: int, detour_share: float) -> Iterator[Demonstration]:
+def demonstrations(
+    environments: Environments, script: Script, turns: int, detour_share: float
+) -> Iterator[Demonstration]:
     """Yields the turns of episode after episode of the training games, each of at most `turns`.
 
     Only a task's own skills make the script careful; another type's do not. In `detour_share` of the turns, a random
     command is played in place of the script's, so that the script shows how to recover.
     """
-    prompt_format, dice = load_prompt_format(experiment.config, experiment.environment), random.Random(0)
+    prompt_format, dice = load_prompt_format(environments.config, environments.environment), random.Random(0)
     while True:
-        task = dice.choice(experiment.tasks("train"))
-        own = experiment.skills_for(task)
-        skills = dice.choices(["", own, dice.choice(experiment.skill_texts)], [0.4, 0.4, 0.2])[0]
-        with contextlib.closing(experiment.environment.open(task)) as game:
+        task = dice.choice(environments.tasks("train"))
+        own = environments.skills_for(task)
+        skills = dice.choices(["", own, dice.choice(environments.skill_texts())], [0.4, 0.4, 0.2])[0]
+        with contextlib.closing(environments.environment.open(task)) as game:
             seen = game.reset()
             for _ in range(turns):
                 reasoning, command = script(seen, skills == own, dice)

@@ -22,6 +22,7 @@ from pcsd_jax.episodes import EpisodeFailed
 from pcsd_jax.errors import Stopped, UserError
 from pcsd_jax.rollout import game_server
 from pcsd_jax.rollout.game_server import Key, Move
+from pcsd_jax.user_code import objects_for_actors
 
 PAUSES = (1.0, 3.0, 9.0)  # The seconds before each further try. They let a server that is away come back.
 _MIN_LOAD_SECONDS = 60.0  # Importing an environment can take far longer than a step.
@@ -207,7 +208,7 @@ class Actors:
 
     def _launch(self, failures: int) -> _Actor:
         actor = _Actor(self.threads, failures)
-        actor.send(_LOADING, "load", self._name, self._options, (0, *PAUSES)[failures])
+        actor.send(_LOADING, "load", self._name, self._options, objects_for_actors(), (0, *PAUSES)[failures])
         return actor
 
     def _open(self, game: _Game) -> None:

@@ -28,6 +28,7 @@ import psutil
 from pcsd_jax.envs.protocol import Game, Observation, Reply, Task, load_environment, plain_observation, plain_scores
 from pcsd_jax.errors import UserError
 from pcsd_jax.files import printable
+from pcsd_jax.user_code import receive_objects
 
 Key = tuple[int, int]  # A game's number, and the request's place among that game's requests.
 
@@ -70,9 +71,10 @@ class GameServer:
         self._in_background: set[concurrent.futures.Future] = set()
         self._may_run, self._may_send = threading.Semaphore(threads), threading.Lock()
 
-    def load(self, name: str, options: Mapping[str, Any], pause: float) -> tuple[bool, bool]:
+    def load(self, name: str, options: Mapping[str, Any], objects: bytes, pause: float) -> tuple[bool, bool]:
         """Returns whether the environment's games can be replayed, and whether it scores groups."""
         time.sleep(pause)
+        receive_objects(objects)
         self._environment: Any = load_environment(name, options)
         return bool(getattr(self._environment, "replayable", True)), hasattr(self._environment, "score_group")
 

@@ -24,10 +24,11 @@ from pcsd_jax.model.chat_template import DATE, ChatTemplate
 from pcsd_jax.model.folder import find_folder, read_config, read_json, read_spec
 from pcsd_jax.model.weights import TensorFiles, copy_tokenizer, param_shapes, random_adapters, save_model
 from pcsd_jax.rollout.dialogue import load_prompt_format
+from pcsd_jax.rollout.environments import Environments
+from pcsd_jax.runs import identity
 from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.settings import override, restore_config
-from pcsd_jax.training.experiment import Experiment
 
 DIALOGUE_FILE = "dialogue.json"
 FORMAT = 1
@@ -103,20 +104,22 @@ def _dialogue_settings(workdir: Workdir) -> dict[str, Any]:
     if not config.env.name:  # A supervised run needs no environment.
         return settings
     try:
-        experiment = Experiment(workdir.with_stored_code(config))
+        environments = Environments(identity.located(workdir, config))
     except UserError as error:  # The weights can be exported on a machine that lacks the environment or its data.
         log.warning("%s will name the run's templates, but not hold their texts. %s", DIALOGUE_FILE, error)
         return settings
-    prompt_format = load_prompt_format(experiment.config, experiment.environment)
-    if workdir.had_other_template(prompt_format.fingerprint):
+    prompt_format = load_prompt_format(environments.config, environments.environment)
+    if identity.differing_fingerprints(identity.stored_fingerprints(workdir), {"template": prompt_format.fingerprint}):
         log.warning("The prompt texts have changed since training, and %s will hold the new ones.", DIALOGUE_FILE)
-    if not experiment.method.student_sees_skills:
+    if not workdir.read_json("config.json").get("student_sees_skills", config.method == "skill_grpo"):
         fields["env"]["skills_dir"] = ""  # Only the teacher read them, so the export must not need that folder.
     fields["dialogue"].update(system_prompt=prompt_format.system_prompt, stop_strings=prompt_format.stop_strings)
     return settings | {
         "templates": prompt_format.templates,
         "tools": prompt_format.tools,
-        "student_sees_skills": experiment.method.student_sees_skills,
+        "student_sees_skills": workdir.read_json("config.json").get(
+            "student_sees_skills", config.method == "skill_grpo"
+        ),
     }
 
 
@@ -131,7 +134,7 @@ def export(workdir: Workdir, out: str, update: int | None = None, dtype: str = "
     except UserError as error:  # The run may have been trained on another machine.
         raise UserError(f"{error} For an export, --base takes the place of model.path.") from error
     tensors, layout = TensorFiles(source, spec), Layout(jax.local_devices(backend="cpu")[:1])
-    workdir.check_base(tensors.fingerprint(), source, "--base")
+    identity.check_base(workdir, tensors.fingerprint(), source, "--base")
 
     shapes = layout.sharded_shapes(param_shapes(spec))
     if model.lora_rank:

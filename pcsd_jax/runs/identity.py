@@ -1,159 +1,192 @@
-"""A run keeps a copy of each Python file of the user's that decides what it learns, and of the modules beside it.
+"""Decides whether two things belong to the same experiment: a run and its resume, its evaluations, or a pod's hosts.
 
-The copies show whether the code was edited before a resume, and stand in for it wherever it is not to be found.
-For `method`, code/method.py is the file, code/method/ has its modules, and code/method.json says where it was.
+An experiment is its fixed config fields and its fingerprints. Those are hashes of what the config only names: the
+tasks, the skills, the prompts, the model and the user's code.
 """
 
 import ast
-import atexit
 import contextlib
-import copy
-import dataclasses
 import hashlib
+import importlib.metadata
 import json
-import logging
-import shutil
-import tempfile
+import os
+import platform
+import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from etils import epath
 from ml_collections import ConfigDict
 
-from pcsd_jax.errors import user_path
-from pcsd_jax.settings import flatten, override
-from pcsd_jax.user_code import sibling_modules, source_file, split_paths
+from pcsd_jax import __version__
+from pcsd_jax.configs import base
+from pcsd_jax.errors import UserError, user_path
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.settings import (
+    FREE_ON_RESUME,
+    code_paths,
+    differing_keys,
+    digest,
+    fixed_fields,
+    flatten,
+    map_paths,
+    resolved,
+)
+from pcsd_jax.user_code import is_in_memory, sibling_modules, source_file
 
-log = logging.getLogger(__name__)
-
-CODE_FIELDS = ("method", "advantage", "env.dialogue", "dialogue.parser", "rollout.task_source")
-REWARDS = "env.reward"  # It may hold several paths. Each counts as a field: env.reward.1, env.reward.2 and so on.
-
-
-@dataclasses.dataclass(frozen=True)
-class Code:
-    field: str  # the config field that leads to it
-    file: Path
-    source: bytes
-    module: str = ""  # its path from the folder of the field's file, or "" for that file itself
-
-    @property
-    def copy_name(self) -> str:
-        """Where its copy is in a run's folder."""
-        return _copy_name(self.field, self.module)
-
-    def equals(self, source: bytes) -> bool:
-        """Code may share a file with the config. An edit to `get_config` shows in the fields, so it does not count."""
-        return source == self.source or _without_config(source) == _without_config(self.source)
-
-
-def own_code(config: ConfigDict) -> list[Code]:
-    """The files that the config leads to, as they are now. Built-in names and this package's modules are left out."""
-    found = []
-    for field, path in _import_paths(config).items():
-        if file := source_file(path):
-            found.append(Code(field, file, file.read_bytes()))
-            # What lies beside an installed module is other people's code.
-            if path.rpartition(":")[0].endswith(".py"):
-                for module, source in sibling_modules(file.resolve()).items():
-                    found.append(Code(field, module, source, module.relative_to(file.resolve().parent).as_posix()))
-    return found
+PACKAGES = ("jax", "flax", "optax", "orbax-checkpoint", "transformers", "numpy", "alfworld", "textworld")
+# The fixed fields of the first release. Never add to these: a later field enters the name of the default folder only
+# when it differs from its default, so that the same command still finds a run that was started before it existed.
+ALWAYS_HASHED = frozenset(
+    """seed method advantage teacher model.path model.dtype model.lora_rank model.lora_alpha env.name env.max_turns
+    env.history env.template env.skills_dir rollout.tasks rollout.group_size rollout.max_prompt_tokens
+    rollout.max_response_tokens rollout.temperature reward.win reward.format_penalty reward.gigpo_discount
+    reward.gigpo_divides_by_std loss.clip loss.dual_clip loss.kl_coef loss.entropy_coef pcsd.coef pcsd.n_min pcsd.n_max
+    pcsd.n_trend pcsd.alpha pcsd.tau_low pcsd.tau_high pcsd.gamma pcsd.beta train.minibatch_rows train.learning_rate
+    train.adam_b1 train.adam_b2 train.adam_eps train.weight_decay train.max_grad_norm train.old_logp eval.episodes
+    eval.temperature""".split()  # noqa: SIM905
+)
 
 
-def files_to_keep(code: list[Code]) -> dict[str, bytes]:
-    """The contents of a run's code/, by their names in the run's folder."""
-    files = {item.copy_name: item.source for item in code}
-    for item in code:
-        if not item.module:
-            modules = [other.module for other in code if other.field == item.field and other.module]
-            files[_origin_name(item.field)] = json.dumps(
-                {"file": str(item.file.resolve()), "modules": modules}
-            ).encode()
-    return files
+def default_workdir(config_name: str, config: ConfigDict) -> str:
+    """Names a folder under runs/ that is the same for the same experiment, in this release and in later ones."""
+    config, defaults = resolved(config), flatten(base.get_config())
+    hashed = {
+        name: value
+        for name, value in fixed_fields(config).items()
+        if name in ALWAYS_HASHED or name not in defaults or value != defaults[name]
+    }
+    method = "sft" if "sft.data" in hashed else config.method.rpartition(":")[2]
+    return f"runs/{Path(config_name).stem}-{method}-seed{config.seed}-{digest(hashed)[:6]}"
 
 
-def code_fingerprints(code: list[Code]) -> dict[str, str]:
-    sources: dict[str, list[bytes]] = {}
-    for item in code:
-        sources.setdefault(f"{item.field}_{'modules' if item.module else 'code'}", []).append(item.source)
-    return {name: hashlib.sha256(b"\0".join(parts)).hexdigest()[:16] for name, parts in sources.items()}
+def code_fingerprints(config: ConfigDict) -> dict[str, str]:
+    """Hashes the user's files that the config names, and the modules beside them that they import."""
+    fingerprints = {}
+    for field, (path, file) in _users_files(config).items():
+        fingerprints[f"{field}_code"] = _hash_source(file.read_bytes())
+        # What lies beside an installed module is other people's code.
+        if path.rpartition(":")[0].endswith(".py") and (modules := sibling_modules(file.resolve())):
+            fingerprints[f"{field}_modules"] = hashlib.sha256(b"\0".join(modules.values())).hexdigest()[:16]
+    return fingerprints
 
 
-def with_stored_code(config: ConfigDict, trained: ConfigDict, run: epath.Path) -> ConfigDict:
-    """A copy of `config` that names the run's copies in the place of code that has moved or been edited.
+def stored_fingerprints(workdir: Workdir) -> dict[str, str]:
+    """A named file's hash is that of the run's copy, so a user who replaces the copy accepts the edit."""
+    fingerprints = workdir.read_json("config.json")["fingerprints"]
+    for name in fingerprints:
+        if name.endswith("_code") and (copy := workdir.path / f"code/{name.removesuffix('_code')}.py").exists():
+            fingerprints[name] = _hash_source(copy.read_bytes())
+    return fingerprints
 
-    `trained` is the run's own config. A field in which `config` differs from it is the user's choice, and stays.
+
+def differing_fingerprints(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
+    """Compares only those that both have, since a run lacks the ones that were added after its release."""
+    return [name for name in first if second.get(name, first[name]) != first[name]]
+
+
+def check_unchanged(workdir: Workdir, config: ConfigDict, fingerprints: Mapping[str, str]) -> None:
+    """Refuses to mix two experiments in one folder."""
+    if not workdir.is_started:
+        for pattern in ("checkpoints/[0-9]*", "metrics.jsonl", "evaluations/*.json"):
+            for found in workdir.path.glob(pattern):
+                raise UserError(
+                    f"{workdir.path} holds {found.relative_to(workdir.path)}, but no config.json that says which "
+                    "experiment made it. Restore that file, or give another --workdir."
+                )
+        return
+    before, now, changes = fixed_fields(workdir.config()), fixed_fields(config), []
+    for name in differing_keys([before, now]):
+        is_code = "<memory " in f"{before.get(name)}" and "<memory " in f"{now.get(name)}"
+        change = "its code or a value that it uses" if is_code else f"{before.get(name)!r} → {now.get(name)!r}"
+        changes.append(f"config.{name}: {change}")
+    for name in differing_fingerprints(stored_fingerprints(workdir), {**fingerprints, **code_fingerprints(config)}):
+        field, _, part = name.rpartition("_")
+        code = {
+            "code": f"the file of config.{field}. To accept the edit, copy it over {workdir.path}/code/{field}.py",
+            "modules": f"a module that config.{field} imports",
+        }
+        changes.append(code.get(part, f"the contents of the {name}"))
+    if changes:
+        raise UserError(
+            f"These have changed since the run in {workdir.path} started:\n  " + "\n  ".join(changes) + "\n"
+            "Undo that, or give another --workdir, where config.start_from can go on from this run's weights. "
+            f"A resume may change only: {', '.join(sorted(FREE_ON_RESUME))}."
+        )
+
+
+def check_base(workdir: Workdir, fingerprint: str, path: object, flag: str) -> None:
+    """Refuses to combine a run's checkpoints with another model than the one that it started from."""
+    if workdir.read_json("config.json")["fingerprints"]["model"] != fingerprint:
+        raise UserError(f"{path} is not the model that {workdir.path} started from. Give that one as {flag}.")
+
+
+def record(workdir: Workdir, config: ConfigDict, fingerprints: Mapping[str, str], hardware: str, **facts: Any) -> None:
+    """Writes config.json with any further `facts`, and a copy of each named file, which is never run.
+
+    If a resume has other software or hardware, the former are added to the list `earlier`.
     """
-    config, code = copy.deepcopy(config), own_code(config)
-    trained_paths, rewards = _import_paths(trained), _reward_paths(config)
-    for field, path in _import_paths(config).items():
-        if path != trained_paths.get(field) or not (run / _copy_name(field)).exists():
-            continue
-        source, _, name = path.rpartition(":")
-        origin: dict[str, Any] = {"file": source if source.endswith(".py") else f"{field}.py", "modules": []}
-        if (run / _origin_name(field)).exists():  # Runs of earlier releases have none.
-            origin = json.loads((run / _origin_name(field)).read_bytes())
-        stored = {module: (run / _copy_name(field, module)).read_bytes() for module in ("", *origin["modules"])}
-        present = {item.module: item.source for item in code if item.field == field}
-        if not stored.items() <= present.items():
-            log.info("%s is missing here or was edited, so the run's copy of it is used: %s", source, run / "code")
-            file = user_path(origin["file"])
-            if not file.parent.is_dir():  # The project may have moved as a whole.
-                file = source_file(path) or file
-            replacement = f"{_stand_in(file.resolve(), stored)}:{name}"
-            if field in rewards:
-                rewards[field] = replacement
-                with config.ignore_type():
-                    config.env.reward = tuple(rewards.values()) if len(rewards) > 1 else replacement
-            else:
-                override(config, {field: replacement})
-    return config
+    for field, (_, file) in _users_files(config).items():
+        workdir.write(f"code/{field}.py", file.read_bytes())
+    versions = {"pcsd-jax": __version__, "python": platform.python_version()}
+    for name in PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # TextWorld is not built for every machine.
+            versions[name] = importlib.metadata.version(name)
+    now = {"versions": versions, "commit": source_commit(), "hardware": hardware}
+    stored = workdir.read_json("config.json") if workdir.is_started else now
+    before = {name: stored[name] for name in now}
+    earlier = stored.get("earlier", []) + ([before] if before != now else [])
+    content = {"config": config.to_dict(), "fingerprints": {**fingerprints, **code_fingerprints(config)}}
+    history = {"earlier": earlier, "began_in": stored.get("began_in", os.getcwd())}
+    workdir.write_json("config.json", content | now | history | facts)
 
 
-def _stand_in(file: Path, stored: Mapping[str, bytes]) -> Path:
-    """The stored file in a temporary tree that looks like the real one: its stored modules, and links to all else.
+def located(workdir: Workdir, config: ConfigDict) -> ConfigDict:
+    """Returns `config` with each relative path that leads nowhere from here taken from where the run began."""
+    began_in = Path(workdir.read_json("config.json").get("began_in", "."))
+    runs_own = code_paths(workdir.config()).values()
 
-    The tree has the folders above the file too, since a script may read ../data.
+    def locate(path: str) -> str:
+        file, name = path.rpartition(":")[::2] if ".py:" in path else (path, "")
+        if is_in_memory(path) or not file:
+            return path
+        if not os.path.exists(user_path(file)) and os.path.exists(began_in / file):
+            file = str(began_in / file)
+        # A folder may come from anyone, so nothing in it runs unless the user names it.
+        if name and path in runs_own and user_path(file).resolve().is_relative_to(Path(workdir.path).resolve()):
+            raise UserError(f"The run names {path}, which is in its own folder. If you trust it, name a copy outside.")
+        return f"{file}:{name}" if name else file
+
+    return map_paths(config, locate)
+
+
+def source_commit() -> str | None:
+    """Returns the commit of the running code, if it is known.
+
+    tpu_pod.py passes it in a variable. Otherwise git knows it for a checkout, and pip for an install from a git URL.
     """
-    root = Path(tempfile.mkdtemp(prefix="pcsd-code-"))
-    atexit.register(shutil.rmtree, root, ignore_errors=True)
-    folder = root / file.parent.relative_to(file.anchor)
-    for module, source in stored.items():
-        written = folder / (module or file.name)
-        written.parent.mkdir(parents=True, exist_ok=True)
-        written.write_bytes(source)
-    for part in [root, *filter(Path.is_dir, root.rglob("*"))]:
-        for entry in (file.anchor / part.relative_to(root)).glob("*"):
-            if entry.name != "__pycache__" and not (part / entry.name).exists():
-                (part / entry.name).symlink_to(entry)
-    return folder / file.name
+    if copied := os.environ.get("PCSD_COMMIT"):
+        return copied
+    root = Path(__file__).resolve().parents[2]
+    with contextlib.suppress(OSError, subprocess.CalledProcessError, importlib.metadata.PackageNotFoundError):
+        if (root / ".git").exists():
+            describe = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            return subprocess.run(describe, cwd=root, check=True, capture_output=True, text=True).stdout.strip()
+        origin = importlib.metadata.distribution("pcsd-jax").read_text("direct_url.json") or "{}"
+        return json.loads(origin).get("vcs_info", {}).get("commit_id")
+    return None
 
 
-def _copy_name(field: str, module: str = "") -> str:
-    return f"code/{field}/{module}" if module else f"code/{field}.py"
+def _users_files(config: ConfigDict) -> dict[str, tuple[str, Path]]:
+    paths = {field: path for field, path in code_paths(config).items() if not path.startswith("pcsd_jax.")}
+    return {field: (path, file) for field, path in paths.items() if (file := source_file(path))}
 
 
-def _origin_name(field: str) -> str:
-    return f"code/{field}.json"
-
-
-def _import_paths(config: ConfigDict) -> dict[str, str]:
-    fields = flatten(config)
-    paths = {name: fields.get(name, "") for name in CODE_FIELDS} | _reward_paths(config)
-    return {name: path for name, path in paths.items() if ":" in path and not path.startswith("pcsd_jax.")}
-
-
-def _reward_paths(config: ConfigDict) -> dict[str, str]:
-    paths = flatten(config).get(REWARDS)
-    paths = split_paths(paths) if isinstance(paths, str) else paths
-    return {f"{REWARDS}.{n}": str(path) for n, path in enumerate(paths if isinstance(paths, list | tuple) else (), 1)}
-
-
-def _without_config(source: bytes) -> list[bytes]:
+def _hash_source(source: bytes) -> str:
+    """Code may share a file with the config. An edit to `get_config` shows in the fields, so it does not count."""
     lines = source.splitlines()
     with contextlib.suppress(SyntaxError, ValueError):
         for node in reversed(ast.parse(source).body):
             if isinstance(node, ast.FunctionDef) and node.name == "get_config":
                 del lines[node.lineno - 1 : node.end_lineno]
-    return lines
+    return hashlib.sha256(b"\n".join(lines)).hexdigest()[:16]

@@ -124,13 +124,14 @@ class Start:
     run: str
     update: int
     kl: float | None  # How far that checkpoint already was from the original model, if its run measured that.
+    warm_start: str = ""  # The supervised checkpoint that takes the original model's place as reference and teacher.
 
 
 def read_start(workdir: Workdir) -> Start | None:
     if not (workdir.path / START_FILE).exists():
         return None
     stored = workdir.read_json(START_FILE)
-    return Start(stored["run"], stored["update"], stored["kl"])
+    return Start(stored["run"], stored["update"], stored["kl"], stored.get("warm_start", ""))
 
 
 def checkpoint_updates(workdir: Workdir) -> list[int]:

@@ -17,7 +17,7 @@ from pcsd_jax.hardware import pod
 from pcsd_jax.hardware.compiling import COMPILE_CLOCK
 from pcsd_jax.learning.step import Diverged
 from pcsd_jax.model.chat import Chat
-from pcsd_jax.runs import collapse, progress
+from pcsd_jax.runs import collapse, identity, progress
 from pcsd_jax.runs.agreement import check_hosts_agree
 from pcsd_jax.runs.checkpoints import Checkpointer, Checkpoints, Snapshot, is_due
 from pcsd_jax.runs.episode_log import encode_episodes, episodes_file
@@ -146,23 +146,28 @@ def _as_npz(error: Diverged, width: int) -> bytes:
 
 def check_folder(config: ConfigDict, workdir: Workdir) -> None:
     """The checks that need only the config, so that they come before any download."""
-    workdir.check_unchanged(config, {})
+    identity.check_unchanged(workdir, config, {})
     if pod.is_leader():
         find_loggers(config)
 
 
 @contextlib.contextmanager
 def claim_folder(
-    config: ConfigDict, workdir: Workdir, fingerprints: Mapping[str, str], hardware: str, start: Start | None = None
+    config: ConfigDict,
+    workdir: Workdir,
+    fingerprints: Mapping[str, str],
+    hardware: str,
+    start: Start | None = None,
+    **facts: object,
 ) -> Iterator[None]:
     """Locks the folder, checks that it holds this experiment or none, records the experiment, and opens log.txt."""
     with contextlib.ExitStack() as stack:
         if pod.is_leader():
             stack.enter_context(workdir.claim())
-            workdir.check_unchanged(config, fingerprints)
+            identity.check_unchanged(workdir, config, fingerprints)
         check_hosts_agree(workdir, config, fingerprints)
         if pod.is_leader():
-            workdir.record(config, fingerprints, hardware)
+            identity.record(workdir, config, fingerprints, hardware, **facts)
             if start:
                 workdir.write_json(START_FILE, dataclasses.asdict(start))
             stack.enter_context(logging_to(workdir))

@@ -1,91 +1,95 @@
-"""Sets up a run, from top to bottom, and trains. `trainer.py` has the stages of an update."""
+"""Trains in a run's folder: it is the Trainer's loop, with checkpoints, logs and validation round it."""
 
 import contextlib
-import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from pcsd_jax.episodes import turns_of
-from pcsd_jax.errors import UserError, command_line
-from pcsd_jax.runs.checkpoints import Checkpointer, Snapshot, is_due
+from pcsd_jax.console import show_progress
+from pcsd_jax.errors import Stopped, UserError, command_line
+from pcsd_jax.files import printable
+from pcsd_jax.hardware import pod
+from pcsd_jax.hardware.devices import running_jax
+from pcsd_jax.runs.checkpoints import Checkpointer, is_due
 from pcsd_jax.runs.folder import Workdir
-from pcsd_jax.runs.progress import printable
 from pcsd_jax.runs.run_log import RunLog, check_folder, claim_folder, open_records
-from pcsd_jax.settings import with_all_fields
-from pcsd_jax.training.branching import find_start, first_snapshot
+from pcsd_jax.settings import resolved
 from pcsd_jax.training.experiment import set_up
-from pcsd_jax.training.programs import compile_ahead, snapshot_shapes
-from pcsd_jax.training.speed import speed_metrics
-from pcsd_jax.training.trainer import Trainer, open_trainer
+from pcsd_jax.training.programs import compile_ahead
+from pcsd_jax.training.state import snapshot_shapes
+from pcsd_jax.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
-def train(config: ConfigDict, workdir: str, devices: Sequence[Any] | None = None) -> list[dict[str, float]]:
-    """Trains in `workdir`, or resumes the run there. Returns the rows of its metrics.jsonl."""
-    config, folder = with_all_fields(config), Workdir(workdir)
+class _Enough(Stopped):
+    """`on_update` has asked to stop."""
+
+
+def train(
+    config: ConfigDict,
+    workdir: str | Path,
+    devices: Sequence[Any] | None = None,
+    *,
+    on_update: Callable[[dict[str, float]], object] = lambda row: False,
+) -> list[dict[str, float]]:
+    """Trains in `workdir`, or resumes the run there. Returns the rows of its metrics.jsonl.
+
+    `on_update` is called with each new row. If it returns True, the run saves a checkpoint and ends.
+    """
+    show_progress()
+    config, folder = resolved(config), Workdir(workdir)
     if config.sft.data:
         raise UserError(f"sft.data is set, but RL reads no demonstrations. Drop it, or use `{command_line('sft')}`.")
-    check_folder(config, folder)
-    experiment = set_up(config, devices)
-    plan, start = experiment.plan, find_start(experiment, folder)
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(claim_folder(config, folder, experiment.fingerprints(), plan.describe(), start))
+    with running_jax(), contextlib.ExitStack() as stack:
+        check_folder(config, folder)
+        experiment = set_up(config, devices, folder)
+        plan, start, environments = experiment.plan, experiment.start, experiment.environments
+        facts = {
+            "student_sees_skills": experiment.method.student_sees_skills,
+            "prompts": environments.prompt_format.record(),
+        }
+        stack.enter_context(claim_folder(config, folder, experiment.fingerprints(), plan.describe(), start, **facts))
         log.info("Training %s with %s on %s, in %s", config.model.path, config.method, plan.describe(), folder.path)
-        if experiment.library:
-            served = experiment.library.tasks_per_skill(experiment.tasks("train"))
+        if environments.library:
+            served = environments.library.tasks_per_skill(environments.tasks("train"))
             log.info("Training tasks for each skill: %s", ", ".join(f"{printable(x)} {n:,}" for x, n in served.items()))
 
-        records = open_records(config, folder, experiment.chat, snapshot_shapes(plan, experiment.method), start)
+        records = open_records(config, folder, environments.chat, snapshot_shapes(plan, experiment.method), start)
         checkpointer, run_log, resumed = stack.enter_context(records)
-        snapshot = resumed or first_snapshot(experiment, start)
         checkpointer.keep_best(run_log.rows)
-        trainer = stack.enter_context(open_trainer(experiment, checkpointer.stop, checkpointer.check_stop))
-        if snapshot.update < config.train.updates:
+        trainer = Trainer(experiment, snapshot=resumed, stop=checkpointer.stop, check_stop=checkpointer.check_stop)
+        stack.enter_context(trainer)
+        if trainer.snapshot.update < config.train.updates:
             compile_ahead(trainer.programs.calls, plan)
 
-        with checkpointer.guarding():
-            if run_log.lacks(snapshot.update):
-                validate_and_log(trainer, checkpointer, run_log, snapshot)
-            while snapshot.update < config.train.updates:
-                with run_log.profiling(snapshot.update + 1):
-                    snapshot = one_update(trainer, checkpointer, run_log, snapshot)
-                validate_and_log(trainer, checkpointer, run_log, snapshot)
+        with contextlib.suppress(_Enough), checkpointer.guarding():
+            if run_log.lacks(trainer.snapshot.update):
+                _validate_and_log(trainer, checkpointer, run_log, on_update)
+            for update in range(trainer.snapshot.update + 1, config.train.updates + 1):
+                with run_log.profiling(update):
+                    episodes = trainer.score(trainer.play())
+                    with run_log.keeping_diverged(update, episodes):
+                        metrics = trainer.step(episodes)
+                checkpointer.note(trainer.snapshot)
+                run_log.note_training(metrics, episodes, trainer.token_reports)
+                with trainer.stopwatch.phase("checkpoint"):
+                    checkpointer.save_if_due()  # The files are written while validation plays.
+                _validate_and_log(trainer, checkpointer, run_log, on_update)
         run_log.conclude()
     return run_log.rows
 
 
-def one_update(trainer: Trainer, checkpointer: Checkpointer, run_log: RunLog, snapshot: Snapshot) -> Snapshot:
-    """Play, score, credit, step and save."""
-    update, timed = trainer.begin(snapshot), run_log.stopwatch.phase
-
-    with timed("rollout"):
-        episodes, rollout_metrics, task_state = trainer.play(snapshot)
-    with timed("scoring"):
-        scored = trainer.score(snapshot, episodes, update)
-        credit = trainer.credit(scored, update)
-    with timed("optimising"), run_log.keeping_diverged(update.number, scored):
-        after, token_reports = trainer.step(snapshot, scored, credit)
-
-    metrics = run_log.stopwatch.read({"update": update.number} | rollout_metrics | after.metrics)
-    metrics |= speed_metrics(trainer.experiment.plan, turns_of(scored), metrics)
-    after = dataclasses.replace(after, metrics=metrics, task_state=task_state)
-    checkpointer.note(after)
-    run_log.note_training(metrics, scored, token_reports)
-    with timed("checkpoint"):
-        checkpointer.save_if_due()  # Before validation, so that the files are written while that plays.
-    return after
-
-
-def validate_and_log(trainer: Trainer, checkpointer: Checkpointer, run_log: RunLog, snapshot: Snapshot) -> None:
-    validated: dict[str, float] = {}
-    if snapshot.update == 0 or is_due(snapshot.update, trainer.config.eval.every, trainer.config):
-        with run_log.stopwatch.phase("validation"):
-            episodes, validated = trainer.validate(snapshot)
+def _validate_and_log(trainer: Trainer, checkpointer: Checkpointer, run_log: RunLog, on_update: Callable) -> None:
+    update, validated = trainer.snapshot.update, dict[str, float]()
+    if update == 0 or is_due(update, trainer.config.eval.every, trainer.config):
+        episodes, validated = trainer.validate()
         run_log.note_validation(episodes)
-    run_log.add_row(run_log.stopwatch.read(snapshot.metrics | validated))
+    run_log.add_row(trainer.stopwatch.read(trainer.snapshot.metrics | validated))
     checkpointer.keep_best(run_log.rows)
+    if any(pod.exchange(bool(on_update(dict(run_log.rows[-1]))))):
+        raise _Enough(0)

@@ -32,7 +32,6 @@ from pcsd_jax.objective.methods import Method
 from pcsd_jax.sampling.draw import NO_TRUNCATION, Truncation
 from pcsd_jax.sampling.sampler import Sampler, SamplerShape, sampler_bytes
 
-
 GIB = 2**30
 USABLE = 0.92  # The rest of a device's memory is left for programs' code and for fragmentation.
 KEPT_SKILL_TEXTS, SKILLS_TOKENS = 8, 1280  # The plan leaves room for this many prefixes of this length.
@@ -93,7 +92,10 @@ class Footprint:
     @property
     def resident(self) -> float:
         """The frozen model, the trained weights with Adam's two moments, and any weights of the teacher's own."""
-        keeps_frozen = not self.trains or self.method.needs_frozen_model(self.config)
+        needs_frozen = (
+            self.config.model.lora_rank if self.config.sft.data else self.method.needs_frozen_model(self.config)
+        )
+        keeps_frozen = not self.trains or needs_frozen
         frozen = [spec for spec in (keeps_frozen and self.spec, self.teacher_spec) if spec]
         float32_copies = 4 if self.config.teacher == "ema" else 3
         return sum(self._weights(spec, self.dtype) for spec in frozen) + float32_copies * self.gradient
@@ -101,7 +103,7 @@ class Footprint:
     @property
     def prefixes(self) -> float:
         one = memory_shapes(self.teacher_spec or self.spec, SKILLS_TOKENS, self.dtype)
-        return KEPT_SKILL_TEXTS * byte_count(one) if self.trains else 0
+        return KEPT_SKILL_TEXTS * byte_count(one) if self.trains and not self.config.sft.data else 0
 
     @functools.cached_property
     def gradient(self) -> float:
@@ -266,6 +268,8 @@ def make_plan(
     longest = rollout.max_prompt_tokens, rollout.max_response_tokens
     sampler = sampler_bytes(spec, dtype, len(local.devices), *longest, config.model.lora_rank)
     least = {"sampling": sampler.total(min(rollout.slots or 1, _episodes(config, layout))), "a step": held.gradient}
+    if config.sft.data:  # Supervised training samples nothing.
+        del least["sampling"]
     check_fit({phase: held.resident + needs for phase, needs in least.items()}, local.devices[0], advice)
 
     usable = USABLE * device_memory(local.devices[0])
@@ -290,7 +294,9 @@ def _episodes(config: ConfigDict, layout: Layout) -> int:
 
 
 def _kernel(config: ConfigDict, layout: Layout, dtype: Any, spec: ModelSpec) -> str:
-    """cuDNN's attention needs half precision, and heads of 8, 16, ... or 128."""
+    """cuDNN's attention needs half precision, and a head size that is a multiple of 8 and within the card's limit."""
     fastest = layout.choices.kernel
-    unsuited = fastest == "cudnn" and not (dtype == jnp.bfloat16 and spec.head_size in range(8, 129, 8))
+    unsuited = fastest == "cudnn" and not (
+        dtype == jnp.bfloat16 and spec.head_size in range(8, layout.choices.cudnn_head_size + 1, 8)
+    )
     return "xla" if config.model.attention == "xla" or unsuited else fastest

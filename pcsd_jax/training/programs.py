@@ -1,75 +1,21 @@
-"""Builds the sampler, the scorers, the train step and the first training state."""
+"""Builds the sampler, the scorers and the train step. They need only shapes, so `fit` can build them too."""
 
 import collections
 import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 
-import jax
-import jax.numpy as jnp
-
 from pcsd_jax.hardware.compiling import COMPILE_CLOCK, Call, compile_all
-from pcsd_jax.hardware.layout import placed
 from pcsd_jax.learning.packing import Collator
 from pcsd_jax.learning.samples import column_shapes
 from pcsd_jax.learning.scoring import Scorer, TeacherTargets
-from pcsd_jax.learning.step import Learner, State, TrainStep, make_optimizer
+from pcsd_jax.learning.step import Learner, TrainStep
 from pcsd_jax.model.logprobs import LanguageModel, Variables
-from pcsd_jax.model.weights import TensorFiles, param_shapes, random_adapters
-from pcsd_jax.objective.methods import Method, encode_state
-from pcsd_jax.runs.checkpoints import Snapshot
+from pcsd_jax.objective.methods import Method
 from pcsd_jax.sampling.sampler import Sampler
+from pcsd_jax.training.experiment import Experiment
 from pcsd_jax.training.plan import Plan, kept_skill_texts
-
-
-def trained_shapes(plan: Plan) -> Variables:
-    """The shapes and shardings of the weights that are trained."""
-    if plan.config.model.lora_rank:
-        return plan.layout.sharded_shapes(jax.eval_shape(lambda: _adapters(plan)))
-    return plan.layout.sharded_shapes({"params": param_shapes(plan.spec)})
-
-
-def snapshot_shapes(plan: Plan, method: Method) -> Snapshot:
-    """A snapshot with shapes and shardings in place of its arrays."""
-    trained = trained_shapes(plan)
-    optimizer = plan.layout.sharded_shapes(jax.eval_shape(make_optimizer(plan.config, 0).init, trained))
-    whole = placed(jax.eval_shape(lambda: _unsharded_parts(plan, method)), plan.layout.same)
-    return _first_snapshot(plan, method, State(trained, optimizer, *whole), trained)
-
-
-def initial_snapshot(plan: Plan, method: Method, tensors: TensorFiles) -> Snapshot:
-    layout = plan.layout
-    if plan.config.model.lora_rank:
-        trained = layout.create(lambda: _adapters(plan))
-    else:
-        trained = {"params": tensors.load(trained_shapes(plan)["params"])}
-    optimizer = layout.create(make_optimizer(plan.config, 0).init, trained)
-    whole = jax.jit(lambda: _unsharded_parts(plan, method), out_shardings=layout.same)()
-    # The average needs memory of its own, because the step overwrites the trained weights.
-    average = layout.create(lambda x: jax.tree.map(jnp.copy, x), trained) if plan.config.teacher == "ema" else None
-    return _first_snapshot(plan, method, State(trained, optimizer, *whole), average)
-
-
-def _first_snapshot(plan: Plan, method: Method, state: State, average: Variables | None) -> Snapshot:
-    config = plan.config
-    method_state = encode_state(method.initial_state(config), config) if method.initial_state else None
-    task_state = "" if config.rollout.task_source else None
-    return Snapshot(0, state, average if config.teacher == "ema" else None, method_state, {"update": 0}, task_state)
-
-
-def _adapters(plan: Plan) -> Variables:
-    return {"lora": random_adapters(plan.spec, plan.config.model.lora_rank, jax.random.key(plan.config.seed))}
-
-
-def _unsharded_parts(plan: Plan, method: Method) -> tuple:
-    """The last three fields of a new State."""
-    skipped = jnp.zeros((), jnp.int32)
-    if method.learned is None:
-        return skipped, None, None
-    key = jax.random.split(jax.random.key(plan.config.seed))[1]  # The seed's own key makes the adapters.
-    params = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), method.learned.init(key, plan.config))
-    return skipped, params, method.learned.optimizer(plan.config).init(params)
-
+from pcsd_jax.training.state import snapshot_shapes
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +29,24 @@ class Programs:
     kept_prefixes: int  # how many skill texts the teacher keeps from one update to the next
     learner: Learner
     calls: list[Call]  # Every program with each of its shapes, in the order of an update. Some may occur twice.
+
+
+def build_programs_for(
+    experiment: Experiment, frozen: Variables, check_stop: Callable[[], None] = lambda: None
+) -> Programs:
+    """Builds the programs with the sizes that the experiment's tokenizer, prompts and skills need."""
+    environments, sees_skills = experiment.environments, experiment.method.student_sees_skills
+    chat = environments.chat
+    return build_programs(
+        experiment.plan,
+        experiment.method,
+        frozen,
+        known_ids=chat.size,
+        end_ids=chat.end_ids,
+        max_prompt=environments.max_prompt(environments.played_tasks() if sees_skills else ()),
+        longest_skills=max((len(chat.prefix(text)) for text in environments.skill_texts(sees_skills)), default=0),
+        check_stop=check_stop,
+    )
 
 
 def build_programs(
@@ -101,7 +65,7 @@ def build_programs(
     config, model = plan.config, plan.model(known_ids)
     max_response = config.rollout.max_response_tokens
     state = snapshot_shapes(plan, method).state
-    base = frozen if config.model.lora_rank else {}
+    base = {"params": frozen["params"]} if config.model.lora_rank else {}
     policy = base | state.trained
     packer = plan.packer(max_prompt + max_response)
     collator = Collator(plan.layout, packer, max_response, check_stop)
@@ -131,7 +95,7 @@ def build_programs(
     if method.has_teacher:
         reads_skills_first = longest_skills > 0 and config.teacher_place == "before_template"
         calls += teacher.calls("teacher", teacher_weights, with_prefix=reads_skills_first)
-    # Only for a frozen teacher does what it has read stay valid.
+    # Cache the skills' keys and values only if the teacher is frozen.
     kept_prefixes = kept_skill_texts(longest_skills) if method.has_teacher and config.teacher == "frozen" else 0
     return Programs(sampler, reference, old_policy, teacher, kept_prefixes, learner, calls + learner.calls())
 

@@ -1,7 +1,6 @@
 """Supervised training. Demonstrations become samples, which RL's own packer and step then train on."""
 
 import contextlib
-import copy
 import dataclasses
 import logging
 import math
@@ -11,7 +10,9 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
+from pcsd_jax.console import show_progress
 from pcsd_jax.errors import UserError
+from pcsd_jax.hardware.devices import running_jax
 from pcsd_jax.learning.packing import Collator, Row
 from pcsd_jax.learning.samples import Sample
 from pcsd_jax.learning.step import Diverged, Learner, TrainStep
@@ -22,22 +23,25 @@ from pcsd_jax.objective.methods import Method, constant_gate
 from pcsd_jax.runs.checkpoints import Snapshot
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.run_log import Stopwatch, check_folder, claim_folder, open_records
-from pcsd_jax.settings import check_config, with_all_fields
+from pcsd_jax.settings import resolved
 from pcsd_jax.training.demonstrations import Demonstrations, check_read_as_before, read_demonstrations
 from pcsd_jax.training.kernel_check import check_kernels
 from pcsd_jax.training.plan import Plan, make_plan
-from pcsd_jax.training.programs import compile_ahead, initial_snapshot, snapshot_shapes
+from pcsd_jax.training.programs import compile_ahead
+from pcsd_jax.training.state import initial_snapshot, snapshot_shapes
 
 log = logging.getLogger(__name__)
 
 IMITATION = Method(loss=lambda tokens, config: -tokens.logp, weighting=constant_gate, context=None)
 
 
+@running_jax()
 def train(config: ConfigDict, workdir: str, devices: Sequence[Any] | None = None) -> list[dict[str, float]]:
     """Imitates `sft.data` in `workdir`, or resumes the run there. Returns the rows of its metrics.jsonl."""
+    show_progress()
     config, folder = _supervised(config), Workdir(workdir)
     check_folder(config, folder)
-    plan = make_plan(config, devices)
+    plan = make_plan(config, devices, method=IMITATION)
     chat = Chat(find_folder(config.model.path, TOKENIZER_FILES), config.dialogue.thinking)
     data = read_demonstrations(config, chat)
     check_read_as_before(folder, data)
@@ -106,8 +110,7 @@ def build_learner(
 
 def _supervised(config: ConfigDict) -> ConfigDict:
     """A checked copy of the config, without the teacher that an RL config may name."""
-    config = with_all_fields(copy.deepcopy(config))
-    check_config(config)
+    config = resolved(config)
     if not config.sft.data:
         raise UserError("There is nothing to imitate. Give a JSON Lines file or a run as --config.sft.data=PATH.")
     if config.start_from:

@@ -1,139 +1,187 @@
-"""The stages of an update. Each takes values and returns new ones; `loop.py` puts them in order."""
+"""The three stages of an update: play, score and step. `loop.py` runs them with a run's folder round them."""
 
-import contextlib
-import dataclasses
 import functools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from pcsd_jax.console import show_progress
 from pcsd_jax.episodes import Episode, ScoredTurn, TokenReport, Turn, summarise, turns_of
+from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.pod import StopRequest
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.learning.samples import sample_of
 from pcsd_jax.learning.scoring import Scorer, Teacher
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.objective import methods
-from pcsd_jax.objective.methods import Credit, Update
-from pcsd_jax.rollout.player import Player
-from pcsd_jax.rollout.task_source import Job, Played, play_update, validation_jobs
+from pcsd_jax.rollout.environments import start_player
+from pcsd_jax.rollout.task_source import Job, play_update, validation_jobs
 from pcsd_jax.runs.checkpoints import Snapshot, moved_average
-from pcsd_jax.training.experiment import Experiment
+from pcsd_jax.runs.run_log import Stopwatch
+from pcsd_jax.training.experiment import Experiment, set_up
 from pcsd_jax.training.generation import Writer
-from pcsd_jax.training.playing import open_player
-from pcsd_jax.training.programs import Programs
+from pcsd_jax.training.programs import build_programs_for
+from pcsd_jax.training.speed import speed_metrics
+from pcsd_jax.training.state import initial_snapshot, load_frozen
+from pcsd_jax.user_code import encode_state
 
 Metrics = dict[str, float]
 
 
-@dataclasses.dataclass(frozen=True)
 class Trainer:
-    experiment: Experiment
-    programs: Programs
-    player: Player
-    teacher: Teacher
-    writer: Writer
-    frozen: Variables  # The initial model, which is the KL reference and LoRA's base. Empty if nothing needs it.
-    frozen_teacher: Variables  # Used with teacher=frozen.
+    """Holds a run's weights, optimiser state and actors. It writes no files.
 
-    @property
-    def config(self) -> ConfigDict:
-        return self.experiment.config
+    with Trainer(config) as trainer:
+        for _ in range(20):
+            metrics = trainer.step(trainer.score(trainer.play()))
+    """
 
-    def play(self, snapshot: Snapshot) -> Played:
+    def __init__(
+        self,
+        config: ConfigDict | Experiment,
+        devices: Sequence[Any] | None = None,
+        *,
+        snapshot: Snapshot | None = None,
+        stop: StopRequest | None = None,
+        check_stop: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`train` gives the keywords: the checkpoint to resume from, and its way to stop at a signal."""
+        show_progress()
+        self.experiment = experiment = config if isinstance(config, Experiment) else set_up(config, devices)
+        self.config, self.method, self.environments = experiment.config, experiment.method, experiment.environments
+        plan, chat = experiment.plan, self.environments.chat
+
+        # The snapshot is everything that changes from one update to the next. The frozen weights never do.
+        self.snapshot = snapshot or initial_snapshot(plan, self.method, experiment.tensors, experiment.start)
+        needs_frozen = self.method.needs_frozen_model(self.config)
+        self.frozen = load_frozen(plan, experiment.tensors, experiment.start) if needs_frozen else {}
+        self.frozen_teacher = experiment.load_teacher(self.frozen)
+
+        self.programs = build_programs_for(experiment, self.frozen, check_stop)
+        skill_texts = self.environments.skill_texts(self.method.student_sees_skills)
+        self.teacher = Teacher(self.programs.teacher, chat, skill_texts, self.programs.kept_prefixes)
+        self.writer = Writer(plan, chat, stop or StopRequest())
+        self.player = start_player(self.environments, self.programs.sampler, stop)
+
+        self.stopwatch = Stopwatch()
+        self.token_reports: dict[Turn, TokenReport] = {}  # the gaps and weights that the last step used
+        self._update = self.next_update()
+        self._played: tuple[Metrics, str | None] = {}, self.snapshot.task_state  # `play` leaves these for `step`
+
+    def play(self) -> list[Episode]:
         """Draws the next update's tasks, and plays a group of episodes of each."""
-        play = functools.partial(self._play, snapshot, temperature=self.config.rollout.temperature, name="train")
-        tasks, source = self.experiment.tasks("train"), self.experiment.task_source
-        return play_update(play, tasks, source, snapshot.task_state, self.config, snapshot.update + 1)
+        play = functools.partial(self._play, temperature=self.config.rollout.temperature, name="train")
+        tasks, source, state = self.environments.tasks("train"), self.experiment.task_source, self.snapshot.task_state
+        with self.stopwatch.phase("rollout"):
+            episodes, metrics, task_state = play_update(play, tasks, source, state, self.config, self._update.number)
+        self._played = metrics, task_state
+        return episodes
 
-    def begin(self, snapshot: Snapshot) -> Update:
-        """What the method is given in the next update."""
-        number, chat = snapshot.update + 1, self.experiment.chat
-        state = json.loads(snapshot.method_state) if snapshot.method_state else None
-        generate = self.writer.for_update(self.policy(snapshot), number)
-        return Update(number, self.config, self.experiment.skills_for, state, generate, chat.text, chat.reply_ids)
+    def score(self, episodes: Sequence[Episode]) -> list[Episode]:
+        """Gives each turn its advantage, and the log-probs of the old policy, the reference and the teacher."""
+        with self.stopwatch.phase("scoring"):
+            scored = methods.with_advantages(_finished(episodes), self.experiment.advantage, self.config)
+            scored = self._with_old_and_reference_logp(scored)
+            # The method chooses the teacher's contexts only now, so that it can go by the other scores.
+            if contexts := methods.teacher_views(self.method, scored, self._update):
+                views = self.teacher.score(self.teacher_weights(), contexts)  # type: ignore[arg-type]
+                scored = [x.map_turns(lambda turn: ScoredTurn.of(turn, views=views.get(turn, {}))) for x in scored]
+        in_order = iter(scored)
+        return [episode if episode.failure else next(in_order) for episode in episodes]
 
-    def score(self, snapshot: Snapshot, episodes: Sequence[Episode], update: Update) -> list[Episode]:
-        """Adds advantages, and the old policy's, the reference's and the teacher's log-probs."""
-        episodes = methods.with_advantages(episodes, self.experiment.advantage, self.config)
-        turns, old_policy = turns_of(episodes), self.programs.old_policy
-        needs_reference = self.experiment.method.needs_reference(self.config)
-        ref_logp = _logp(self.programs.reference, self.frozen, turns) if needs_reference else {}
-        old_logp = _logp(old_policy, self.policy(snapshot), turns) if old_policy else {x: x.sampler_logp for x in turns}
+    def step(self, episodes: Sequence[Episode]) -> Metrics:
+        """Takes one optimiser step for each mini-batch of the scored turns, and returns the update's metrics."""
+        episodes, before, number = _finished(episodes), self.snapshot, self._update.number
+        turns = turns_of(episodes)
+        if not turns or not all(isinstance(turn, ScoredTurn) for turn in turns):
+            raise UserError("A step needs scored episodes. Give it those of trainer.score(trainer.play()).")
+        with self.stopwatch.phase("scoring"):
+            credit = methods.checked_credit(self.method, episodes, self._update)  # PCSD has no use for this.
+            method_state = encode_state(credit.state, self.config.method) if before.method_state else None
 
-        def with_logp(turn: Turn) -> ScoredTurn:
-            return ScoredTurn.of(turn, old_logp=old_logp[turn], ref_logp=ref_logp.get(turn))
+        with self.stopwatch.phase("optimising"):
+            samples = {sample_of(turn, credit): turn for turn in turns}
+            # The step donates the old state's memory to the new one, so `before` cannot be read after this.
+            state, steps = self.programs.learner.optimise(before.state, list(samples), number, self.teacher_weights())
+            average = before.average and moved_average(before.average, state.trained, self.config.teacher_decay)
 
-        # The method chooses the teacher's contexts only now, so that it can go by the other scores.
-        episodes = [episode.map_turns(with_logp) for episode in episodes]
-        contexts = methods.teacher_views(self.experiment.method, episodes, update)
-        if not contexts:
-            return episodes
-        views = self.teacher.score(self.teacher_weights(snapshot), contexts)  # type: ignore[arg-type]
-        return [x.map_turns(lambda turn: dataclasses.replace(turn, views=views.get(turn, {}))) for x in episodes]
+        play_metrics, task_state = self._played
+        method_metrics = {f"method/{name}": value for name, value in credit.metrics.items()}
+        metrics = self.stopwatch.read({"update": number} | play_metrics | method_metrics | steps.metrics)
+        metrics |= speed_metrics(self.experiment.plan, turns, {"time/rollout": 0.0} | metrics)
+        self.snapshot = Snapshot(number, state, average, method_state, metrics, task_state)
+        self.token_reports = {samples[sample]: report for sample, report in steps.tokens.items()}
+        self._update, self._played = self.next_update(), ({}, task_state)
+        return dict(metrics)
 
-    def credit(self, episodes: Sequence[Episode], update: Update) -> Credit:
-        """What the method makes of whole scored episodes. PCSD leaves them as they are."""
-        return methods.checked_credit(self.experiment.method, episodes, update)
-
-    def step(
-        self, snapshot: Snapshot, episodes: Sequence[Episode], credit: Credit
-    ) -> tuple[Snapshot, dict[Turn, TokenReport]]:
-        """One optimiser step for each mini-batch. The next snapshot reuses the memory of `snapshot`."""
-        # Encoding can fail, so it comes first, while `snapshot` can still be saved.
-        method_state = methods.encode_state(credit.state, self.config) if snapshot.method_state else None
-        turns = {sample_of(turn, credit): turn for turn in turns_of(episodes)}
-        update, teacher = snapshot.update + 1, self.teacher_weights(snapshot)
-        state, steps = self.programs.learner.optimise(snapshot.state, list(turns), update, teacher)
-        average = (
-            moved_average(snapshot.average, state.trained, self.config.teacher_decay) if snapshot.average else None
-        )
-        metrics = {f"method/{name}": value for name, value in credit.metrics.items()} | steps.metrics
-        after = Snapshot(update, state, average, method_state, metrics)
-        return after, {turns[sample]: report for sample, report in steps.tokens.items()}
-
-    def validate(self, snapshot: Snapshot) -> tuple[list[Episode], Metrics]:
+    def validate(self) -> tuple[list[Episode], Metrics]:
         """Plays the same validation tasks, with the same random keys, every time."""
-        tasks = self.experiment.tasks(self.experiment.validation_split)
+        tasks = self.environments.tasks(self.environments.validation_split)
         jobs = validation_jobs(tasks, self.config.seed, self.config.eval.episodes)
-        return self._play(snapshot, jobs, self.config.eval.temperature, "val")
+        with self.stopwatch.phase("validation"):
+            return self._play(jobs, self.config.eval.temperature, "val")
 
-    def policy(self, snapshot: Snapshot) -> Variables:
-        return self.frozen | snapshot.state.trained  # Under LoRA only the adapters are trained.
+    def weights(self) -> Variables:
+        """Returns a copy of the trained weights as NumPy arrays. Under LoRA those are the adapters."""
+        return jax.tree.map(np.array, self.snapshot.state.trained)
 
-    def teacher_weights(self, snapshot: Snapshot) -> Variables:
-        if snapshot.average:
-            return self.frozen | snapshot.average
-        return self.policy(snapshot) if self.config.teacher == "live" else self.frozen_teacher
+    def close(self) -> None:
+        self.player.actors.close()
 
-    def _play(
-        self, snapshot: Snapshot, jobs: Sequence[Job], temperature: float, name: str
-    ) -> tuple[list[Episode], Metrics]:
-        skills = self.experiment.skills_for if self.experiment.method.student_sees_skills else None
-        episodes, statistics = self.player.play(self.policy(snapshot), jobs, temperature, skills)
-        summary = summarise(episodes, self.experiment.environment.type_labels)
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def policy(self) -> Variables:
+        if self.snapshot.is_overwritten():
+            raise UserError("A step was interrupted, and the weights went with it. Make a new Trainer.")
+        return self.frozen | self.snapshot.state.trained  # Under LoRA only the adapters are trained.
+
+    def teacher_weights(self) -> Variables:
+        if self.snapshot.average:
+            return self.frozen | self.snapshot.average
+        return self.policy() if self.config.teacher == "live" else self.frozen_teacher
+
+    def next_update(self) -> methods.Update:
+        """Returns what the method's `views` and `credit` are given in the next update."""
+        number, chat = self.snapshot.update + 1, self.environments.chat
+        state = json.loads(self.snapshot.method_state) if self.snapshot.method_state else None
+        generate = self.writer.for_update(self.policy(), number)
+        skills_for = self.environments.skills_for
+        return methods.Update(number, self.config, skills_for, state, generate, chat.text, chat.reply_ids)
+
+    def _play(self, jobs: Sequence[Job], temperature: float, name: str) -> tuple[list[Episode], Metrics]:
+        skills = self.environments.skills_for if self.method.student_sees_skills else None
+        episodes, statistics = self.player.play(self.policy(), jobs, temperature, skills)
+        summary = summarise(episodes, self.environments.environment.type_labels)
         summary["restarted_episodes"] = statistics["restarted_episodes"]
         speed = {f"speed/{key}": x for key, x in statistics.items() if key.endswith("_seconds") and name == "train"}
         return episodes, {f"{name}/{key}": value for key, value in summary.items()} | speed
+
+    def _with_old_and_reference_logp(self, episodes: Sequence[Episode]) -> list[Episode]:
+        turns, programs = turns_of(episodes), self.programs
+        ref_logp = _logp(programs.reference, self.frozen, turns) if self.method.needs_reference(self.config) else {}
+        # The old log-probs are the sampler's own, unless train.old_logp is "recompute".
+        old_logp = _logp(programs.old_policy, self.policy(), turns) if programs.old_policy else {}
+
+        def scored(turn: Turn) -> ScoredTurn:
+            return ScoredTurn.of(turn, old_logp=old_logp.get(turn, turn.sampler_logp), ref_logp=ref_logp.get(turn))
+
+        return [episode.map_turns(scored) for episode in episodes]
+
+
+def _finished(episodes: Sequence[Episode]) -> list[Episode]:
+    """An episode that failed is neither in its group's baseline nor in the loss."""
+    return [episode for episode in episodes if not episode.failure]
 
 
 def _logp(scorer: Scorer, variables: Variables, turns: Sequence[Turn]) -> dict[Turn, np.ndarray]:
     rows = {Row(turn.prompt_ids, turn.response_ids): turn for turn in turns}
     scores = scorer.score(scorer.prepare(variables), list(rows))
     return {turn: scores[row].logp for row, turn in rows.items()}
-
-
-@contextlib.contextmanager
-def open_trainer(
-    experiment: Experiment, stop: StopRequest | None = None, check_stop: Callable[[], None] = lambda: None
-) -> Iterator[Trainer]:
-    """Loads the frozen weights and starts the actors. Nothing here touches a run's folder."""
-    config, stop = experiment.config, stop or StopRequest()
-    frozen = experiment.load_frozen() if experiment.method.needs_frozen_model(config) else {}
-    programs = experiment.programs(frozen, check_stop)
-    teacher = Teacher(programs.teacher, experiment.chat, experiment.skill_texts, programs.kept_prefixes)
-    writer = Writer(experiment.plan, experiment.chat, stop)
-    with open_player(experiment, programs.sampler, stop) as player:
-        yield Trainer(experiment, programs, player, teacher, writer, frozen, experiment.load_teacher(frozen))

@@ -34,7 +34,9 @@ def mismatched_contexts(trainer: Trainer, snapshot: Snapshot, own: list[Context]
     if all(context == own[0] for context in own):
         # The sample may have missed the tasks that have other skills.
         experiment = trainer.experiment
-        others = list({experiment.skills_for(task): task for task in experiment.tasks("train")}.values())
+        others = list(
+            {experiment.environments.skills_for(task): task for task in experiment.environments.tasks("train")}.values()
+        )
         pool = own + (_before_playing(trainer, snapshot, [(x, x.text) for x in others[: len(own) + 1]]) or [])
     if all(context == own[0] for context in pool):
         return None
@@ -53,7 +55,7 @@ def _before_playing(trainer: Trainer, snapshot: Snapshot, tasks: Sequence[tuple[
         for _ in range(size)
     ]
     try:
-        views = methods.teacher_views(trainer.experiment.method, episodes, trainer.begin(snapshot))
+        views = methods.teacher_views(trainer.experiment.method, episodes, trainer.next_update())
     except (AttributeError, LookupError, TypeError, ValueError):  # On played episodes, the same call has succeeded.
         return None
     contexts = [views.get(episode.turns[0], {}).get(TEACHER) for episode in episodes[::size]]

@@ -22,7 +22,7 @@ from pcsd_jax.objective import in_step, methods
 from pcsd_jax.objective.losses import Loss, Sum, Tokens, base_loss
 from pcsd_jax.rollout.task_source import ROW_ORDER
 from pcsd_jax.runs.checkpoints import Snapshot
-from pcsd_jax.training.programs import snapshot_shapes
+from pcsd_jax.training.state import snapshot_shapes
 from pcsd_jax.training.trainer import Trainer
 
 POLICY, WHOLE = "policy", "total"  # Terms' names, as in the metrics loss/NAME.
@@ -50,7 +50,7 @@ def distillation_term(loss: Loss) -> str | None:
 
 def first_minibatches(trainer: Trainer, snapshot: Snapshot, scored: Sequence[Episode]) -> list[list[Sample]]:
     """A gradient's norm depends on the size of its batch, so the episodes are dealt out as in successive updates."""
-    config, credit = trainer.config, trainer.credit(scored, trainer.begin(snapshot))
+    config, credit = trainer.config, methods.checked_credit(trainer.method, scored, trainer.next_update())
     per_update, batches = config.rollout.tasks * config.rollout.group_size, []
     for update, start in enumerate(range(0, max(len(scored) - per_update, 0) + 1, per_update), 1):
         samples = [sample_of(turn, credit) for turn in turns_of(scored[start : start + per_update])]
@@ -65,7 +65,7 @@ def term_gradients(trainer: Trainer, snapshot: Snapshot, batches: Sequence[Seque
     names, learner = list(terms_of(trainer.experiment.method.loss)), _choosing_learner(trainer)
     layout = learner.collator.layout
     specs = layout.specs(snapshot.state.trained)
-    head = learner.targets.head(trainer.teacher_weights(snapshot)) if learner.targets else None
+    head = learner.targets.head(trainer.teacher_weights()) if learner.targets else None
 
     def mean_gradient(sums: Sums) -> tuple[Variables, Array]:
         return learner.step.mean_gradient(sums, specs)
@@ -105,7 +105,7 @@ def is_proportional_to_coef(trainer: Trainer, snapshot: Snapshot, scored: Sequen
     def term(coef: float) -> np.ndarray:
         config = copy.deepcopy(trainer.config)
         config.pcsd.coef = coef
-        credit = methods.checked_credit(method, scored, dataclasses.replace(trainer.begin(snapshot), config=config))
+        credit = methods.checked_credit(method, scored, dataclasses.replace(trainer.next_update(), config=config))
         padded = padded_columns([sample_of(turn, credit) for turn in turns], columns, len(turns))
 
         @jax.jit

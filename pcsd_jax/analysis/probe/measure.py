@@ -15,10 +15,10 @@ from pcsd_jax.analysis.probe.teacher_play import play_as_teacher, teacher_sample
 from pcsd_jax.episodes import TEACHER, Episode, groups_of
 from pcsd_jax.rollout.task_source import Job, training_jobs
 from pcsd_jax.runs.checkpoints import Snapshot
-from pcsd_jax.settings import check_update_size, with_all_fields
-from pcsd_jax.training.branching import find_start, first_snapshot
+from pcsd_jax.settings import check_update_size
 from pcsd_jax.training.experiment import set_up
-from pcsd_jax.training.trainer import Trainer, open_trainer
+from pcsd_jax.training.state import initial_snapshot
+from pcsd_jax.training.trainer import Trainer
 
 LEAST_EPISODES, LEAST_TASKS = 128, 16  # of the default sample
 
@@ -28,18 +28,18 @@ log = logging.getLogger(__name__)
 def probe(config: ConfigDict, tasks: int | None = None, devices: Sequence[Any] | None = None) -> Findings:
     """Plays a group of episodes on each of the first `tasks` tasks that training would draw."""
     check_update_size({"--tasks": tasks or 1, "config.rollout.group_size": config.rollout.group_size})
-    experiment, rollout = set_up(with_all_fields(config), devices), config.rollout
+    experiment, rollout = set_up(config, devices), config.rollout
     tasks = tasks or max(rollout.tasks, LEAST_TASKS, math.ceil(LEAST_EPISODES / rollout.group_size))
-    jobs = training_jobs(experiment.tasks("train"), config.seed, 1, tasks, rollout.group_size)
-    snapshot = first_snapshot(experiment, find_start(experiment, None))
+    jobs = training_jobs(experiment.environments.tasks("train"), config.seed, 1, tasks, rollout.group_size)
+    snapshot = initial_snapshot(experiment.plan, experiment.method, experiment.tensors, experiment.start)
     # No step is taken, so the optimiser's memory is free for gradients and for the teacher's longer prompts.
     snapshot = dataclasses.replace(snapshot, state=snapshot.state._replace(optimizer=None))
 
-    with open_trainer(experiment) as trainer:
+    with Trainer(experiment, snapshot=snapshot) as trainer:
         log.info("Compiling, then playing %d episodes as the student, on %s.", len(jobs), experiment.plan.describe())
-        skills = experiment.skills_for if experiment.method.student_sees_skills else None
-        played, _ = trainer.player.play(trainer.policy(snapshot), jobs, rollout.temperature, skills)
-        scored = trainer.score(snapshot, played, trainer.begin(snapshot))
+        skills = experiment.environments.skills_for if experiment.method.student_sees_skills else None
+        played, _ = trainer.player.play(trainer.policy(), jobs, rollout.temperature, skills)
+        scored = trainer.score(played)
         reading, taught = _play_with_contexts(trainer, snapshot, jobs, scored)
 
         log.info("Taking the gradient of each term of the loss.")

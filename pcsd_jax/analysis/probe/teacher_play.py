@@ -19,7 +19,7 @@ _SPARE_TOKENS = 8  # Tokens may split differently where two texts meet.
 
 def teacher_sampler(trainer: Trainer, contexts: Sequence[Context]) -> Sampler:
     """For the teacher's model, with room for the student's longest prompt in any of these contexts."""
-    plan, chat, student = trainer.experiment.plan, trainer.experiment.chat, trainer.programs.sampler.shape
+    plan, chat, student = trainer.experiment.plan, trainer.experiment.environments.chat, trainer.programs.sampler.shape
 
     def longest_prompt(context: Context) -> int:
         copies = 2 if context.earlier_reply else 1  # The student's last message is then sent twice.
@@ -37,11 +37,13 @@ def play_as_teacher(
 
     def in_context(request: Request) -> Request:
         context = contexts[jobs[request.tag].group]
-        return dataclasses.replace(request, prompt=np.concatenate(experiment.chat.in_context(request.prompt, context)))
+        return dataclasses.replace(
+            request, prompt=np.concatenate(experiment.environments.chat.in_context(request.prompt, context))
+        )
 
     player = dataclasses.replace(trainer.player, sampler=_Rewriting(sampler, in_context))  # type: ignore[arg-type]
-    skills = experiment.skills_for if experiment.method.student_sees_skills else None
-    return player.play(trainer.teacher_weights(snapshot), jobs, trainer.config.rollout.temperature, skills)[0]
+    skills = experiment.environments.skills_for if experiment.method.student_sees_skills else None
+    return player.play(trainer.teacher_weights(), jobs, trainer.config.rollout.temperature, skills)[0]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,38 @@
+"""Shows the package's progress lines and warnings, in a terminal or a notebook."""
+
+import contextlib
+import io
+import logging
+import os
+import sys
+from typing import TextIO
+
+
+def show_progress() -> None:
+    """Prints the messages of the logger "pcsd_jax", unless the program has set up logging itself."""
+    logger = logging.getLogger("pcsd_jax")
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
+    if not logger.hasHandlers():
+        logger.handlers, logger.propagate = [Console()], False
+
+
+class Console(logging.Handler):
+    """Progress goes to standard output, and warnings to standard error."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        is_warning = record.levelno >= logging.WARNING
+        stream = sys.stderr if is_warning else sys.stdout
+        try:
+            print(f"warning: {record.getMessage()}" if is_warning else record.getMessage(), file=stream, flush=True)
+        except OSError as error:
+            discard(stream)
+            # A closed pipe ends the command. A terminal that hangs up sends SIGHUP, which decides that instead.
+            if isinstance(error, BrokenPipeError):
+                raise
+
+
+def discard(stream: TextIO) -> None:
+    """Sends a stream that nobody reads any more to /dev/null, so that later writes and Python's exit succeed."""
+    with contextlib.suppress(io.UnsupportedOperation), open(os.devnull, "wb") as nowhere:  # A notebook's has no file.
+        os.dup2(nowhere.fileno(), stream.fileno())
