@@ -1,9 +1,11 @@
-"""Copies this checkout to every worker of a TPU VM slice, installs it, starts training, and waits until that has begun.
+"""Installs this checkout on every worker of a TPU VM slice, starts training, and waits until that has begun.
 
-Needs git and gcloud. Paths in the config are read on the workers, relative ones from the checkout's top folder.
+It copies the files that git tracks, and those that the config or --copy names. Paths in the config are read on the
+workers, relative ones from the checkout's top folder. It needs git and gcloud.
 """
 
 import argparse
+import glob
 import os
 import re
 import shlex
@@ -12,21 +14,33 @@ import sys
 import tarfile
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from pcsd_jax.commands import pod_scripts
+from ml_collections import ConfigDict
+
 from pcsd_jax.commands.flags import add_config_flags, config_from, positive
 from pcsd_jax.errors import UserError, user_path
+from pcsd_jax.settings import flatten
 from pcsd_jax.user_code import split_paths
-
-if TYPE_CHECKING:
-    from ml_collections import ConfigDict
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 CHECK_SECONDS = 30  # Each look at the workers is a connection of its own, so that none has to last through compiling.
-TEXT_FIELDS = ("env.template", "env.skills_dir", "dialogue.first_template", "dialogue.follow_up_template")
+PATH_FIELDS = ("template", "skills_dir", "train_data", "valid_data")  # Fields with such endings name files or folders.
 WANDB_SETTINGS = ("API_KEY", "BASE_URL", "ENTITY", "PROJECT", "NAME", "RUN_ID", "RUN_GROUP", "TAGS", "NOTES", "MODE")
+ARCHIVE = "pcsd-pod.tar.gz"
+VARIABLES = ".pod-variables"  # This file in the archive keeps keys out of command lines and logs.
+BEGUN, FAILED = "pcsd: begun", "pcsd: failed"
+PROGRESS_LINE = "^update [0-9]+/"  # Only host 0 prints these, but all hosts have worked together by the first one.
+
+# The workers' scripts have one command a line, because `set -e` overlooks a failure to the left of `&&`.
+# A run inherits this lock and holds it until it ends, so the lock shows whether a run is alive.
+_ENTER = """set -e
+mkdir -p pcsd-pod
+cd pcsd-pod
+exec 9>>train.pid
+flock -n 9 || { echo "error: $(hostname) is still training. To stop it, run there: kill $(cat train.pid)" >&2; exit 2; }
+"""
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -39,11 +53,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     route.add_argument("--internal-ip", action="store_true", help="connect to the workers' internal addresses")
     route.add_argument("--tunnel-through-iap", action="store_true", help="connect through Identity-Aware Proxy")
     parser.add_argument(
-        "--install",
-        action="append",
-        default=[],
-        metavar="PACKAGE",
-        help="a further package for the workers; repeatable",
+        "--install", action="append", default=[], metavar="PACKAGE", help="a further package; repeatable"
+    )
+    parser.add_argument(
+        "--copy", action="append", default=[], metavar="PATH", help="a further file or folder; repeatable"
     )
     parser.add_argument(
         "--wait", type=positive, default=60, metavar="MINUTES", help="how long training may take to begin (default: 60)"
@@ -59,21 +72,24 @@ def run(flags: argparse.Namespace) -> None:
     if not flags.workdir.startswith(("gs://", "/")):
         raise UserError("All workers must share the workdir. Give gs://BUCKET/RUN, or a shared disk's absolute path.")
     config = config_from(flags)  # A mistake in it is found here, minutes before the workers would find it.
-    files = _checkout_files()
-    _check_own_files(config, flags, files)
-    variables = _wandb_variables(config)
-    train_flags = [f"--config={_config_in_copy(flags.config, files)}", *flags.overrides, f"--workdir={flags.workdir}"]
+    named = [*_named_paths(config, flags), *((user_path(name).resolve(), "--copy") for name in flags.copy)]
+    config_name = flags.config  # This stays as it is for a bundled config.
+    if (file := user_path(flags.config).resolve()).is_file():
+        named.append((file, "--config"))
+        config_name = os.path.relpath(file, CHECKOUT)
+    files = sorted({*_tracked_files(), *(file for path, origin in named for file in _files_in(path, origin))})
+    train_flags = [f"--config={config_name}", *flags.overrides, f"--workdir={flags.workdir}"]
+    uses_wandb = "wandb" in config.log.loggers
+    variables = _wandb_variables() if uses_wandb else {}
 
     print(f"# Copies {len(files)} files, {sum(file.lstat().st_size for file in files) / 1e6:,.0f} MB, from {CHECKOUT}")
     with tempfile.TemporaryDirectory() as folder:
-        archive = Path(folder) / pod_scripts.ARCHIVE
+        archive = Path(folder) / ARCHIVE
         if not flags.dry_run:
             _pack(files, variables, archive)
-        for command in (
-            _gcloud(flags, "scp", str(archive), f"{flags.tpu}:"),
-            _ssh(flags, pod_scripts.install([*_logger_packages(config), *flags.install], _spacy_model(config))),
-            _ssh(flags, pod_scripts.start(train_flags, source_commit() or "")),
-        ):
+        install = _install_script(["wandb"] * uses_wandb + flags.install, _spacy_model(config))
+        start = _start_script(train_flags, source_commit() or "")
+        for command in (_gcloud(flags, "scp", str(archive), f"{flags.tpu}:"), _ssh(flags, install), _ssh(flags, start)):
             print(shlex.join(command), flush=True)
             if not flags.dry_run:
                 _call(command)
@@ -84,7 +100,7 @@ def run(flags: argparse.Namespace) -> None:
 
 
 def _gcloud(flags: argparse.Namespace, verb: str, *arguments: str) -> list[str]:
-    """A gcloud command that acts on all workers of the slice."""
+    """Builds a gcloud command that acts on all workers of the slice."""
     # For TPU VMs, IAP is in gcloud's alpha commands.
     program = ["gcloud", "alpha"] if flags.tunnel_through_iap else ["gcloud"]
     options = [f"--zone={flags.zone}"]
@@ -106,13 +122,13 @@ def _wait_until_begun(flags: argparse.Namespace) -> None:
     deadline = time.monotonic() + 60 * flags.wait
     while True:
         try:
-            lines = _call(_ssh(flags, pod_scripts.check(CHECK_SECONDS)), capture=True).splitlines()
+            lines = _call(_ssh(flags, _check_script()), capture=True).splitlines()
         except UserError as error:
             raise UserError("Training was started, but gcloud then failed. Follow the run as shown above.") from error
-        if pod_scripts.FAILED in lines:
-            print("\n".join(x for x in lines if x not in (pod_scripts.FAILED, pod_scripts.BEGUN)), file=sys.stderr)
+        if FAILED in lines:
+            print("\n".join(x for x in lines if x not in (FAILED, BEGUN)), file=sys.stderr)
             raise UserError("Training stopped on a worker, as its log above shows. Fix that, then run this again.")
-        if pod_scripts.BEGUN in lines:
+        if BEGUN in lines:
             print("# Training has begun.")
             return
         if time.monotonic() > deadline:
@@ -121,37 +137,67 @@ def _wait_until_begun(flags: argparse.Namespace) -> None:
             )
 
 
-def _spacy_model(config: "ConfigDict") -> str | None:
+def _spacy_model(config: ConfigDict) -> str | None:
     """WebShop tags its products' titles when it prepares its data, which each worker does for itself."""
-    if "webshop" not in config.env.name.lower():
+    if not any("webshop" in str(x).lower() for name, x in flatten(config).items() if name.endswith("env.name")):
         return None
     from pcsd_jax.envs.webshop.data import SPACY_MODEL
 
     return SPACY_MODEL
 
 
-def _logger_packages(config: "ConfigDict") -> list[str]:
-    return ["wandb"] if "wandb" in config.log.loggers else []
-
-
-def _wandb_variables(config: "ConfigDict") -> dict[str, str]:
-    names = [f"WANDB_{setting}" for setting in WANDB_SETTINGS] if _logger_packages(config) else []
-    if names and "WANDB_API_KEY" not in os.environ and os.environ.get("WANDB_MODE") not in ("offline", "disabled"):
+def _wandb_variables() -> dict[str, str]:
+    if "WANDB_API_KEY" not in os.environ and os.environ.get("WANDB_MODE") not in ("offline", "disabled"):
         print("warning: WANDB_API_KEY is not set, so the workers must be logged in to W&B already.", file=sys.stderr)
-    return {name: os.environ[name] for name in names if name in os.environ}
+    return {name: os.environ[name] for setting in WANDB_SETTINGS if (name := f"WANDB_{setting}") in os.environ}
 
 
-def _checkout_files() -> list[Path]:
-    """The files of the checkout that git does not ignore."""
+def _tracked_files() -> list[Path]:
     if not (CHECKOUT / ".git").exists():
         raise UserError(f"{CHECKOUT} is not a git checkout. Clone pcsd-jax, and install that with `pip install -e`.")
-    listing = ["git", "-C", str(CHECKOUT), "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    names = _call(listing, capture=True).split("\0")
+    names = _call(["git", "-C", str(CHECKOUT), "ls-files", "-z"], capture=True).split("\0")
     return [CHECKOUT / name for name in names if name and (CHECKOUT / name).exists()]
 
 
+def _named_paths(config: ConfigDict, flags: argparse.Namespace) -> Iterator[tuple[Path, str]]:
+    """Yields where a worker will look for the code, prompts and data on this machine that the config names."""
+    for field, value in flatten(config).items():
+        texts = [str(x) for x in value] if isinstance(value, tuple | list) else [str(value)]
+        names = [x.rpartition(":")[0] for text in texts for x in split_paths(text) if re.fullmatch(r".+\.py:\w+", x)]
+        if field.endswith(PATH_FIELDS):
+            names += [name for text in texts for name in {text, *text.split(",")} if name]
+        for name in names:
+            for path in _matches(name, CHECKOUT) or _matches(name, Path.cwd()):
+                if path.is_absolute() and not path.is_relative_to(CHECKOUT) and flags.workdir.startswith("/"):
+                    continue  # It may be on the disk that the workers share.
+                # A config's own absolute paths follow from its __file__, and so move with it. A flag's do not.
+                if path.is_absolute() and any(name in flag for flag in flags.overrides):
+                    raise _out_of_reach(path, field)
+                yield (CHECKOUT / path).resolve(), field
+
+
+def _matches(name: str, folder: Path) -> list[Path]:
+    """Returns the paths that a name or a pattern stands for when it is read from `folder`."""
+    path = user_path(name)
+    matches = glob.glob(str(path), root_dir=folder, recursive=True)
+    return [path] if os.path.exists(folder / path) else [Path(x) for x in matches]
+
+
+def _files_in(path: Path, origin: str) -> list[Path]:
+    """Lists a file, or a folder's files without the hidden ones."""
+    if not (path.is_relative_to(CHECKOUT) and path.exists()):
+        raise _out_of_reach(path, origin)
+    names = glob.glob("**", root_dir=path, recursive=True) if path.is_dir() else [""]
+    return [path / name for name in names if (path / name).is_file()]
+
+
+def _out_of_reach(path: Path, origin: str) -> UserError:
+    advice = f"Put it in {CHECKOUT}, and give its path from that folder."
+    return UserError(f"{path.name}, in {origin}, would not reach the workers. {advice}")
+
+
 def _pack(files: list[Path], variables: dict[str, str], archive: Path) -> None:
-    exports = archive.with_name(pod_scripts.VARIABLES)
+    exports = archive.with_name(VARIABLES)
     for private in (archive, exports):
         private.touch(0o600)
     exports.write_text("".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()), "utf-8")
@@ -161,43 +207,6 @@ def _pack(files: list[Path], variables: dict[str, str], archive: Path) -> None:
         tar.add(exports, exports.name)
 
 
-def _check_own_files(config: "ConfigDict", flags: argparse.Namespace, files: list[Path]) -> None:
-    """Raises if the config names code or prompts that are on this machine, but will not be at that path on a worker."""
-    from pcsd_jax.settings import flatten
-
-    for field, value in flatten(config).items():
-        for name in _named_files(field, value):
-            if not name or not (path := user_path(name)).exists():
-                continue
-            there = (CHECKOUT / path).resolve()
-            if path.is_absolute() and not there.is_relative_to(CHECKOUT) and flags.workdir.startswith("/"):
-                continue  # It may be on the disk that the workers share.
-            # A config's own absolute paths follow from its __file__, and so move with it. A flag's do not.
-            stays_behind = path.is_absolute() and any(name in flag for flag in flags.overrides)
-            if stays_behind or not any(file.is_relative_to(there) for file in files):
-                raise UserError(
-                    f"{name}, in {field}, would not reach the workers. Put it in {CHECKOUT}, where git does not "
-                    "ignore it, and give its path from that folder."
-                )
-
-
-def _named_files(field: str, value: object) -> list[str]:
-    if field in TEXT_FIELDS:
-        return [str(value)]
-    paths = map(str, value) if isinstance(value, tuple | list) else split_paths(str(value))
-    return [match[1] for path in paths if (match := re.fullmatch(r"(.+\.py):\w+", path))]
-
-
-def _config_in_copy(name: str, files: list[Path]) -> str:
-    """What the workers must be given as --config."""
-    file = user_path(name).resolve()
-    if not file.is_file():  # It is the name of a bundled config.
-        return name
-    if file not in files:
-        raise UserError(f"{name} would not reach the workers. Put it in {CHECKOUT}, where git does not ignore it.")
-    return file.relative_to(CHECKOUT).as_posix()
-
-
 def _call(command: list[str], capture: bool = False) -> str:
     stdout = subprocess.PIPE if capture else None
     try:
@@ -205,4 +214,61 @@ def _call(command: list[str], capture: bool = False) -> str:
     except FileNotFoundError as error:
         raise UserError(f"{command[0]} was not found. Install it, then run this again.") from error
     except subprocess.CalledProcessError as error:
-        raise UserError(f"{command[0]} failed, as it says above. Fix that, then run this again.") from error
+        advice = "To copy to several workers it needs `ssh-add ~/.ssh/google_compute_engine`. " * ("scp" in command)
+        raise UserError(f"{command[0]} failed, as it says above. {advice}Fix that, then run this again.") from error
+
+
+def _install_script(packages: list[str], spacy_model: str | None) -> str:
+    """Unpacks the checkout, and installs it with `packages`.
+
+    The stock images' Python is too old, so uv fetches another. TextWorld's dependencies need a compiler. A new VM
+    upgrades itself for some minutes, and holds apt's lock meanwhile.
+    """
+    script = f"""{_ENTER}rm -rf copy
+mkdir copy
+tar -xzf ../{ARCHIVE} -C copy
+chmod 600 ../{ARCHIVE}
+if [ ! -x venv/bin/python ]; then
+  sudo apt-get update -q || true
+  sudo DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=900 install -qy build-essential python3-venv
+  python3 -m venv uv
+  uv/bin/pip install -q uv
+  uv/bin/uv venv --python 3.12 venv
+fi
+. venv/bin/activate
+export CMAKE_TOOLCHAIN_FILE="$PWD/copy/envs/alfworld/planner.cmake"
+uv/bin/uv pip install -q -e './copy[tpu]' {shlex.join(["pip", *packages])}"""
+    if spacy_model:  # spaCy installs it with pip, which is why pip is among the packages.
+        script += f"\nuv/bin/uv pip show -q {spacy_model} || venv/bin/python -m spacy download {spacy_model}"
+    return script
+
+
+def _start_script(train_flags: list[str], commit: str) -> str:
+    """Starts training in a session of its own, which outlives the connection and records the exit status."""
+    supervise = f"""cd copy
+../venv/bin/python launch/train.py {shlex.join(train_flags)} &
+echo $! >../train.pid
+wait $!
+echo $? >../train.status"""
+    return f"""{_ENTER}rm -f train.status
+if [ -e train.log ]; then cat train.log >>earlier.log; fi
+: >train.log
+. copy/{VARIABLES}
+export PCSD_COMMIT={shlex.quote(commit)} PCSD_COORDINATOR=auto
+setsid bash -c {shlex.quote(supervise)} >>train.log 2>&1 </dev/null &"""
+
+
+def _check_script() -> str:
+    """Watches the run for a while. Prints BEGUN, or FAILED and the end of the log, or nothing yet."""
+    return f"""cd pcsd-pod
+for _ in $(seq {CHECK_SECONDS * 10}); do
+  if flock -n train.pid true; then
+    status=$(cat train.status 2>/dev/null || echo unknown)
+    if [ "$status" = 0 ]; then echo '{BEGUN}'; exit; fi
+    echo '{FAILED}'
+    {{ tail -n 30 train.log; echo; echo "Training ended with status $status."; }} | sed "s/^/$(hostname): /"
+    exit
+  fi
+  if grep -qE '{PROGRESS_LINE}' train.log; then echo '{BEGUN}'; exit; fi
+  sleep 0.1
+done"""

@@ -215,7 +215,7 @@ class SlotTable:
 
     def shared_lengths(self, tokens: np.ndarray, slots: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Returns how long a beginning each slot has in common with `tokens`."""
-        ends_in_a_mismatch = np.append(tokens, NO_TOKEN - 1).astype(np.int32)
+        ends_in_a_mismatch = np.append(tokens.astype(np.int32), np.int32(NO_TOKEN - 1))
         return np.argmax(self.tokens[slots, : len(tokens) + 1] != ends_in_a_mismatch, axis=1)
 
     def copyable_lengths(self, shared: np.ndarray) -> np.ndarray:

@@ -6,11 +6,12 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
 
 import pytest
 from filelock import FileLock
 
-from pcsd_jax.commands import launch, pod_scripts, tpu_pod
+from pcsd_jax.commands import launch, tpu_pod
 from pcsd_jax.runs import progress
 
 pytestmark = pytest.mark.skipif(not shutil.which("flock"), reason="the fake workers need Linux's flock")
@@ -69,6 +70,7 @@ def workers(tmp_path, monkeypatch):
         write(checkout / "configs" / name, "from pcsd_jax.configs.alfworld import get_config")
     (checkout / "link").symlink_to("configs")
     subprocess.run(["git", "init", "-q"], cwd=checkout, check=True)
+    subprocess.run(["git", "add", "launch", "link"], cwd=checkout, check=True)
     monkeypatch.setattr(tpu_pod, "CHECKOUT", checkout)
     monkeypatch.setattr(tpu_pod, "CHECK_SECONDS", 1)
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
@@ -139,28 +141,44 @@ def test_wandbs_key_reaches_the_workers_privately_and_only_if_it_is_needed(worke
         start(*flags)
         assert (workers[1] / "key").read_text() == expected
     assert "made-up" not in "".join(capfd.readouterr())
-    assert (workers[1] / "copy" / pod_scripts.VARIABLES).stat().st_mode & 0o077 == 0
+    assert (workers[1] / "copy" / tpu_pod.VARIABLES).stat().st_mode & 0o077 == 0
 
 
-def test_code_and_prompts_must_be_where_the_workers_will_look(workers, capfd, monkeypatch, tmp_path):
+def test_only_tracked_and_named_files_leave_the_machine(workers, monkeypatch):
+    monkeypatch.chdir(tpu_pod.CHECKOUT)
+    named = ["configs/private.py", "data/a.csv", "data/b.csv", "data/part-1.jsonl", "skills/general.md", "helper.py"]
+    for name in [*named, "service-account.json", "skills/.env", "data/other.csv"]:
+        write(tpu_pod.CHECKOUT / name)
+    fields = "reward=configs/private.py:f", "valid_data=data/a.csv,data/b.csv", "train_data=data/part-*.jsonl"
+    start("--config=dataset", "--copy=helper.py", *(f"--config.env.{x}" for x in (*fields, "skills_dir=skills")))
+    with tarfile.open(workers[0].parent / tpu_pod.ARCHIVE) as archive:
+        assert set(archive.getnames()) == {*named, "launch/train.py", "link", tpu_pod.VARIABLES}
+
+
+def test_code_prompts_and_data_must_be_where_the_workers_will_look(workers, capfd, monkeypatch, tmp_path):
     write(tmp_path / "outside.py")
     monkeypatch.chdir(tpu_pod.CHECKOUT)
-    start("--dry-run", "--config=alfworld", "--config.method=configs/mine.py:method", "--config.env.skills_dir=link")
     for flag in (
-        "method=configs/private.py:method",
-        f"method={tmp_path}/outside.py:method",
-        f"env.name={tpu_pod.CHECKOUT}/configs/mine.py:Game",
-        "log.loggers=('configs/private.py:Logger',)",
-        "env.template=configs/private.py",
+        f"--config.method={tmp_path}/outside.py:method",
+        f"--config.env.name={tpu_pod.CHECKOUT}/configs/mine.py:Game",
+        "--config.log.loggers=('../outside.py:Logger',)",
+        "--config.env.template=../outside.py",
+        "--config.env.train_data=../outside.py",
+        "--config.env.reward=configs/mine.py:correct,../outside.py:short",
+        "--copy=../outside.py",
+        "--copy=missing.py",
     ):
-        assert "would not reach the workers" in refusal(capfd, "--config=alfworld", f"--config.{flag}")
-    rewards = "--config.env.reward=configs/mine.py:correct,configs/private.py:short"
-    assert "private.py, in env.reward, would not reach" in refusal(capfd, "--config=dataset", rewards)
+        assert "would not reach the workers" in refusal(capfd, "--config=dataset", flag)
     assert not calls(workers)
 
 
+def test_a_failed_copy_names_the_ssh_agent(workers, capfd, tmp_path):
+    write(tmp_path / "bin/gcloud", "#!/bin/sh\nexit 1")
+    assert "ssh-add" in refusal(capfd)
+
+
 def test_the_line_that_is_waited_for_is_the_one_that_training_prints():
-    assert re.search(pod_scripts.PROGRESS_LINE, progress.line([{"update": 0, "time/total": 1.0}], 150))
+    assert re.search(tpu_pod.PROGRESS_LINE, progress.line([{"update": 0, "time/total": 1.0}], 150))
 
 
 @pytest.mark.parametrize(
@@ -221,7 +239,6 @@ def test_nothing_follows_a_failed_step(workers, capfd):
         ("--workdir=runs/a", "must share the workdir"),
         ("--tpu=me@host:", "not a TPU's name"),
         ("--config.rollout.task=2", "Did you mean rollout.tasks?"),
-        ("--config=private.py", "would not reach the workers"),
         ("--config.method=mine.py:method", "give its path from that folder"),
     ],
 )
