@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from pcsd_jax.hardware.compiling import Launcher
 from pcsd_jax.hardware.layout import Layout
 from pcsd_jax.model.pages import MOST_MASKED_TOKENS, NO_PAGE, PAGE, ROW_COPIES, Pages, Responses
 
@@ -339,15 +340,16 @@ class Collator:
         `on_host(call(...))` must be a tree of arrays [devices, rows, T]. A row gets that tree with arrays [response].
         """
         results = {}
-        for batch, result in self._one_ahead(rows, call):
-            leaves, structure = jax.tree.flatten(on_host(jax.device_get(result)))
-            for device, members in enumerate(batch.bins):
-                for index, row in enumerate(members):
-                    own = [x[device, index, : len(row.response_ids)] for x in leaves]
-                    results[row] = jax.tree.unflatten(structure, own)
-            self.tokens.update(computed=batch.tokens, unused=batch.padding)
-            if jax.process_count() == 1:  # On a pod the check waits for the devices, which would then idle.
-                self.check_stop()
+        with Launcher(self.layout.choices.launch_blocks) as launcher:
+            for batch, started in self._one_ahead(rows, functools.partial(launcher.submit, call)):
+                leaves, structure = jax.tree.flatten(on_host(jax.device_get(started.result())))
+                for device, members in enumerate(batch.bins):
+                    for index, row in enumerate(members):
+                        own = [x[device, index, : len(row.response_ids)] for x in leaves]
+                        results[row] = jax.tree.unflatten(structure, own)
+                self.tokens.update(computed=batch.tokens, unused=batch.padding)
+                if jax.process_count() == 1:  # On a pod the check waits for the devices, which would then idle.
+                    self.check_stop()
         self.check_stop()
         self.tokens["real"] += sum(row.length for row in rows)
         return results
@@ -364,12 +366,12 @@ class Collator:
         """Puts one tree of host arrays on each device."""
         return self.layout.distribute(jax.tree.map(lambda *arrays: np.stack(arrays), *by_device))
 
-    def _one_ahead(self, rows: Sequence[Row], call: Callable) -> Iterator[tuple[MicroBatch, Any]]:
+    def _one_ahead(self, rows: Sequence[Row], start: Callable) -> Iterator[tuple[MicroBatch, Any]]:
         """Starts each micro-batch before it yields the one before, so that the devices never wait for the host."""
         started: collections.deque = collections.deque()
         for batch in self.packer.split(rows):
             arrays = self.distribute([lay_out(members, batch.shape, self.max_response) for members in batch.bins])
-            started.append((batch, call(batch, *arrays)))
+            started.append((batch, start(batch, *arrays)))
             if len(started) > 1:
                 yield started.popleft()
         yield from started

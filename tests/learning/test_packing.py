@@ -1,8 +1,13 @@
+import dataclasses
+import threading
+
 import jax
 import numpy as np
 import pytest
 
-from pcsd_jax.learning.packing import Packer, Row, bin_shapes, chat_shapes, lay_out
+from pcsd_jax.hardware.layout import Layout
+from pcsd_jax.learning import packing
+from pcsd_jax.learning.packing import Collator, Packer, Row, Shape, bin_shapes, chat_shapes, lay_out
 from pcsd_jax.model.pages import PAGE, tree_of
 
 parents = jax.jit(tree_of, static_argnums=1)
@@ -94,3 +99,18 @@ def test_short_replies_to_one_prompt_are_packed_with_little_waste(tokens, prompt
     batches = list(Packer(1, bin_shapes(tokens, 2560, 256, pads_rows=pads_rows, several=True)).split(rows))
     needed = len(prompts) * prompt + len(rows) * 32  # each prompt once, and two pages for each reply
     assert sum(batch.tokens for batch in batches) < 1.6 * needed
+
+
+def test_the_host_lays_out_the_next_micro_batch_while_a_launch_blocks(monkeypatch):
+    layout, laid_out, overlapped = Layout(jax.devices()[:1]), threading.Semaphore(0), []
+    layout.choices = dataclasses.replace(layout.choices, launch_blocks=True)
+    monkeypatch.setattr(packing, "lay_out", lambda *args: (lay_out(*args), laid_out.release())[0])
+
+    def call(batch, pages, responses):
+        if not overlapped:
+            overlapped.append(all(laid_out.acquire(timeout=30) for _ in range(2)))
+        return np.asarray(pages.ids)[:, None, 4:]
+
+    rows = [Row(np.zeros(4, int), np.full(3, index)) for index in range(3)]
+    results = Collator(layout, Packer(1, (Shape(PAGE, 1, PAGE),)), 4).run(rows, call)
+    assert overlapped == [True] and all((results[row] == row.response_ids).all() for row in rows)
