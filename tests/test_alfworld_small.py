@@ -3,10 +3,8 @@ import random
 import subprocess
 import sys
 
-import jax
 import numpy as np
 import pytest
-from pcsd_jax.training.playing import open_player, playing_sampler
 
 from pcsd_jax.alfworld_small.build import WITHOUT_SKILLS, ScriptedTurn, build
 from pcsd_jax.alfworld_small.environment import GameWithNotes
@@ -16,19 +14,20 @@ from pcsd_jax.envs.alfworld.generate import Household, generate_games
 from pcsd_jax.envs.conformance import check_environment
 from pcsd_jax.envs.protocol import Observation
 from pcsd_jax.model.folder import find_folder, read_spec
+from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.rollout.task_source import validation_jobs
-from pcsd_jax.training.experiment import Experiment, set_up
+from pcsd_jax.training.agent import Agent
 
 
 @pytest.fixture(scope="module")
-def experiment(tmp_path_factory):
+def environments(tmp_path_factory):
     """Generated rooms with doors and several places of a kind stand in for the real ones."""
     folder = tmp_path_factory.mktemp("games")
     counts = {"train": 24, "valid_seen": 6, "valid_unseen": 6}
     generate_games(folder, 0, counts, Household(receptacles=12, closed_share=0.7))
     config = get_config()
     config.env.data_dir = str(folder)
-    return Experiment(config)
+    return Environments(config)
 
 
 def script_wins(environment, task, carelessness):
@@ -90,9 +89,9 @@ def test_the_notes_follow_what_the_agent_did():
         assert [line.split(": ")[1] for line in game.step(action).text.splitlines()] == notes, action
 
 
-def test_the_game_under_the_notes_is_the_plain_one(experiment):
-    task, dice = experiment.tasks("train")[0], random.Random(0)
-    noted, plain = experiment.environment.open(task), AlfWorld(experiment.config.env.data_dir).open(task)
+def test_the_game_under_the_notes_is_the_plain_one(environments):
+    task, dice = environments.tasks("train")[0], random.Random(0)
+    noted, plain = environments.environment.open(task), AlfWorld(environments.config.env.data_dir).open(task)
     shown, seen = noted.reset(), plain.reset()
     for _ in range(100):
         assert set(shown.admissible) <= set(seen.admissible)
@@ -101,8 +100,8 @@ def test_the_game_under_the_notes_is_the_plain_one(experiment):
         shown, seen = noted.step(action), plain.step(action)
 
 
-def test_the_environment_keeps_the_protocol(experiment):
-    check_environment(experiment.environment, games_per_split=1)
+def test_the_environment_keeps_the_protocol(environments):
+    check_environment(environments.environment, games_per_split=1)
 
 
 def test_the_environment_loads_without_jax():
@@ -110,11 +109,11 @@ def test_the_environment_loads_without_jax():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_the_script_wins_every_type_of_task_unless_it_is_careless(experiment):
-    tasks = experiment.tasks("train")
-    assert {task.type for task in tasks} == set(experiment.environment.type_labels)
-    assert all(script_wins(experiment.environment, task, carelessness=0) for task in tasks)
-    assert np.mean([script_wins(experiment.environment, task, WITHOUT_SKILLS) for task in tasks]) < 0.8
+def test_the_script_wins_every_type_of_task_unless_it_is_careless(environments):
+    tasks = environments.tasks("train")
+    assert {task.type for task in tasks} == set(environments.environment.type_labels)
+    assert all(script_wins(environments.environment, task, carelessness=0) for task in tasks)
+    assert np.mean([script_wins(environments.environment, task, WITHOUT_SKILLS) for task in tasks]) < 0.8
 
 
 @pytest.mark.parametrize(
@@ -141,13 +140,11 @@ def test_the_bundled_folder_is_small():
 def test_the_base_model_plays_real_games_poorly_alone_and_better_with_skills(real_data):
     config = get_config()
     config.env.data_dir = str(real_data / "alfworld")
-    experiment = set_up(config, jax.devices()[:1])
-    weights = experiment.load_frozen()
-    jobs = validation_jobs(experiment.tasks("valid_unseen"), seed=0, episodes=48)
-    with open_player(experiment, playing_sampler(experiment, experiment.skill_texts)) as player:
+    with Agent(config, shows_skills=True) as agent:
+        jobs = validation_jobs(agent.tasks("valid_unseen"), seed=0, episodes=48)
         alone, with_skills = (
-            np.mean([episode.won for episode in player.play(weights, jobs, config.eval.temperature, skills)[0]])
-            for skills in (None, experiment.skills_for)
+            np.mean([episode.won for episode in agent.play_jobs(jobs, config.eval.temperature, shows_skills)])
+            for shows_skills in (False, True)
         )
     assert 0.1 <= alone <= 0.4
     assert with_skills > alone + 0.2  # Over the whole split, the gain is about 0.35.

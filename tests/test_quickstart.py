@@ -2,23 +2,22 @@ import dataclasses
 import json
 import random
 
-import jax
 import numpy as np
 import pytest
 import tiny
-from pcsd_jax.training.playing import open_player, playing_sampler
 
 from pcsd_jax.configs.quickstart import get_config
 from pcsd_jax.envs.conformance import check_environment
 from pcsd_jax.envs.prompts import parse_response
 from pcsd_jax.errors import UserError
-from pcsd_jax.model.folder import find_folder
+from pcsd_jax.model.folder import find_folder, read_spec
 from pcsd_jax.quickstart.build import build, next_moves
 from pcsd_jax.quickstart.environment import Quickstart
 from pcsd_jax.quickstart.imitation import build_from_flags
 from pcsd_jax.rollout.dialogue import Dialogue
+from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.rollout.task_source import validation_jobs
-from pcsd_jax.training.experiment import set_up
+from pcsd_jax.training.agent import Agent
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -30,8 +29,8 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def experiment():
-    return set_up(get_config(), jax.devices()[:1])
+def environments():
+    return Environments(get_config())
 
 
 def test_training_improves_the_policy(tmp_path, monkeypatch):
@@ -53,32 +52,30 @@ class SkillsFirst(Dialogue):
 
 
 @pytest.mark.slow
-def test_the_base_model_plays_poorly_alone_and_better_with_skills_in_either_place(experiment):
-    weights = experiment.load_frozen()
-    jobs = validation_jobs(experiment.tasks("valid_unseen"), seed=0, episodes=48)
+def test_the_base_model_plays_poorly_alone_and_better_with_skills_in_either_place():
+    with Agent(get_config(), shows_skills=True) as agent:
+        jobs = validation_jobs(agent.tasks("valid_unseen"), seed=0, episodes=48)
 
-    def success(player, skills):
-        return np.mean([episode.won for episode in player.play(weights, jobs, 0.4, skills)[0]])
+        def success(shows_skills):
+            return np.mean([episode.won for episode in agent.play_jobs(jobs, 0.4, shows_skills)])
 
-    with open_player(experiment, playing_sampler(experiment, experiment.skill_texts)) as student:
-        own = student.dialogue
-        teacher = dataclasses.replace(
-            student, dialogue=SkillsFirst(own.chat, own.prompt_format, own.history, own.max_tokens)
-        )
-        assert 0.1 < success(student, None) < 0.45
-        assert success(student, experiment.skills_for) > 0.6
-        assert success(teacher, experiment.skills_for) > 0.6
+        assert 0.1 < success(False) < 0.45
+        assert success(True) > 0.6
+        own = agent.player.dialogue
+        teachers = SkillsFirst(own.chat, own.prompt_format, own.history, own.max_tokens)
+        agent.player = dataclasses.replace(agent.player, dialogue=teachers)
+        assert success(True) > 0.6
 
 
-def test_the_careful_script_wins_nearly_every_game_within_the_configs_limits(experiment):
+def test_the_careful_script_wins_nearly_every_game_within_the_configs_limits(environments):
     """It has no memory, so its search can be unlucky."""
     dice, wins = random.Random(0), []
-    config, chat, environment = experiment.config, experiment.chat, experiment.environment
+    config, chat, environment = environments.config, environments.chat, environments.environment
     for task in environment.tasks("valid_unseen"):
         game = environment.open(task)
         seen = game.reset()
         for _ in range(config.env.max_turns):
-            assert not experiment.dialogue.prompt([], seen)[1], "the prompt was cut"
+            assert not environments.dialogue.prompt([], seen)[1], "the prompt was cut"
             moves = next_moves(seen, carelessness=0)
             reasoning, command = dice.choices(list(moves), list(moves.values()))[0]
             ids = chat.prompt(f"<think> {reasoning}</think><action>{command}</action>")[1:-1]
@@ -90,8 +87,8 @@ def test_the_careful_script_wins_nearly_every_game_within_the_configs_limits(exp
     assert np.mean(wins) > 0.9
 
 
-def test_the_environment_keeps_the_protocol(experiment):
-    check_environment(experiment.environment)
+def test_the_environment_keeps_the_protocol(environments):
+    check_environment(environments.environment)
 
 
 def test_a_folder_of_other_games_is_refused_and_kept(tmp_path):
@@ -101,9 +98,9 @@ def test_a_folder_of_other_games_is_refused_and_kept(tmp_path):
     assert list(theirs.parent.iterdir()) == [theirs]
 
 
-def test_the_tokenizer_keeps_any_text(experiment):
+def test_the_tokenizer_keeps_any_text(environments):
     text = "Skills of your own: don't put 3 Apples in the café!\n\tgo to shelf 12"
-    assert experiment.chat.text(experiment.chat.prompt(text)) == text
+    assert environments.chat.text(environments.chat.prompt(text)) == text
 
 
 def test_the_bundled_folder_is_small():
@@ -119,13 +116,10 @@ def test_the_builder_overwrites_no_other_model(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_the_builder_learns_and_writes_a_model_like_the_bundled_one(tmp_path, experiment):
+def test_the_builder_learns_and_writes_a_model_like_the_bundled_one(tmp_path):
     losses = build(tmp_path, steps=8)
     assert losses[-1] < losses[0] - 1
-    config = get_config()
-    config.model.path = str(tmp_path)
-    rebuilt = set_up(config)
-    assert rebuilt.plan.spec == experiment.plan.spec
-    assert rebuilt.tensors.fingerprint() != experiment.tensors.fingerprint()
+    assert read_spec(str(tmp_path)) == read_spec("quickstart")
+    assert len({(x / "model.safetensors").read_bytes() for x in (find_folder("quickstart"), tmp_path)}) == 2
     bundled, built = (json.loads((x / "tokenizer.json").read_text()) for x in (find_folder("quickstart"), tmp_path))
     assert built["added_tokens"] == bundled["added_tokens"], "the words have changed: rebuild the bundled model"

@@ -24,7 +24,6 @@ from pcsd_jax.hardware.devices import start_jax
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.model.weights import hf_config, random_params, save_model
-from pcsd_jax.rollout.dialogue import load_prompt_format
 from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.runs.export import export
 from pcsd_jax.runs.folder import Workdir
@@ -47,17 +46,17 @@ def demonstrations(
     Only a task's own skills make the script careful; another type's do not. In `detour_share` of the turns, a random
     command is played in place of the script's, so that the script shows how to recover.
     """
-    prompt_format, dice = load_prompt_format(environments.config, environments.environment), random.Random(0)
+    all_skills, dice = environments.skill_texts(), random.Random(0)
     while True:
         task = dice.choice(environments.tasks("train"))
         own = environments.skills_for(task)
-        skills = dice.choices(["", own, dice.choice(environments.skill_texts())], [0.4, 0.4, 0.2])[0]
+        skills = dice.choices(["", own, dice.choice(all_skills)], [0.4, 0.4, 0.2])[0]
         with contextlib.closing(environments.environment.open(task)) as game:
             seen = game.reset()
             for _ in range(turns):
                 reasoning, command = script(seen, skills == own, dice)
                 reply = f"<think> {reasoning}</think><action>{command}</action>"
-                message = prompt_format.message(0, [], seen)
+                message = environments.prompt_format.message(0, [], seen)
                 if skills and dice.random() < 0.5:  # where a student reads skills
                     prefix, message = "", f"{skills.lstrip()}\n\n{message}"
                 else:  # where a teacher does
@@ -85,7 +84,7 @@ def train_from_scratch(
             file.writelines(json.dumps(turn) + "\n" for turn in turns)
 
         config = base.get_config()
-        config.update(seed=0, parallel="pmap")
+        config.parallel = "pmap"
         config.model.path = str(initial)
         config.sft.update(data=(str(data),), steps=math.ceil(steps / MOST_UPDATES))
         updates = math.ceil(steps / config.sft.steps)

@@ -11,8 +11,8 @@ from pcsd_jax.envs.alfworld import AlfWorld, open_game
 from pcsd_jax.envs.alfworld.games import read_game
 from pcsd_jax.envs.alfworld.generate import generate_games
 from pcsd_jax.errors import UserError
+from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.settings import load_config
-from pcsd_jax.training.experiment import Experiment
 
 NONSENSE = ["", " ", "look\nlook", "go to nowhere 9", "{r.name} #intro# [", "\0\ud800", "x" * 1_000_000]
 
@@ -184,7 +184,7 @@ def test_the_fast_engine_and_the_actors_import_nothing_heavy(paths):
 
 def test_a_run_is_fingerprinted_by_its_games_and_not_only_by_their_ids(tmp_path):
     def fingerprints(folder):
-        return Experiment(load_config("alfworld", {"env.data_dir": str(folder)})).task_fingerprints()
+        return Environments(load_config("alfworld", {"env.data_dir": str(folder)})).fingerprints()
 
     generate_games(tmp_path / "one", 0, {"train": 1, "valid_seen": 1})
     other = shutil.copytree(tmp_path / "one", tmp_path / "other")
