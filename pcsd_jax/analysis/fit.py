@@ -22,6 +22,8 @@ from pcsd_jax.training.state import snapshot_shapes
 
 MOST_DEVICES, GPUS_IN_A_HOST = 1024, 8
 GPU_JAX = "0.10.2"  # JAX 0.12 asks cuDNN for a plan while it compiles, and that needs a GPU's driver.
+UNITS = {"G": 2**30, "T": 2**40, ")": 1}  # The compiler writes "17.20G" or "(size=18468359372)".
+SCORING = ("reference", "old log-probs", "teacher")
 
 
 class Gpu(NamedTuple):
@@ -62,7 +64,7 @@ def described_devices(topology: str) -> Sequence[Any]:
 
 
 def _tpus(topology: str, sides: list[int]) -> Sequence[Any]:
-    """Grouped into hosts as Cloud TPU groups them."""
+    """Groups the chips into hosts as Cloud TPU does."""
     if not importlib.util.find_spec("libtpu"):
         raise UserError('The TPU compiler is not installed. On Linux, run: pip install "jax[tpu]"')
     one_host = len(sides) == 2 and math.prod(sides) <= 8
@@ -84,12 +86,15 @@ def _gpus(gpu: Gpu, count: int) -> Sequence[Any]:
             f"Compiling for a GPU that is not here needs JAX {GPU_JAX} with its CUDA plugin. On Linux, run this in a "
             f'virtual environment of its own: pip install "jax[cuda12]=={GPU_JAX}"'
         )
+    # JAX asks the present GPU how wide a head cuDNN takes, and there is none. The version is fixed above.
+    cudnn: Any = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
+    cudnn.check_compute_capability = lambda least: gpu.capability >= tuple(map(int, least.split(".")))
     topology = f"1x{hosts}x{count // hosts}"
     return topologies.get_topology_desc(platform="cuda", target_config=_target_config(gpu), topology=topology).devices
 
 
 def _target_config(gpu: Gpu) -> str:
-    """XLA's GpuTargetConfigProto, as text. The limits that are written out are the same on all of these GPUs."""
+    """Writes XLA's GpuTargetConfigProto. The limits that are written out are the same on all of these GPUs."""
     return f"""
         platform_name: "CUDA"
         device_description_str: "{gpu.kind}"
@@ -107,10 +112,6 @@ def _target_config(gpu: Gpu) -> str:
         }}"""
 
 
-UNITS = {"G": 2**30, "T": 2**40, ")": 1}  # The compiler writes "17.20G" or "(size=18468359372)".
-SCORING = ("reference", "old log-probs", "teacher")
-
-
 @dataclasses.dataclass(frozen=True)
 class Stage:
     """One shape of one program of an update."""
@@ -119,7 +120,7 @@ class Stage:
     held: int  # Bytes on a device while it runs, with its arguments but without its scratch space and results.
 
     def peak(self) -> float:
-        """Bytes on one device, also when the TPU compiler refuses the program for its size."""
+        """Returns the bytes on one device, even if the TPU compiler refuses the program for its size."""
         try:
             used = self.call.compile().memory_analysis()
         except jax.errors.JaxRuntimeError as error:
@@ -145,7 +146,7 @@ class AbstractRun:
         return next(call.arguments for call in self.programs.calls if call.name == program)
 
     def large_programs(self) -> int:
-        """How many programs that contain the model's layers the run compiles, counting every shape."""
+        """Counts the programs that contain the model's layers, with every shape of each."""
         large = [call for call in self.programs.calls if call.has_layers]
         return len({(call.program, tuple(x.shape for x in jax.tree.leaves(call.arguments))) for call in large})
 

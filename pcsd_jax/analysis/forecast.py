@@ -1,4 +1,9 @@
-"""Forecasts an update's time, by giving a seeded workload to the real scheduler and packer."""
+"""Forecasts an update's time, by giving a seeded workload to the real scheduler and packer.
+
+The workload is random tokens. Its lengths are those of an early update in SDAR's published ALFWorld logs. Its shared
+beginnings were measured with SmolLM2's tokenizer on 16 real games, each played 8 times with random admissible actions.
+A real policy repeats itself more than that, and so shares more.
+"""
 
 import collections
 import dataclasses
@@ -19,13 +24,7 @@ from pcsd_jax.sampling.sampler import Stream
 from pcsd_jax.sampling.scheduler import Scheduler
 from pcsd_jax.sampling.work import Decode, Prefill, Request, Response, Sampled, SamplerShape, Work
 from pcsd_jax.training.plan import SKILLS_TOKENS, parameter_count
-
-# A seeded stand-in for one update's episodes: random tokens with realistic lengths and shared beginnings.
-#
-# The lengths are those of an early update in SDAR's published ALFWorld logs. The sharing was measured with
-# SmolLM2's tokenizer on 16 real games, each played 8 times with random admissible actions. A real policy repeats
-# itself more than that, and so shares more.
-
+from pcsd_jax.training.speed import forward_flops
 
 PROMPT_SHARE = 500 / 2048  # the mean prompt, as a share of rollout.max_prompt_tokens
 RESPONSE_TOKENS = 130
@@ -40,6 +39,10 @@ SHARED_EARLY = 230  # and, in the second and third turns, the first observation
 # Standard deviations of the logarithm of a length. The responses' is a guess.
 TASK_SPREAD, PROMPT_SPREAD, RESPONSE_SPREAD = 0.19, 0.10, 0.4
 WIN_RATE = 0.22  # of the untrained model. The other episodes run to env.max_turns.
+
+# These are assumptions, which no accelerator has confirmed. The first also stands for all that is no matrix product.
+FLOPS_SHARE, BANDWIDTH_SHARE, LINKS_SHARE = 0.55, 0.7, 0.7
+COLLECTIVE_SECONDS = 1e-5  # to start one
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,7 +151,7 @@ def play(stream: Stream | DryStream, episodes: Sequence[list[Row]], slots: int) 
 
 
 class Cost(NamedTuple):
-    """Of one call of a program, on the device that has the most to do."""
+    """The work of one call of a program, on the device that has the most to do."""
 
     flops: float
     bytes: float  # of weights, gradients and the cache, read or written; activations are not counted
@@ -157,7 +160,7 @@ class Cost(NamedTuple):
 
 
 def count_costs(run: AbstractRun, workload: Workload) -> dict[str, list[Cost]]:
-    """The calls of each phase, in the order of an update."""
+    """Lists the calls of each phase, in the order of an update."""
     plan, programs = run.plan, {call.name for call in run.programs.calls}
     rows: list[Row] = []
     by_skills: dict[bytes, list[Row]] = collections.defaultdict(list)
@@ -176,15 +179,8 @@ def count_costs(run: AbstractRun, workload: Workload) -> dict[str, list[Cost]]:
     return costs | {"step": [x for members in steps for x in _step(run, [rows[index] for index in members])]}
 
 
-def forward_flops(spec: ModelSpec, tokens: float, scored: float, pairs: float) -> float:
-    """`scored` of the tokens get logits, and attention compares `pairs` of a query and a key."""
-    table = spec.vocab * spec.width
-    layers = parameter_count(spec) - table * (1 if spec.tied else 2)
-    return 2 * (layers * tokens + table * scored) + 4 * spec.attention_layers * spec.heads * spec.head_size * pairs
-
-
 def _sampling(run: AbstractRun, workload: Workload) -> dict[str, list[Cost]]:
-    """Of the first host, which has the most groups to play."""
+    """Lists the calls of the first host, which has the most groups to play."""
     sampler, spec, group_size = run.programs.sampler, run.plan.spec, run.plan.config.rollout.group_size
     shape, devices = sampler.shape, len(sampler.local.devices)
     weights = bytes_on_device(run.arguments("decode")[0])
@@ -219,7 +215,7 @@ def _sampling(run: AbstractRun, workload: Workload) -> dict[str, list[Cost]]:
 def _forward_passes(
     run: AbstractRun, program: str, spec: ModelSpec, rows: Sequence[Row], prefix: int = 0
 ) -> Iterator[Cost]:
-    """One for each micro-batch, padding included."""
+    """Yields the cost of each micro-batch, with its padding."""
     weights, devices = parameter_count(spec) * run.plan.compute.dtype.itemsize, len(run.plan.layout.devices)
     # A scorer may hold a whole copy of the weights. Otherwise fsdp gathers them again for each micro-batch.
     gathers = run.plan.layout.is_sharded and (
@@ -233,7 +229,7 @@ def _forward_passes(
 
 
 def _step(run: AbstractRun, rows: Sequence[Row]) -> Iterator[Cost]:
-    """A mini-batch's gradients, and then the optimiser."""
+    """Yields the costs of a mini-batch's gradients, and then that of the optimiser."""
     plan, (state, sums, _) = run.plan, run.arguments("apply")
     devices, gradient = len(plan.layout.devices), bytes_on_device(sums)
     # Forward, the inputs' gradients, the weights' unless they are frozen, and forward again under full remat.
@@ -249,13 +245,8 @@ def _step(run: AbstractRun, rows: Sequence[Row]) -> Iterator[Cost]:
     yield Cost(0, 2 * bytes_on_device(state) + 2 * gradient, summed)
 
 
-# These are assumptions, which no accelerator has confirmed. The first also stands for all that is no matrix product.
-FLOPS_SHARE, BANDWIDTH_SHARE, LINKS_SHARE = 0.55, 0.7, 0.7
-COLLECTIVE_SECONDS = 1e-5  # to start one
-
-
 def seconds_by_limit(calls: Iterable[Cost], peak: Peak) -> dict[str, float]:
-    """The calls' seconds by what limits them (compute, memory or links), the largest part first."""
+    """Splits the calls' seconds by what limits them (compute, memory or links), with the largest part first."""
     seconds: dict[str, float] = collections.defaultdict(float)
     for cost in calls:
         compute, memory = cost.flops / (FLOPS_SHARE * peak.flops), cost.bytes / (BANDWIDTH_SHARE * peak.bandwidth)
@@ -265,7 +256,7 @@ def seconds_by_limit(calls: Iterable[Cost], peak: Peak) -> dict[str, float]:
 
 
 def hours_of_run(seconds: Mapping[str, float], config: ConfigDict) -> float:
-    """If every update takes these seconds, by phase. Validation is priced as more of the same rollouts."""
+    """Assumes that every update's phases take these seconds, and that validation is more of the same rollouts."""
     updates = config.train.updates
     validations = 1 + math.ceil(updates / (config.eval.every or max(updates, 1)))
     rollouts = validations * config.eval.episodes / (config.rollout.tasks * config.rollout.group_size)

@@ -7,12 +7,9 @@ import argparse
 import itertools
 import json
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pcsd_jax.commands.flags import add_config_flags, config_from, positive
-
-if TYPE_CHECKING:
-    from pcsd_jax.analysis.fit import AbstractRun
 
 # libtpu must not look for chips or ask a cloud metadata server, and warns unless it is told some TPU and host.
 COMPILE_ONLY = {
@@ -38,26 +35,20 @@ def run(flags: argparse.Namespace) -> None:
     os.environ.update(COMPILE_ONLY)
     config = config_from(flags)
 
-    from pcsd_jax.analysis.fit import abstract_run, described_devices
-    from pcsd_jax.training.plan import SKILLS_TOKENS
+    # JAX reads those variables when it is imported.
+    from pcsd_jax.analysis import fit, forecast
+    from pcsd_jax.hardware.devices import PEAKS
+    from pcsd_jax.training.plan import GIB, SKILLS_TOKENS, check_fit, device_memory
 
-    flags.skills_tokens = flags.skills_tokens or SKILLS_TOKENS
-    abstract = abstract_run(config, described_devices(flags.topology), flags.skills_tokens)
-    plan, programs = abstract.plan, abstract.programs
+    skills_tokens = flags.skills_tokens or SKILLS_TOKENS
+    abstract = fit.abstract_run(config, fit.described_devices(flags.topology), skills_tokens)
+    plan, programs, device = abstract.plan, abstract.large_programs(), abstract.plan.local.devices[0]
     print(f"{config.model.path} on {plan.describe()}")
     print(
-        f"Each device has {programs.sampler.shape.slots} slots and takes {plan.micro_tokens} tokens at a time, with "
-        f"{plan.compute.remat} rematerialisation. The run compiles {abstract.large_programs()} large programs."
+        f"Each device has {abstract.programs.sampler.shape.slots} slots and takes {plan.micro_tokens} tokens at a "
+        f"time, with {plan.compute.remat} rematerialisation. The run compiles {programs} large programs."
     )
-    figures = {"programs": abstract.large_programs()} | _report_memory(abstract) | _report_time(abstract, flags)
-    if flags.json:
-        print(json.dumps(figures))
 
-
-def _report_memory(abstract: "AbstractRun") -> dict:
-    from pcsd_jax.training.plan import GIB, check_fit, device_memory
-
-    device = abstract.plan.local.devices[0]
     limit, peaks = device_memory(device), dict[str, float]()
     print(f"\nPeak GiB on each device, of {limit / GIB:.2f}, with all that stays resident:", flush=True)
     for name, shapes in itertools.groupby(abstract.stages, lambda stage: stage.call.name):
@@ -66,23 +57,18 @@ def _report_memory(abstract: "AbstractRun") -> dict:
         print(f"  {name:16}{peak / GIB:6.2f}{'  too much' if peak > limit else ''}", flush=True)
     check_fit(peaks, device)
     print(f"It fits, with {(limit - max(peaks.values())) / GIB:.2f} GiB to spare.")
-    return {"peak_gib": max(peaks.values()) / GIB}
 
-
-def _report_time(abstract: "AbstractRun", flags: argparse.Namespace) -> dict:
-    from pcsd_jax.analysis.forecast import count_costs, hours_of_run, seconds_by_limit, synthetic_workload
-    from pcsd_jax.hardware.devices import PEAKS
-
-    plan, seconds = abstract.plan, dict[str, float]()
-    lengths = flags.prompt_tokens, flags.response_tokens, flags.skills_tokens
-    workload = synthetic_workload(plan.config, plan.spec.vocab, *lengths)
+    lengths, seconds = (flags.prompt_tokens, flags.response_tokens, skills_tokens), dict[str, float]()
+    workload = forecast.synthetic_workload(config, plan.spec.vocab, *lengths)
     print(f"\nEstimated seconds for an update of {workload.describe()}, and what limits them:", flush=True)
-    for phase, calls in count_costs(abstract, workload).items():
-        limits = seconds_by_limit(calls, PEAKS[plan.local.devices[0].device_kind])
+    for phase, calls in forecast.count_costs(abstract, workload).items():
+        limits = forecast.seconds_by_limit(calls, PEAKS[device.device_kind])
         seconds[phase] = sum(limits.values())
         print(f"  {phase:16}{seconds[phase]:6.1f}  {', '.join(f'{name} {x:.1f}' for name, x in limits.items())}")
-    total, hours = sum(seconds.values()), hours_of_run(seconds, plan.config)
-    print(f"  {'total':16}{total:6.1f}")
-    print(f"That makes {hours:.1f} hours for {plan.config.train.updates} such updates and their validation.")
+    hours, seconds["total"] = forecast.hours_of_run(seconds, config), sum(seconds.values())
+    print(f"  {'total':16}{seconds['total']:6.1f}")
+    print(f"That makes {hours:.1f} hours for {config.train.updates} such updates and their validation.")
     print("This is counted work at assumed shares of the peak rates, without the host's time. Nothing was timed.")
-    return {"seconds": seconds | {"total": total}, "hours": hours}
+    if flags.json:
+        peak_gib = max(peaks.values()) / GIB
+        print(json.dumps({"programs": programs, "peak_gib": peak_gib, "seconds": seconds, "hours": hours}))

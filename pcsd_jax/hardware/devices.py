@@ -65,14 +65,14 @@ CHOICES = {  # by `jax.Device.platform`
 
 
 def choices_for(device: Any) -> Choices:
-    """cuDNN's attention needs an NVIDIA GPU, Ampere or newer. From Hopper on, it takes Qwen3.5's heads of 256."""
+    """cuDNN's attention needs an NVIDIA GPU, Ampere or newer. On Hopper it also takes Qwen3.5's heads of 256."""
     choices = CHOICES[device.platform]
     if device.platform != "gpu":
         return choices
     capability = float(device.compute_capability) if "NVIDIA" in device.device_kind else 0
     if capability < 8:
         return dataclasses.replace(choices, kernel="xla")
-    return dataclasses.replace(choices, cudnn_head_size=256) if capability >= 9 else choices
+    return dataclasses.replace(choices, cudnn_head_size=256) if capability == 9 else choices
 
 
 class Peak(NamedTuple):

@@ -1,4 +1,4 @@
-"""An update's throughput and peak memory."""
+"""Counts FLOPs, and reports an update's throughput and peak memory."""
 
 import resource
 import sys
@@ -24,16 +24,14 @@ def speed_metrics(plan: Plan, turns: Sequence[ScoredTurn], timed: Mapping[str, f
 
 
 def model_flops(plan: Plan, turns: Sequence[ScoredTurn]) -> float:
-    """The usual count for MFU: 2 × parameters for each token of a forward pass, and three times that for training.
+    """Counts as MFU usually does: 2 × parameters for each token of a forward pass, and three times that to train.
 
     Attention, padding and recomputation are not counted. A token counts in each row that has it, even if rows share it.
     The head counts only for responses.
     """
 
     def forward_pass(spec: ModelSpec, rows: Sequence[ScoredTurn]) -> float:
-        table = spec.vocab * spec.width
-        layers = parameter_count(spec) - table * (1 if spec.tied else 2)
-        return 2.0 * sum(layers * turn.length + table * len(turn.response_ids) for turn in rows)
+        return forward_flops(spec, sum(x.length for x in rows), sum(len(x.response_ids) for x in rows))
 
     sampling, reference = 1, int(turns[0].ref_logp is not None)
     old_logp = int(plan.config.train.old_logp == "recompute")
@@ -42,8 +40,15 @@ def model_flops(plan: Plan, turns: Sequence[ScoredTurn]) -> float:
     return (sampling + reference + old_logp + step) * forward_pass(plan.spec, turns) + teacher
 
 
+def forward_flops(spec: ModelSpec, tokens: float, scored: float, pairs: float = 0) -> float:
+    """Counts a forward pass. `scored` of the tokens get logits, and attention compares `pairs` of a query and a key."""
+    table = spec.vocab * spec.width
+    layers = parameter_count(spec) - table * (1 if spec.tied else 2)
+    return 2.0 * (layers * tokens + table * scored) + 4 * spec.attention_layers * spec.heads * spec.head_size * pairs
+
+
 def _peak_memory(plan: Plan) -> int:
-    """Bytes, since the process began: the most on any of this host's devices, or on a CPU the process's own."""
+    """Returns the most bytes that any of this host's devices has held so far, or on a CPU the process's own peak."""
     if plan.layout.platform == "cpu":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return max((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in plan.local.devices)

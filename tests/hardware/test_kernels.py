@@ -133,7 +133,7 @@ def test_cudnn_is_used_only_for_what_it_supports(monkeypatch, tiny_model, dtype,
     assert plan.model(20, dataclasses.replace(tiny_spec(), head_size=head_size)).compute.kernel == kernel
 
 
-@pytest.mark.parametrize(("capability", "widest"), [("8.0", 128), ("9.0", 256), ("10.0", 256)])
-def test_cudnn_takes_wider_heads_from_hopper_on(capability, widest):
+@pytest.mark.parametrize(("capability", "widest"), [("8.0", 128), ("9.0", 256), ("10.0", 128)])
+def test_cudnn_takes_wider_heads_on_hopper(capability, widest):
     device = SimpleNamespace(platform="gpu", device_kind="NVIDIA", compute_capability=capability)
     assert choices_for(device).cudnn_head_size == widest

@@ -72,6 +72,17 @@ def test_a_frozen_model_that_is_not_kept_is_not_counted(monkeypatch):
     assert kept.resident_bytes - dropped.resident_bytes == 2 * memory.parameter_count(kept.spec)
 
 
+def test_supervised_training_is_planned_without_a_frozen_model_or_a_sampler(monkeypatch):
+    sft = {"sft.data": ("chats.jsonl",)}
+    plan = plan_on_gpus(monkeypatch, 50, **sft)
+    assert plan.resident_bytes == 12 * memory.parameter_count(plan.spec)  # the weights and Adam's two moments
+    with pytest.raises(DoesNotFit):
+        plan_on_gpus(monkeypatch, 50)
+    plan_on_gpus(monkeypatch, 9, **sft | {"model.lora_rank": 8})
+    with pytest.raises(DoesNotFit, match="for sampling"):
+        plan_on_gpus(monkeypatch, 9, **{"model.lora_rank": 8})
+
+
 @pytest.mark.parametrize(("skills_tokens", "kept"), [(1280, 8), (1281, 6), (20_000, 0)])
 def test_longer_skills_keep_to_the_room_that_the_plan_leaves_for_prefixes(tiny_model, skills_tokens, kept):
     run = abstract_run(tiny_config(tiny_model), jax.devices()[:1], skills_tokens)

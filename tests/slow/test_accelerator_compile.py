@@ -49,16 +49,23 @@ def test_the_papers_run_fits_one_h100_within_what_the_plan_allows_for():
     assert 100 < figures["seconds"]["total"] < 400
 
 
-def test_qwen35_2b_fits_one_h100():
+def test_qwen35_2b_fits_one_h100_with_cudnn():
     result = fit("--config=alfworld_qwen35", "--topology=h100:1")
-    assert result.returncode == 0, result.stderr
-    peak = json.loads(result.stdout.splitlines()[-1])["peak_gib"] * GIB
+    peak = figures_of(result)["peak_gib"] * GIB
     assert 18 * 1.88e9 < peak < USABLE * device_memory(*described_devices("h100:1"))
 
 
 def test_the_papers_run_compiles_for_eight_h100s(two_layers):
     result = fit("--config=alfworld", "--topology=h100:8", f"--config.model.path={two_layers}")
     assert figures_of(result)["peak_gib"] > 0 and "on 8 × NVIDIA H100" in result.stdout and "links" in result.stdout
+
+
+def test_no_layer_of_the_sampler_waits_for_the_host_or_copies_its_weights(two_layers):
+    config = load_config("alfworld", {"model.path": two_layers})
+    calls = abstract_run(config, described_devices("h100:1"), 1280).programs.calls
+    for name, loops in (("prefill", 0), ("decode", 1)):  # Decoding loops over its tokens.
+        text = next(call for call in calls if call.name == name).compile().as_text()
+        assert text.count(" while(") == loops and "bf16[22016,2048]" not in text  # the gate and up weights together
 
 
 def test_the_papers_step_shrinks_to_the_share_that_jax_takes_by_default(monkeypatch):
