@@ -4,6 +4,7 @@ import logging
 import os
 import platform
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -69,3 +70,16 @@ def warnings(caplog, monkeypatch):
     """`caplog`, which gets the package's messages even after a command has set up the console."""
     monkeypatch.setattr(logging.getLogger("pcsd_jax"), "propagate", True)
     return caplog
+
+
+@pytest.fixture(autouse=True)
+def fresh_user_modules():
+    """Forgets the modules that a test's files imported, as a new process would."""
+    from pcsd_jax import user_code
+
+    yield
+    for name, (file, _) in user_code._siblings.items():
+        if getattr(sys.modules.get(name), "__file__", None) == str(file):
+            del sys.modules[name]
+            sys.path[:] = [folder for folder in sys.path if folder != str(file.parent)]
+    user_code._siblings.clear()

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -125,12 +126,21 @@ def test_a_closed_pipe_ends_a_run_quietly_with_its_last_update_saved(tiny_model,
     assert [folder.name for folder in (tmp_path / "checkpoints").iterdir()] == ["1"]
 
 
-def test_an_ascii_terminal_gets_other_characters_spelt_out(monkeypatch):
+def test_a_character_that_the_terminal_lacks_ends_no_command(monkeypatch):
     screen = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
     monkeypatch.setattr(sys, "stdout", screen)
-    monkeypatch.setattr("pcsd_jax.commands.report.run", lambda flags: print("4 × cpu, 57 ± 3, café \ud800"))
-    launch("report", ["anything"])
-    assert screen.buffer.getvalue() == b"4 x cpu, 57 +/- 3, caf\\xe9 \\ud800\n"
+    monkeypatch.setitem(COMMANDS, "report", (lambda parser: None, lambda flags: print("café \ud800")))
+    launch("report", [])
+    assert screen.buffer.getvalue() == b"caf\\xe9 \\ud800\n"
+
+
+def test_the_help_says_what_each_command_does_and_leads_to_the_fields(capsys):
+    for arguments in (["--help"], ["train", "--help"], ["train", "--config=reading", "--fields"]):
+        with pytest.raises(SystemExit):
+            main(arguments)
+    printed = capsys.readouterr().out
+    assert all(re.search(rf"^  {name} +[A-Z]\w+s .{{10,100}}\.$", printed, re.MULTILINE) for name in COMMANDS)
+    assert "--fields" in printed and "--config.rollout.group_size=4\n    Episodes played" in printed
 
 
 @pytest.mark.parametrize(("before", "noted"), [(lambda *_: None, signal.SIGHUP), (signal.SIG_IGN, 0)])

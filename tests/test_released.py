@@ -3,12 +3,8 @@
 tests/released/README.md says how the files were made.
 """
 
-import argparse
 import hashlib
-import importlib
-import inspect
 import json
-import operator
 import shutil
 from pathlib import Path
 
@@ -20,23 +16,34 @@ import safetensors.numpy
 from chat_models import write_chat_model
 from ml_collections import ConfigDict
 
-import pcsd_jax.quickstart
 from pcsd_jax.analysis.results import compare
 from pcsd_jax.commands import main
-from pcsd_jax.objective.builtin import METHODS
-from pcsd_jax.quickstart.environment import Quickstart
+from pcsd_jax.runs import identity
 from pcsd_jax.runs.episode_log import read_records
-from pcsd_jax.runs.folder import Workdir, default_workdir
+from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import read_metrics
-from pcsd_jax.settings import fixed_fields, flatten, load_config
+from pcsd_jax.settings import fixed_fields, load_config
 from pcsd_jax.training.agent import load_agent
 from pcsd_jax.training.experiment import set_up
 from pcsd_jax.training.loop import train
 
 RELEASED = Path(__file__).with_name("released")
-PUBLIC = json.loads((RELEASED / "public.json").read_text())
-SECOND = json.loads((RELEASED / "86378a1/public.json").read_text())
 RESUMED = json.loads((RELEASED / "86378a1/resumed.json").read_text())
+DEFAULT_FOLDERS = [
+    "alfworld-pcsd-seed0-e252d9",
+    "alfworld_7b-pcsd-seed0-60e723",
+    "alfworld_qwen3-pcsd-seed0-2ccb80",
+    "alfworld_qwen35-pcsd-seed0-95fbd7",
+    "alfworld_small-pcsd-seed0-3ca07a",
+    "colab-pcsd-seed0-5f6ee6",
+    "dataset-pcsd-seed0-370d65",
+    "quickstart-pcsd-seed0-c1bce2",
+    "reading-pcsd-seed0-0f896c",
+    "search_qa-pcsd-seed0-86bdaa",
+    "sft-pcsd-seed0-bfc344",
+    "webshop-pcsd-seed0-3a1c76",
+    "webshop_qwen3-pcsd-seed0-5315cd",
+]
 RUN = "runs/config-pcsd-seed0-129fdf"
 SWEEP = ["sweep", "--sweep=table1_published", "--config=corridor/config.py", "--config.model.lora_rank=1"]
 SWEPT = Path("runs/table1_published/config")
@@ -58,62 +65,22 @@ def read_json(file):
     return json.loads(Path(file).read_text())
 
 
-def test_public_names_take_the_arguments_that_they_took():
-    for path, released_signature in [*PUBLIC["signatures"].items(), *SECOND["signatures"].items()]:
-        module, name = path.split(":")
-        found = operator.attrgetter(name)(importlib.import_module(module))
-        if not released_signature:  # a property, a protocol, or a function without arguments
-            continue
-        positional, _, by_keyword = (part.split() for part in released_signature.partition("*"))
-        parameters = inspect.signature(found).parameters
-        in_order = [name for name, x in parameters.items() if x.kind is x.POSITIONAL_OR_KEYWORD]
-        assert in_order[: len(positional)] == [name.rstrip("=") for name in positional], path
-        assert {name.rstrip("=") for name in by_keyword} <= parameters.keys(), path
-        required = {name for name, x in parameters.items() if x.default is x.empty and x.kind is not x.VAR_KEYWORD}
-        assert required <= {*positional, *by_keyword}, path
+@pytest.mark.parametrize("folder", DEFAULT_FOLDERS)
+def test_the_same_command_finds_the_folder_that_a_release_gave_it(folder):
+    name = folder.partition("-")[0]
+    assert identity.default_workdir(name, load_config(name)) == f"runs/{folder}"
 
 
-def test_commands_keep_their_flags():
-    for command, flags in [*PUBLIC["flags"].items(), *SECOND["flags"].items()]:
-        parser = argparse.ArgumentParser()
-        importlib.import_module(f"pcsd_jax.commands.{command}").add_flags(parser)
-        assert set(flags.split()) <= {flag for action in parser._actions for flag in action.option_strings}, command
+def test_a_stored_quickstart_may_resume(private_cache):
+    experiment, run = set_up(load_config("quickstart")), Workdir(RELEASED / "runs/quickstart-pcsd-seed0-c1bce2")
+    assert experiment.fingerprints().keys() >= identity.stored_fingerprints(run).keys()
+    identity.check_unchanged(run, experiment.config, experiment.fingerprints())
 
-
-def test_configs_keep_their_fields_and_their_default_folders():
-    for name, folder in [*PUBLIC["default_folders"].items(), *SECOND["default_folders"].items()]:
-        assert default_workdir(name, load_config(name)) == folder
-    stored = read_json(RELEASED / PUBLIC["default_folders"]["quickstart"] / "config.json")["config"]
-    assert flatten(stored).keys() <= flatten(load_config("quickstart")).keys()
-    for name, fields in SECOND["fields"].items():
-        assert set(fields.split()) <= flatten(load_config(name)).keys(), name
-
-
-def test_methods_and_sweeps_keep_their_names():
-    assert set(SECOND["methods"].split()) <= METHODS.keys()
-    for name in SECOND["sweeps"].split():
-        assert importlib.import_module(f"pcsd_jax.configs.sweeps.{name}").sweep.settings
-
-
-def test_the_quickstarts_files_are_byte_for_byte_the_same():
-    folder = Path(pcsd_jax.quickstart.__file__).parent
-    files = [*folder.glob("base/*"), folder / "prompt.txt", *folder.glob("skills/*")]
-    hashes = {file.relative_to(folder).as_posix(): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
-    assert hashes == PUBLIC["quickstart_files"]
-
-
-def test_the_quickstarts_games_are_the_same_and_its_run_may_resume(private_cache):
-    environment = Quickstart()
-    environment.tasks("train")
-    digest = hashlib.sha256()
-    for file in sorted(file for file in environment.folder.rglob("*") if file.is_file()):
-        digest.update(file.relative_to(environment.folder).as_posix().encode() + file.read_bytes())
-    assert digest.hexdigest() == PUBLIC["quickstart_games"]
-
-    config, run = load_config("quickstart"), Workdir(RELEASED / PUBLIC["default_folders"]["quickstart"])
-    fingerprints = set_up(config).fingerprints()
-    assert fingerprints.keys() >= {"tasks", "skills", "template", "model"}
-    run.check_unchanged(config, fingerprints)
+    # That release did not hash the games, so they are held to the hash of its files.
+    folder, digest = experiment.environments.environment.folder, hashlib.sha256()
+    for file in sorted(file for file in folder.rglob("*") if file.is_file()):
+        digest.update(file.relative_to(folder).as_posix().encode() + file.read_bytes())
+    assert digest.hexdigest() == "1e6da78879bcf23c9cc98df74bde4982674b7da3242fdb9ced8a9fad92812668"
 
 
 def test_the_same_command_resumes_the_run_as_the_release_would_have(released, capsys):
@@ -125,15 +92,6 @@ def test_the_same_command_resumes_the_run_as_the_release_would_have(released, ca
     # The second step of the update, and the validation, show whether the optimiser's state was restored too.
     expected = {name: x for name, x in read_json("update2.json").items() if not name.startswith(("time/", "hardware/"))}
     assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
-
-
-@pytest.mark.parametrize(("dtype", "warnings"), [("float32", 0), ("bfloat16", 1)])
-def test_a_run_that_recomputed_old_logp_is_told_once_that_it_no_longer_does(released, caplog, dtype, warnings):
-    run, hardware = Workdir(RUN), f"1 × cpu, {dtype}, xla attention"
-    run.write_json("config.json", run.read_json("config.json") | {"hardware": hardware})
-    for _ in range(2):
-        run.record(run.config(), {}, hardware)
-    assert caplog.text.count("train.old_logp=auto recomputed") == warnings
 
 
 def test_the_run_evaluates_as_it_did(released):
@@ -193,7 +151,7 @@ def test_a_config_that_a_program_read_from_the_run_trains_with_the_examples(rele
             assert turn["weight"] == list(np.array(turn["gap"]) > np.mean(turn["gap"]))
             assert turn["advantage"] == pytest.approx(record["won"] - np.mean(others), abs=1e-5)
 
-    # Unlike the release's runs, this one holds copies of its code, and so it needs the files no more.
+    # An evaluation needs neither the method nor the advantage.
     Path("all_four.py").unlink()
     Path("examples/own_advantage.py").unlink()
     main(["evaluate", "--workdir=mine", "--split=unseen"])

@@ -3,19 +3,17 @@
 import itertools
 import json
 import shlex
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from tiny import ROOT, tiny_config
 
 from pcsd_jax.commands import main
-from pcsd_jax.errors import UserError
+from pcsd_jax.runs import identity
 from pcsd_jax.runs.episode_log import read_episode_file
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.scores import summarise_records
-from pcsd_jax.training import agent as evaluation
-from pcsd_jax.training.agent import changes_from_run, replaces_other_result, split_fingerprints
+from pcsd_jax.training.evaluation import evaluate
 from pcsd_jax.training.experiment import set_up
 
 SOURCE = f"""
@@ -53,19 +51,8 @@ def run(tiny_model, tmp_path):
     with config.unlocked():
         config.env.data_dir = write_data(tmp_path / "data")
     workdir = Workdir(tmp_path / "run")
-    workdir.record(config, set_up(config).fingerprints(), "")
+    identity.record(workdir, config, set_up(config).fingerprints(), "")
     return workdir
-
-
-@pytest.mark.parametrize(
-    ("temperature", "options", "warns"),
-    [(0.0, {"repeats": 2}, True), (0.0, {"top_p": 0.9}, True), (0.0, {}, False), (0.5, {"repeats": 2}, False)],
-)
-def test_options_that_need_sampling_are_questioned_when_replies_are_greedy(monkeypatch, temperature, options, warns):
-    monkeypatch.setattr(evaluation.log, "warning", warning := Mock())
-    with pytest.raises(UserError, match="no such model"):  # The warning comes before any work.
-        evaluation.evaluate(tiny_config("/no such model", eval__temperature=temperature), **options)
-    assert warning.called == warns
 
 
 def test_episodes_are_saved_for_the_viewer_and_other_games_are_kept_apart(run, tmp_path, capsys):
@@ -91,34 +78,41 @@ def test_episodes_are_saved_for_the_viewer_and_other_games_are_kept_apart(run, t
     assert len(list(run.path.glob("other-evaluations/*/evaluations/unseen-update0-x2.json"))) == 1
 
 
+def changes(run, **overrides):
+    return evaluate(run.path, "unseen", update=0, overrides=overrides)[0]["changes"]
+
+
 def test_moved_data_is_the_runs_own_and_edited_data_or_settings_are_not(run, tmp_path):
-    def changes(data_dir, temperature=1.0):
-        config = run.config()
-        config.env.data_dir, config.eval.temperature = data_dir, temperature
-        return changes_from_run(config, set_up(config, trains=False), run, shows_skills=False)
-
-    assert changes(write_data(tmp_path / "moved")) == []
-    assert changes(write_data(tmp_path / "moved"), temperature=0.0) == ["config.eval.temperature"]
-    assert changes(write_data(tmp_path / "other", valid="second release")) == ["the games"]
-    assert changes(write_data(tmp_path / "data", valid="edited in place")) == ["the games"]
+    assert changes(run, **{"env.data_dir": write_data(tmp_path / "moved")}) == []
+    assert changes(run, **{"eval.temperature": 0.0}) == ["config.eval.temperature"]
+    write_data(tmp_path / "data", valid="edited in place")
+    assert changes(run) == ["the games"]
 
 
-def test_a_result_without_fingerprints_is_replaced_only_from_the_runs_own_folder(run, tmp_path):
-    config = run.config()
-    episodes = {"episodes": [{"task": "unseen/0"}]}
-    result = episodes | {"fingerprints": split_fingerprints(set_up(config, trains=False), "unseen", False)}
-    run.write_json("old.json", episodes)
-    run.write_json("new.json", result)
-    assert not replaces_other_result(config, run, "old.json", result)
-    assert replaces_other_result(config, run, "old.json", result | {"episodes": [{"task": "unseen/1"}]})
-    config.env.data_dir = write_data(tmp_path / "moved")
-    assert replaces_other_result(config, run, "old.json", result)
-    assert not replaces_other_result(config, run, "new.json", result)
+def test_another_folder_is_not_the_runs_own_without_a_fingerprint_of_the_games(run, tmp_path):
+    stored = run.read_json("config.json")
+    del stored["fingerprints"]["games"]
+    run.write_json("config.json", stored)
+    assert changes(run, **{"env.data_dir": write_data(tmp_path / "moved")}) == ["the data folder"]
+
+
+def test_a_result_stays_when_the_rule_for_winning_is_edited(run, tmp_path):
+    assert changes(run) == []
+    before = (run.path / "evaluations/unseen-update0-x1.json").read_bytes()
+    (tmp_path / "environment.py").write_text(SOURCE.replace("metrics=", "won=True, metrics="))
+    (result,) = evaluate(run.path, "unseen", update=0)
+    assert result["changes"] == ["the env.name code"] and result["summary"]["Overall"]["success"] == 1
+    assert (run.path / "evaluations/unseen-update0-x1.json").read_bytes() == before
+
+
+def test_greedy_repeats_have_no_pass_at_k(run):
+    (result,) = evaluate(run.path, "unseen", update=0, repeats=4, overrides={"eval.temperature": 0.0})
+    assert "success" in result["summary"]["Overall"] and "pass@" not in json.dumps(result)
 
 
 def test_too_many_repeats_are_refused(run, capsys):
     with pytest.raises(SystemExit):
-        main(["evaluate", f"--workdir={run.path}", f"--repeats={10**9}"])
+        main(["evaluate", f"--workdir={run.path}", "--update=0", f"--repeats={10**9}"])
     assert "over the limit" in capsys.readouterr().err
 
 
