@@ -91,6 +91,8 @@ def import_file(file: Path) -> types.ModuleType:
     _check_siblings(file.parent, siblings)
     if getattr(sys.modules.get(file.stem), "__file__", None) == str(file):  # The user has imported it already.
         return sys.modules[file.stem]
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))
     # The folder comes first only for now, so that a config named alfworld.py does not hide the package of that name.
     first = [str(file.parent)] if siblings else []
     sys.path[:0] = first
@@ -114,8 +116,6 @@ class _UserFiles(importlib.machinery.SourceFileLoader):
         if not (match := re.fullmatch(rf"{re.escape(__name__)}\.([0-9a-f]+)_\d+", name)):
             return None
         file = Path(os.fsdecode(bytes.fromhex(match[1])))
-        if str(file.parent) not in sys.path:
-            sys.path.append(str(file.parent))
         return importlib.util.spec_from_file_location(
             name, file, loader=cls(name, str(file)), submodule_search_locations=[str(file.parent)]
         )
