@@ -20,7 +20,7 @@ from pcsd_jax.training.plan import Plan
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Writer:
-    """Compiles nothing, and takes no memory, until a method asks for text."""
+    """Provides `Update.generate`. It compiles nothing, and takes no memory, until a method asks for text."""
 
     plan: Plan
     chat: Chat

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pcsd_jax.hardware.compiling import COMPILE_CLOCK, Call, compile_all
 from pcsd_jax.learning.packing import Collator
 from pcsd_jax.learning.samples import column_shapes
-from pcsd_jax.learning.scoring import Scorer, TeacherTargets
+from pcsd_jax.learning.scoring import Scorer
 from pcsd_jax.learning.step import Learner, TrainStep
 from pcsd_jax.model.logprobs import LanguageModel, Variables
 from pcsd_jax.objective.methods import Method
@@ -28,7 +28,7 @@ class Programs:
     teacher: Scorer
     kept_prefixes: int  # how many skill texts the teacher keeps from one update to the next
     learner: Learner
-    calls: list[Call]  # Every program with each of its shapes, in the order of an update. Some may occur twice.
+    calls: list[Call]  # every program with each of its shapes, in the order of an update; some occur twice
 
 
 def build_programs_for(
@@ -60,7 +60,10 @@ def build_programs(
     longest_skills: int,
     check_stop: Callable[[], None] = lambda: None,
 ) -> Programs:
-    """Compiles nothing yet. `frozen` is the initial model's weights, or only their shapes, or empty if unused."""
+    """Compiles nothing yet. `frozen` is the initial model's weights, or only their shapes, or empty if unused.
+
+    `known_ids` is the tokenizer's size, and `max_prompt` and `longest_skills` count tokens.
+    """
     frozen = frozen or plan.frozen_shapes()
     config, model = plan.config, plan.model(known_ids)
     max_response = config.rollout.max_response_tokens
@@ -74,9 +77,8 @@ def build_programs(
         whole = plan.scores_with_whole_weights(model.spec, max(shape.tokens for shape in packer.shapes))
         return Scorer(model, collator, variables, whole, longest_skills, keeps_hidden)
 
-    sampler = plan.sampler(model, end_ids, max_prompt, max_response)
+    # A scorer serves all weights of one structure, so the three roles share programs wherever they can.
     reference = scorer(model, frozen)
-    # Without adapters the policy has the frozen model's structure, and so shares its programs.
     policy_scorer = scorer(model, policy) if base else reference
     old_policy = policy_scorer if config.train.old_logp == "recompute" else None
     teacher, teacher_weights = (reference, frozen) if config.teacher == "frozen" else (policy_scorer, policy)
@@ -84,8 +86,10 @@ def build_programs(
         teacher_weights = plan.frozen_shapes(plan.teacher_spec)
     if plan.teacher_spec or method.divergence:
         teacher = scorer(plan.model(known_ids, plan.teacher_spec), teacher_weights, bool(method.divergence))
-    targets = TeacherTargets(teacher.model, plan.layout, max_response) if method.divergence else None
-    learner = Learner(TrainStep(model, method, config), collator, state, base, column_shapes(method, config), targets)
+
+    sampler = plan.sampler(model, end_ids, max_prompt, max_response)
+    step = TrainStep(model, method, config)
+    learner = Learner(step, collator, state, base, column_shapes(method, config), teacher.targets)
 
     calls = sampler.calls(policy)
     if method.needs_reference(config):
@@ -101,6 +105,7 @@ def build_programs(
 
 
 def compile_ahead(calls: Sequence[Call], plan: Plan) -> None:
+    """Compiles the programs side by side before the first update, so that a mistake in a method shows early."""
     if plan.layout.parallel == "pmap" and len(plan.local.devices) < len(plan.layout.devices):
         log.info("Compiling each program when it is first needed, because pmap on a pod cannot compile from shapes.")
         return

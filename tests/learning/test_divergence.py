@@ -16,7 +16,8 @@ from pcsd_jax.learning.scoring import Teacher
 from pcsd_jax.objective.builtin import METHODS
 from pcsd_jax.objective.methods import Credit, Method, persistent_gate
 from pcsd_jax.training.experiment import set_up
-from pcsd_jax.training.programs import initial_snapshot
+from pcsd_jax.training.programs import build_programs_for
+from pcsd_jax.training.state import initial_snapshot, load_frozen
 
 DICE = np.random.default_rng(0)
 TEXTS = ["secret hint", "left left wait", "task"]
@@ -81,29 +82,30 @@ def plain_loss(name, config, model, variables, teacher_model, teacher_variables,
 def check(model_folder, name, devices, turns=TURNS, contexts=CONTEXTS, **overrides):
     fields = {"method": name, "train__micro_tokens": 64, "loss__kl_coef": 0.0, "loss__entropy_coef": 0.0} | overrides
     experiment = set_up(tiny_config(model_folder, **fields), jax.devices()[:devices])
-    config, plan, frozen = experiment.config, experiment.plan, experiment.load_frozen()
-    programs, teacher_weights = experiment.programs(frozen), experiment.load_teacher(frozen)
+    config, plan, frozen = experiment.config, experiment.plan, load_frozen(experiment.plan, experiment.tensors)
+    programs, teacher_weights = build_programs_for(experiment, frozen), experiment.load_teacher(frozen)
     learner, state = programs.learner, initial_snapshot(plan, experiment.method, experiment.tensors).state
     state = state._replace(trained=jax.tree.map(lambda x: x + 0.02 * jnp.sin(9 * x + 1), state.trained))
 
-    views = Teacher(programs.teacher, experiment.chat, (), 0).score(teacher_weights, contexts)
+    views = Teacher(programs.teacher, experiment.environments.chat, (), 0).score(teacher_weights, contexts)
     scored = [dataclasses.replace(turn, views=views.get(turn, {}), advantage=0.0) for turn in turns]
     samples = [sample_of(turn, Credit()) for turn in scored]
     grads, _, _ = learner.gradient(state, samples, 1, teacher_weights)
 
+    on_devices = teacher_weights
     frozen, teacher_weights, trained = jax.device_get((frozen, teacher_weights, state.trained))
     models = learner.step.model, programs.teacher.model
 
     def loss(trained):
         student = frozen | trained
         return plain_loss(
-            name, config, models[0], student, models[1], teacher_weights, experiment.chat, turns, contexts
+            name, config, models[0], student, models[1], teacher_weights, experiment.environments.chat, turns, contexts
         )
 
     expected, expected_grads = jax.jit(jax.value_and_grad(loss))(trained)
     largest = max(np.abs(x).max() for x in jax.tree.leaves(expected_grads))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4 * largest), grads, expected_grads)
-    metrics = learner.optimise(state, samples, 1, experiment.load_teacher(experiment.load_frozen()))[1].metrics
+    metrics = learner.optimise(state, samples, 1, on_devices)[1].metrics
     assert metrics["loss/distillation"] == pytest.approx(float(expected), rel=1e-4) and largest > 0
 
 
@@ -136,9 +138,9 @@ def test_lora_a_wider_teacher_and_more_shared_response_tokens_than_a_bin_holds(t
 
 
 def test_a_divergence_of_the_wrong_shape_is_named(tiny_model):
-    experiment = set_up(tiny_config(tiny_model), jax.devices()[:1])
-    experiment.method = dataclasses.replace(METHODS["gkd"], divergence=lambda student, teacher, config: student)
+    method = dataclasses.replace(METHODS["gkd"], divergence=lambda student, teacher, config: student)
+    experiment = set_up(tiny_config(tiny_model, method=method), jax.devices()[:1])
     with pytest.raises(UserError, match="Sum over the vocabulary"):
-        next(call for call in experiment.programs({}).calls if call.name == "accumulate").compile()
+        next(call for call in build_programs_for(experiment, {}).calls if call.name == "accumulate").compile()
     with pytest.raises(UserError, match="no teacher"):
         Method(divergence=METHODS["gkd"].divergence, context=None)

@@ -11,7 +11,8 @@ from pcsd_jax.episodes import TEACHER, Context, Episode, ScoredTurn, View
 from pcsd_jax.learning.samples import sample_of
 from pcsd_jax.objective.methods import Update, checked_credit
 from pcsd_jax.training.experiment import set_up
-from pcsd_jax.training.programs import initial_snapshot
+from pcsd_jax.training.programs import build_programs_for
+from pcsd_jax.training.state import initial_snapshot
 
 DICE, COEF = np.random.default_rng(0), 0.7
 
@@ -52,7 +53,7 @@ def test_four_devices_give_the_formulas_loss_and_gradient(tiny_model, method, po
     config = tiny_config(tiny_model, method=method, parallel=parallel, train__micro_tokens=64, pcsd__coef=COEF)
     config.loss.update(policy=policy, clip_high=0.28, cispo_cap=1.5, kl_coef=0.0, entropy_coef=0.0)
     experiment = set_up(config, jax.devices()[:4])
-    learner = experiment.programs(experiment.load_frozen()).learner
+    learner = build_programs_for(experiment, {}).learner
     state = initial_snapshot(experiment.plan, experiment.method, experiment.tensors).state
 
     update = Update(1, config, lambda task: "skills", None, None, None, None)
@@ -61,7 +62,7 @@ def test_four_devices_give_the_formulas_loss_and_gradient(tiny_model, method, po
     grads, _, _ = learner.gradient(state, samples, 1)
 
     def plain(variables):
-        return plain_loss(method, policy, learner.step.model, variables, experiment.chat.size)
+        return plain_loss(method, policy, learner.step.model, variables, experiment.environments.chat.size)
 
     expected, expected_grads = jax.jit(jax.value_and_grad(plain))(jax.device_get(state.trained))
     largest = max(np.abs(x).max() for x in jax.tree.leaves(expected_grads))

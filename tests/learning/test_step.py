@@ -17,7 +17,8 @@ from pcsd_jax.objective.builtin import METHODS
 from pcsd_jax.objective.losses import Tokens, distilled_loss
 from pcsd_jax.objective.methods import Credit, Method, persistent_gate
 from pcsd_jax.training.experiment import set_up
-from pcsd_jax.training.programs import initial_snapshot
+from pcsd_jax.training.programs import build_programs_for
+from pcsd_jax.training.state import initial_snapshot
 
 RANDOM = np.random.default_rng(0)
 ROWS = 11  # Some devices get fewer rows than others.
@@ -42,7 +43,7 @@ def make_learner(model, devices=1, **overrides):
     """With a first state."""
     experiment = set_up(tiny_config(model, train__max_grad_norm=0.05, **overrides), jax.devices()[:devices])
     plan, method = experiment.plan, experiment.method
-    learner = experiment.programs(experiment.load_frozen()).learner
+    learner = build_programs_for(experiment, {}).learner
     return learner, initial_snapshot(plan, method, experiment.tensors).state
 
 

@@ -18,9 +18,7 @@ from pcsd_jax.objective.advantages import ADVANTAGES, with_advantages
 from pcsd_jax.objective.builtin import METHODS
 from pcsd_jax.objective.methods import Update, scaled_advantages
 from pcsd_jax.settings import load_config
-from pcsd_jax.training.experiment import set_up
-from pcsd_jax.training.programs import initial_snapshot
-from pcsd_jax.training.trainer import open_trainer
+from pcsd_jax.training.trainer import Trainer
 
 RECORDED = json.loads((ROOT / "tests/data/followups.json").read_text())
 
@@ -51,28 +49,25 @@ class RecordedTeacher:
 
 
 @pytest.fixture(scope="module")
-def opened(tiny_model):
+def trainer(tiny_model):
     """The three methods differ only on the host, so one compiled step serves them all. It reports its advantages."""
-    experiment = set_up(tiny_config(tiny_model, advantage="turn"), jax.devices()[:1])
     method = dataclasses.replace(METHODS["ocsd"], metrics=lambda tokens, config: {"advantage": tokens.advantage})
-    experiment.method = method
-    with open_trainer(experiment) as trainer:
-        yield trainer, initial_snapshot(experiment.plan, method, experiment.tensors)
+    with Trainer(tiny_config(tiny_model, advantage="turn", method=method), jax.devices()[:1]) as trainer:
+        trainer.teacher = RecordedTeacher()
+        yield trainer
 
 
 @pytest.mark.parametrize(("name", "key"), [("agent_opsd", "agentopsd_paper"), ("grsd", "grsd"), ("ocsd", "ocsd")])
-def test_the_step_gets_the_recorded_advantages_and_logs_their_factors(opened, name, key):
-    trainer, now = opened
+def test_the_step_gets_the_recorded_advantages_and_logs_their_factors(trainer, monkeypatch, name, key):
     method, compiled = METHODS[name], trainer.programs.learner.step.method
     assert (method.loss, method.weighting) == (compiled.loss, compiled.weighting)
-    trainer.experiment.method = method
-    trainer = dataclasses.replace(trainer, teacher=RecordedTeacher())
-    update = dataclasses.replace(trainer.begin(now), generate=lambda messages, **limits: ["hint"] * len(messages))
+    trainer.method = method
+    monkeypatch.setattr(followups, "_write", lambda messages, update: ["hint"] * len(messages))
 
-    scored = trainer.score(now, recorded_episodes(), update)
-    credit = trainer.credit(scored, update)
+    scored = trainer.score(recorded_episodes())
+    credit = methods.checked_credit(method, scored, trainer.next_update())
     samples = [sample_of(turn, credit) for turn in turns_of(scored)]
-    _, values = trainer.programs.learner.accumulate(now.state, samples, 1)
+    _, values = trainer.programs.learner.accumulate(trainer.snapshot.state, samples, 1)
     for sample, row, expected in zip(samples, RECORDED["turns"], RECORDED["expected"][key], strict=True):
         np.testing.assert_allclose(values[sample]["method/advantage"], expected, atol=1e-4)
         np.testing.assert_allclose(values[sample]["weight"] * row["advantage"], expected, atol=1e-4)
