@@ -102,6 +102,7 @@ def fields() -> list[Field]:
         Field("train.max_grad_norm", 1.0, "The gradient is clipped to this global norm.", POSITIVE),
         Field("train.max_skipped_steps", 3, "A step with a non-finite gradient is skipped. This many in a row stop the run.", POSITIVE, free_on_resume=True),
         Field("train.old_logp", "auto", "Old log-probs: `auto` and `sampler` take the sampler's, and `recompute` scores again.", one_of("auto", "sampler", "recompute")),
+        Field("train.every_row", False, "Also compute the rows that can have no gradient. Only a benchmark needs this.", free_on_resume=True),
         Field("train.micro_tokens", 0, "Tokens that a device computes at a time. 0 chooses from its memory.", NOT_NEGATIVE, free_on_resume=True, limit=100_000_000),
         Field("train.length_step", 0, "Micro-batches are padded to a multiple of this. 0 means 256.", NOT_NEGATIVE, free_on_resume=True, limit=100_000),
         Field("train.remat", "auto", "`light` keeps activations, `full` recomputes them, and `auto` chooses from the memory.", one_of("auto", "light", "full"), free_on_resume=True),

@@ -22,7 +22,6 @@ from numpy.typing import ArrayLike
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import TEACHER, Context, Episode, Group, ScoredTurn, groups_of, has_success, turns_of
 from pcsd_jax.errors import UserError
-from pcsd_jax.objective.advantages import with_advantages  # noqa: F401
 from pcsd_jax.objective.losses import Loss, Tokens, base_loss, check_shape, distilled_loss
 from pcsd_jax.weighting import PCSDConfig, pcsd_weights
 
@@ -174,7 +173,7 @@ class Method:
         """Whether the loss is the policy term alone. A turn whose advantage is 0 then needs no computing."""
         is_policy_alone = self.loss is base_loss and not config.loss.kl_coef and not config.loss.entropy_coef
         reads_every_row = self.has_teacher or self.credit or self.learned or self.metrics or self.counted
-        return is_policy_alone and not reads_every_row and not config.train.get("every_row")
+        return is_policy_alone and not reads_every_row and not config.train.every_row
 
     def turns_to_score(self, turns: Sequence[Any], config: ConfigDict) -> Sequence[Any]:
         return [turn for turn in turns if turn.advantage] if self.skips_idle_rows(config) else turns

@@ -13,11 +13,11 @@ from pcsd_jax.console import show_progress
 from pcsd_jax.episodes import Episode, ScoredTurn, TokenReport, Turn, summarise, turns_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.pod import StopRequest
-from pcsd_jax.learning.packing import Row
 from pcsd_jax.learning.samples import sample_of
-from pcsd_jax.learning.scoring import Scorer, Teacher
+from pcsd_jax.learning.scoring import Teacher
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.objective import methods
+from pcsd_jax.objective.advantages import with_advantages
 from pcsd_jax.rollout.environments import start_player
 from pcsd_jax.rollout.task_source import Job, play_update, validation_jobs
 from pcsd_jax.runs.checkpoints import Snapshot, moved_average
@@ -84,7 +84,7 @@ class Trainer:
     def score(self, episodes: Sequence[Episode]) -> list[Episode]:
         """Gives each turn its advantage, and the log-probs of the old policy, the reference and the teacher."""
         with self.stopwatch.phase("scoring"):
-            scored = methods.with_advantages(_finished(episodes), self.experiment.advantage, self.config)
+            scored = with_advantages(_finished(episodes), self.experiment.advantage, self.config)
             scored = self._with_old_and_reference_logp(scored)
             # The method chooses the teacher's contexts only now, so that it can go by the other scores.
             if contexts := methods.teacher_views(self.method, scored, self._update):
@@ -165,10 +165,10 @@ class Trainer:
         return episodes, {f"{name}/{key}": value for key, value in summary.items()} | speed
 
     def _with_old_and_reference_logp(self, episodes: Sequence[Episode]) -> list[Episode]:
-        turns, programs = turns_of(episodes), self.programs
-        ref_logp = _logp(programs.reference, self.frozen, turns) if self.method.needs_reference(self.config) else {}
+        turns, programs = self.method.turns_to_score(turns_of(episodes), self.config), self.programs
+        ref_logp = programs.reference.logp(self.frozen, turns) if self.method.needs_reference(self.config) else {}
         # The old log-probs are the sampler's own, unless train.old_logp is "recompute".
-        old_logp = _logp(programs.old_policy, self.policy(), turns) if programs.old_policy else {}
+        old_logp = programs.old_policy.logp(self.policy(), turns) if programs.old_policy else {}
 
         def scored(turn: Turn) -> ScoredTurn:
             return ScoredTurn.of(turn, old_logp=old_logp.get(turn, turn.sampler_logp), ref_logp=ref_logp.get(turn))
@@ -179,9 +179,3 @@ class Trainer:
 def _finished(episodes: Sequence[Episode]) -> list[Episode]:
     """An episode that failed is neither in its group's baseline nor in the loss."""
     return [episode for episode in episodes if not episode.failure]
-
-
-def _logp(scorer: Scorer, variables: Variables, turns: Sequence[Turn]) -> dict[Turn, np.ndarray]:
-    rows = {Row(turn.prompt_ids, turn.response_ids): turn for turn in turns}
-    scores = scorer.score(scorer.prepare(variables), list(rows))
-    return {turn: scores[row].logp for row, turn in rows.items()}
