@@ -102,9 +102,9 @@ def write_model(folder: Path, tokenizer: str) -> list[np.ndarray]:
     from measuring import response_lengths
 
     from pcsd_jax.model.chat import Chat
-    from pcsd_jax.model.folder import TOKENIZER_FILES, find_folder
+    from pcsd_jax.model.folder import TOKENIZER_FILES, copy_tokenizer, find_folder
     from pcsd_jax.model.spec import ModelSpec
-    from pcsd_jax.model.weights import copy_tokenizer, hf_config, param_shapes, save_model
+    from pcsd_jax.model.weights import hf_config, param_shapes, save_model
 
     source = find_folder(tokenizer, TOKENIZER_FILES)
     chat = Chat(source)

@@ -13,7 +13,7 @@ from pcsd_jax.envs.prompts import parse_response
 from pcsd_jax.envs.protocol import Observation, Task, plain_observation
 from pcsd_jax.episodes import Episode, ScoredTurn
 from pcsd_jax.errors import UserError
-from pcsd_jax.objective.methods import Update, encode_state, teacher_views
+from pcsd_jax.objective.methods import Update, teacher_views
 from pcsd_jax.rollout.dialogue import Dialogue, load_prompt_format
 from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.rollout.game_server import Move, make_move
@@ -21,6 +21,7 @@ from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.progress import printable
 from pcsd_jax.training.experiment import load_method
+from pcsd_jax.user_code import encode_state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +116,7 @@ class _Prompts:
     def _update(self) -> Update:
         config, chat = self._environments.config, self._dialogue.chat
         initial_state = load_method(self._environments.config).initial_state
-        number, state = 1, encode_state(initial_state(config) if initial_state else None, config)
+        number, state = 1, encode_state(initial_state(config) if initial_state else None, config.method)
         if initial_state and self._workdir and any(self._workdir.path.glob("checkpoints/[0-9]*")):
             checkpoint = Checkpoints(self._workdir).read({}, ["method_state"])
             number, state = checkpoint.update + 1, checkpoint.records["method_state"]["json"]

@@ -74,10 +74,8 @@ def export(flags: argparse.Namespace) -> None:
     """Writes a run's checkpoint as a Hugging Face folder, with LoRA merged, the tokenizer and the chat template."""
     import jax
 
-    from pcsd_jax.runs.folder import Workdir
-
     jax.config.update("jax_platforms", "cpu")  # The run may still hold the accelerator.
-    update = pcsd_jax.export(Workdir(flags.workdir), flags.out, flags.update, flags.dtype, flags.base)
+    update = pcsd_jax.export(flags.workdir, flags.out, flags.update, flags.dtype, flags.base)
     print(f"The model after update {update} is in {flags.out}")
 
 

@@ -62,7 +62,7 @@ class WordCache:
 
 
 class Chat:
-    def __init__(self, folder: Path, thinking: bool = False, *_: Any) -> None:
+    def __init__(self, folder: Path, thinking: bool = False) -> None:
         tokenizer = _load_tokenizer(tokenizer_folder(folder))
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
@@ -197,7 +197,8 @@ class Chat:
 
     def check_teacher(self, teacher: "Chat") -> None:
         """Raises unless the teacher can score this model's replies. Their chat templates may differ."""
-        if not self.same_tokenizer(teacher):
+        merges = [json.loads(chat._backend.to_str())["model"].get("merges") for chat in (self, teacher)]
+        if merges[0] != merges[1] or self._backend.get_vocab() != teacher._backend.get_vocab():
             raise UserError(
                 f"The teacher {teacher.folder} has another tokenizer than {self.folder}, so it cannot score the "
                 "student's tokens. Set teacher_path to a model of the same family."
@@ -209,10 +210,6 @@ class Chat:
                 "student would be taught never to stop. Choose a teacher with the same end token. If both do end "
                 "with one token, list it as eos_token_id in the generation_config.json of each."
             )
-
-    def same_tokenizer(self, other: "Chat") -> bool:
-        ours, theirs = (json.loads(chat._backend.to_str())["model"].get("merges") for chat in (self, other))
-        return ours == theirs and self._backend.get_vocab() == other._backend.get_vocab()
 
     def _escaped(self, messages: Messages) -> Messages:
         return [(role, self.as_text(text)) for role, text in messages]

@@ -1,13 +1,20 @@
-"""Finds a model's Hugging Face folder, on disk or on the hub, and works out what is in it."""
+"""Finds a model's Hugging Face folder, on disk or on the hub, and works out what is in it.
+
+A folder holds a model, a PEFT adapter, or both. An adapter on its own takes whatever it lacks (the weights, the
+config, the tokenizer) from the base model that it names.
+"""
 
 import dataclasses
 import json
 import logging
 import re
 import shlex
+import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 from huggingface_hub.utils import tqdm
 
 from pcsd_jax.envs.text_files import read_text
@@ -15,6 +22,23 @@ from pcsd_jax.errors import UserError, command_line, gist, user_path
 from pcsd_jax.model.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, apply_adapter
 from pcsd_jax.model.spec import STANDARD_SPECS, ModelSpec, text_config
 from pcsd_jax.model.tensors import EMBEDDING, HEAD, Tensors, has_own_head, open_file, plain_name
+
+BUNDLED = {name: Path(__file__).parents[1] / name / "base" for name in ("quickstart", "alfworld_small")}
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+VERL_ADAPTER = "lora_adapter"  # verl's model merger leaves the adapter in this folder, beside the base weights.
+# A download and an export take only files that are named here, since anything else may lie beside a model.
+_TOKENIZER = ["tokenizer.json", "vocab.json", "tokenizer_config.json", "chat_template.jinja"]
+_EXTRAS = ["merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.json"]
+_EXTRAS += ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"]
+_CONFIGS = ["config.json", ADAPTER_CONFIG, f"{VERL_ADAPTER}/{ADAPTER_CONFIG}"]
+TOKENIZER_FILES = [*_TOKENIZER, *_EXTRAS, *_CONFIGS, "generation_config.json"]
+MODEL_FILES = [*TOKENIZER_FILES, WEIGHTS_INDEX, "model*.safetensors", "pytorch_model*.safetensors", ADAPTER_WEIGHTS]
+MODEL_FILES += [f"{VERL_ADAPTER}/{ADAPTER_WEIGHTS}"]
+# transformers records in a model's settings where it was loaded from, and some versions with which key.
+_PRIVATE_KEY = re.compile(r".*(name_or_path|_file|_dir)|(use_auth_)?token")
+_PATH_OR_URL = re.compile(r"~?/\S+/|\w+://")
+
+log = logging.getLogger(__name__)
 
 
 class DownloadBar(tqdm):
@@ -24,100 +48,24 @@ class DownloadBar(tqdm):
         super().__init__(*args, **options | {"leave": False})
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
-        has_bytes_to_fetch = self.unit == "B" and bool(self.total)
-        return has_bytes_to_fetch and super().display(msg, pos)
-
-
-_CONVERT = (
-    'python -c "import sys, transformers; '
-    'transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[1])"'
-)
-
-
-def advice_for_run(run: Path) -> str:
-    return (
-        f"{run} is the folder of a run, not of a model. Write its weights as a model with "
-        f"`{command_line('export')} --workdir={shlex.quote(str(run))} --out=FOLDER`, and give that folder."
-    )
-
-
-def advice_for_missing(folder: Path, name: str) -> str:
-    """For a folder that lacks the file `name`, which is its config or its weights."""
-    # A run keeps its checkpoints in checkpoints/UPDATE/.
-    for checkpoints in (folder.resolve(), *folder.resolve().parents):
-        if checkpoints.name == "checkpoints" and (checkpoints.parent / "metrics.jsonl").is_file():
-            return advice_for_run(checkpoints.parent)
-    problem = f"The model folder {folder} has no {name}."
-    verl_folders = (folder, folder / "actor", folder.parent)  # verl saves the config in actor/huggingface/.
-    if any(any(place.glob("model_world_size_*.pt")) for place in verl_folders):
-        return f"{problem} It belongs to a verl checkpoint: merge that first, with `python -m verl.model_merger merge`."
-    if any(folder.glob("*.gguf")):
-        return f"{problem} GGUF files cannot be trained. Give the model's original Hugging Face folder or name."
-    if name != "config.json" and any(folder.glob("pytorch_model*.bin*")):
-        return (
-            f"{problem} Its weights are in PyTorch's .bin format. Convert them to safetensors, where PyTorch is "
-            f"installed, with: {_CONVERT} {shlex.quote(str(folder))}"
-        )
-    inner = [
-        *folder.glob("*/config.json"),
-        *folder.glob("*/adapter_config.json"),
-        *folder.glob("snapshots/*/config.json"),
-    ]
-    if inner:
-        return f"{problem} Did you mean {max(inner).parent}?"
-    return f"{problem} Copy the model again, whole. If it exists only as .bin files, convert those to safetensors."
-
-
-# Finds a model's Hugging Face folder, on disk or on the hub, and works out what is in it.
-#
-# A folder holds a model, a PEFT adapter, or both. An adapter on its own takes whatever it lacks (the weights, the
-# config, the tokenizer) from the base model that it names.
-
-
-BUNDLED = {name: Path(__file__).parents[1] / name / "base" for name in ("quickstart", "alfworld_small")}
-TOKENIZER_FILES = ["*.json", "*.jinja", "merges.txt"]
-MODEL_FILES = [*TOKENIZER_FILES, "*.safetensors"]
-WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
-VERL_ADAPTER_FOLDER = "lora_adapter"  # verl's model merger leaves the adapter here, beside the base weights.
-
-log = logging.getLogger(__name__)
+        return self.unit == "B" and bool(self.total) and super().display(msg, pos)
 
 
 def find_folder(path: str, files: list[str] = MODEL_FILES, revision: str | None = None) -> Path:
     """`path` is a bundled model's name, a folder, or a hub's NAME or NAME@REVISION, whose `files` are downloaded."""
     if folder := _local_folder(path):
         return folder
-    if user_path(path).is_file():
-        raise UserError(f"{path} is a file. Set model.path to the folder that holds the model.")
-    if "://" in path:
-        raise UserError(f"There is no model folder {path!r} on this machine. Copy the model here, or export the run.")
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", path):
-        raise UserError(f"There is no model folder {path!r}. Set model.path to a folder or a hub name.")
-    import huggingface_hub
-
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", path) or user_path(path).exists():
+        raise UserError(f"There is no model folder {path!r} on this machine. Set model.path to one, or to a hub name.")
     name, _, pinned = path.partition("@")
     try:
-        snapshot = huggingface_hub.snapshot_download(
-            name,
-            revision=pinned or revision,
-            allow_patterns=files,
-            ignore_patterns=_subfolders_other_than(VERL_ADAPTER_FOLDER),
-            tqdm_class=DownloadBar,
-        )
+        options: dict[str, Any] = {"revision": pinned or revision, "allow_patterns": files, "tqdm_class": DownloadBar}
+        return Path(huggingface_hub.snapshot_download(name, **options))
     except Exception as error:  # The client's errors share no base class.
         raise UserError(
             f"{path!r} is not a folder, and downloading it failed: {gist(error)}. "
             "Check model.path and the network, or download the model and give its folder."
         ) from error
-    return Path(snapshot)
-
-
-def _subfolders_other_than(name: str) -> list[str]:
-    """Wildcard patterns for the files in all other subfolders.
-
-    The hub's patterns cannot say "except", so there is one for each letter at which a path can depart from `name`.
-    """
-    return [f"{name[:index]}[!{letter}]*/*" for index, letter in enumerate(f"{name}/")]
 
 
 def _local_folder(path: str) -> Path | None:
@@ -125,32 +73,18 @@ def _local_folder(path: str) -> Path | None:
     return folder if path and folder.is_dir() else None
 
 
-def read_json(folder: Path, name: str) -> dict[str, Any]:
-    if not (folder / name).is_file():
-        raise UserError(advice_for_missing(folder, name))
-    try:
-        content = json.loads(read_text(folder / name, "model file"))
-    except ValueError as error:
-        raise UserError(f"{folder / name} is not valid JSON ({error}). Copy the model again, whole.") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{folder / name} holds no JSON object. Copy the model again, whole.")
-    return content
-
-
 def read_config(folder: Path) -> dict[str, Any]:
-    """The model's config.json."""
-    folder = folder_with(folder, "config.json")
-    config = read_json(folder, "config.json")
-    if "model_type" not in config and {"format", "config"} <= config.keys():
-        raise UserError(advice_for_run(folder))
+    """Returns the model's config.json."""
+    config = _read_json(_folder_with(folder, "config.json"), "config.json")
+    if "model_type" not in config:
+        raise _lacks(folder, "model_type in its config.json")
     return config
 
 
 def generation_settings(folder: Path) -> dict[str, Any]:
-    folder = folder_with(folder, "generation_config.json", "config.json")
-    return read_json(
-        folder, "generation_config.json" if (folder / "generation_config.json").is_file() else "config.json"
-    )
+    names = ("generation_config.json", "config.json")
+    folder = _folder_with(folder, *names)
+    return _read_json(folder, names[0] if (folder / names[0]).is_file() else names[1])
 
 
 def says_tied(folder: Path) -> bool:
@@ -158,51 +92,43 @@ def says_tied(folder: Path) -> bool:
 
 
 def read_spec(path: str) -> ModelSpec:
-    """The model's sizes. Weights are downloaded only if they can overrule config.json, and never for a standard Qwen.
+    """Returns the model's sizes. It downloads the weights only if they can overrule config.json.
 
     They can in two ways: a "tied" model may hold a head of its own, and an adapter may replace the embedding or head.
     """
     if path in STANDARD_SPECS and not _local_folder(path):
         return STANDARD_SPECS[path]
-    folder = find_folder(path, ["config.json", f"*{ADAPTER_CONFIG}", WEIGHTS_INDEX])
+    folder = find_folder(path, _CONFIGS)
     spec = ModelSpec.from_hf(read_config(folder))
-    if _adapter_folder(folder):
-        tensors = open_tensors(find_folder(path))
-        vocab = tensors[EMBEDDING].shape[0] if EMBEDDING in tensors else spec.vocab
-        return dataclasses.replace(spec, vocab=vocab, tied=spec.tied and not has_own_head(tensors))
-    if spec.tied and _may_store_head(path, folder):
-        return dataclasses.replace(spec, tied=not has_own_head(open_tensors(find_folder(path))))
-    return spec
+    if not (_adapter_folder(folder) or (spec.tied and _may_store_head(path, folder))):
+        return spec
+    tensors = open_tensors(find_folder(path))
+    vocab = tensors[EMBEDDING].shape[0] if _adapter_folder(folder) and EMBEDDING in tensors else spec.vocab
+    return dataclasses.replace(spec, vocab=vocab, tied=spec.tied and not has_own_head(tensors))
 
 
 def _may_store_head(path: str, folder: Path) -> bool:
-    if (folder / WEIGHTS).is_file():
-        return HEAD in open_file(folder / WEIGHTS)
-    if (folder / WEIGHTS_INDEX).is_file():
-        return HEAD in map(plain_name, _weight_map(folder))
-    if _local_folder(path):
-        return False
-    import huggingface_hub
-
+    if _has_weights(folder) or _local_folder(path):
+        return _has_weights(folder)
     name, _, pinned = path.partition("@")
     try:
-        metadata = huggingface_hub.get_safetensors_metadata(name, revision=pinned or None)
-        return HEAD in map(plain_name, metadata.weight_map)
+        names = huggingface_hub.get_safetensors_metadata(name, revision=pinned or None).weight_map
     except Exception:  # Not every mirror serves a file's header alone. The download then settles the question.
         return True
+    return HEAD in map(plain_name, names)
 
 
 def open_tensors(folder: Path) -> Tensors:
-    """All of the model's tensors by their Hugging Face names, with the folder's adapter applied if it has one."""
-    adapter = _adapter_folder(folder)
+    """Returns the model's tensors by their Hugging Face names, with the folder's adapter applied if it has one."""
+    adapter, tied = _adapter_folder(folder), says_tied(folder)
     base = _named_base(adapter, MODEL_FILES) if adapter and not _has_weights(folder) else folder
-    tensors = _open_weights(base)
-    tied = says_tied(folder)
+    if not (base / WEIGHTS).is_file() and not (base / WEIGHTS_INDEX).is_file():
+        raise _lacks(base, WEIGHTS)
+    files = [WEIGHTS] if (base / WEIGHTS).is_file() else _read_json(base, WEIGHTS_INDEX).get("weight_map", {}).values()
+    tensors = {name: tensor for file in sorted(set(files)) for name, tensor in open_file(base / file).items()}
     if tied and EMBEDDING not in tensors and HEAD in tensors:  # Of two tied tensors, a trainer may save either.
         tensors[EMBEDDING] = tensors.pop(HEAD)
-    if adapter:
-        return apply_adapter(tensors, tied, adapter, read_json(adapter, ADAPTER_CONFIG))
-    return tensors
+    return apply_adapter(tensors, tied, adapter, _read_json(adapter, ADAPTER_CONFIG)) if adapter else tensors
 
 
 def log_adapters(folder: Path) -> None:
@@ -213,33 +139,65 @@ def log_adapters(folder: Path) -> None:
         log.warning("The adapter in %s is not applied. To use it, give that folder as model.path.", max(others).parent)
 
 
+def tokenizer_folder(folder: Path) -> Path:
+    return _folder_with(folder, *_TOKENIZER)
+
+
+def copy_tokenizer(source: Path, folder: Path) -> None:
+    """Copies the tokenizer, chat template and generation settings of the model in `source` into `folder`."""
+    generation = _folder_with(source, "generation_config.json", "config.json") / "generation_config.json"
+    tokenizer = tokenizer_folder(source)
+    for file in filter(Path.is_file, [generation, *(tokenizer / name for name in _TOKENIZER + _EXTRAS)]):
+        settings = _read_json(file.parent, file.name) if file.name.endswith("_config.json") else {}
+        if (public := without_private_keys(settings)) != settings:
+            (folder / file.name).write_text(json.dumps(public, indent=1) + "\n")
+        else:
+            shutil.copyfile(file, folder / file.name)
+
+
+def without_private_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: without_private_keys(value) if isinstance(value, Mapping) else value
+        for key, value in settings.items()
+        if not (isinstance(value, str) and (_PRIVATE_KEY.fullmatch(key) or _PATH_OR_URL.match(value)))
+    }
+
+
+def _read_json(folder: Path, name: str) -> dict[str, Any]:
+    if not (folder / name).is_file():
+        raise _lacks(folder, name)
+    try:
+        return {**json.loads(read_text(folder / name, "model file", max_bytes=2**26))}
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{folder / name} holds no JSON object ({error}). Copy the model again, whole.") from error
+
+
+def _lacks(folder: Path, name: str) -> UserError:
+    """Returns the error for a folder that is no model, with advice for what it seems to be."""
+    advice = "Copy the model again, whole. Its weights must be safetensors."
+    inner = [*folder.glob("*/config.json"), *folder.glob(f"*/{ADAPTER_CONFIG}"), *folder.glob("snap*/*/config.json")]
+    places = [folder, *folder.resolve().parents][:4]  # A run keeps its weights in checkpoints/UPDATE/weights.
+    if run := next((x for x in places if (x / "metrics.jsonl").is_file() and (x / "config.json").is_file()), None):
+        command = f"{command_line('export')} --workdir={shlex.quote(str(run))} --out=FOLDER"
+        advice = f"It belongs to a run. Write its weights as a model with `{command}`, and give that folder."
+    elif any(any(place.glob("model_world_size_*.pt")) for place in (folder, folder / "actor", folder.parent)):
+        advice = "It belongs to a verl checkpoint. Merge that first, with `python -m verl.model_merger merge`."
+    elif any(folder.glob("*.gguf")):
+        advice = "GGUF files cannot be trained. Give the model's original Hugging Face folder or name."
+    elif name == WEIGHTS and any(folder.glob("pytorch_model*.bin*")):
+        advice = "Its weights are .bin files. Convert them to safetensors with transformers' save_pretrained()."
+    elif inner:
+        advice = f"Did you mean {max(inner).parent}?"
+    return UserError(f"The model folder {folder} has no {name}. {advice}")
+
+
 def _has_weights(folder: Path) -> bool:
     """Weights that we cannot read count too, so that an adapter beside them is never put on other ones."""
     return any(folder.glob("model*.safetensors*")) or any(folder.glob("pytorch_model*.bin*"))
 
 
-def _open_weights(folder: Path) -> Tensors:
-    if (folder / WEIGHTS).is_file():
-        return open_file(folder / WEIGHTS)
-    if not (folder / WEIGHTS_INDEX).is_file():
-        raise UserError(advice_for_missing(folder, WEIGHTS))
-    tensors: Tensors = {}
-    for shard in sorted(set(_weight_map(folder).values())):
-        tensors |= open_file(folder / shard)
-    return tensors
-
-
-def _weight_map(folder: Path) -> dict[str, str]:
-    """The file that holds each tensor of a sharded model."""
-    return read_json(folder, WEIGHTS_INDEX).get("weight_map", {})
-
-
-def tokenizer_folder(folder: Path) -> Path:
-    return folder_with(folder, "tokenizer.json", "vocab.json", "tokenizer_config.json", "chat_template.jinja")
-
-
-def folder_with(folder: Path, *names: str) -> Path:
-    """`folder` itself, unless it is an adapter on its own and has none of these small files. Then its base's."""
+def _folder_with(folder: Path, *names: str) -> Path:
+    """Returns `folder`, unless it is an adapter on its own and has none of these files. Then it returns the base's."""
     if any((folder / name).is_file() for name in names) or _has_weights(folder):
         return folder
     adapter = _adapter_folder(folder)
@@ -247,22 +205,22 @@ def folder_with(folder: Path, *names: str) -> Path:
 
 
 def _adapter_folder(folder: Path) -> Path | None:
-    """Where the folder's adapter is, if it has one. Half of an adapter counts too, so that it is never overlooked."""
+    """Finds the folder's adapter, if it has one. Half of an adapter counts too, so that it is never overlooked."""
     names = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin")
-    places = [place for place in (folder, folder / VERL_ADAPTER_FOLDER) if any((place / x).is_file() for x in names)]
+    places = [place for place in (folder, folder / VERL_ADAPTER) if any((place / x).is_file() for x in names)]
     if len(places) > 1:
-        raise UserError(f"{folder} holds two adapters, one of them in {VERL_ADAPTER_FOLDER}/. Remove one.")
+        raise UserError(f"{folder} holds two adapters, one of them in {VERL_ADAPTER}/. Remove one.")
     return places[0] if places else None
 
 
 def _named_base(adapter: Path, files: list[str]) -> Path:
-    settings = read_json(adapter, ADAPTER_CONFIG)
+    settings = _read_json(adapter, ADAPTER_CONFIG)
     name, setting = settings.get("base_model_name_or_path"), f"base_model_name_or_path in {adapter / ADAPTER_CONFIG}"
-    if not name or not isinstance(name, str):
+    if not name:
         advice = f"Give {adapter.parent} as model.path" if _has_weights(adapter.parent) else f"Set {setting}"
         raise UserError(f"{adapter} holds an adapter that names no base model. {advice}.")
     try:
-        base = find_folder(name, files, settings.get("revision"))
+        base = find_folder(str(name), files, settings.get("revision"))
     except UserError as error:
         raise UserError(f"The adapter's base model cannot be found, so correct {setting}. {error}") from error
     if _adapter_folder(base):

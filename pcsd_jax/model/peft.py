@@ -18,23 +18,18 @@ from pcsd_jax.model.tensors import EMBEDDING, HEAD, NESTED_MODEL, LowRankUpdate,
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
-_MERGE_ADVICE = "Merge it with PEFT's merge_and_unload(), and give the folder that save_pretrained() then writes."
-_FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<factor>[AB])(?:\.weight)?")
-# PEFT switches a variant of LoRA on by one of these settings, or by one named use_* or *_config.
-_VARIANTS = (
-    "alora_invocation_tokens",
-    "layer_replication",
-    "lora_bias",
-    "target_parameters",
-    "trainable_token_indices",
+_FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?[AB](?:\.weight)?")
+# PEFT switches a variant of LoRA on by one of these settings.
+_VARIANT = re.compile(
+    r"use_(?!rslora).*|(?!eva_|megatron_|runtime_).*_config|"
+    r"alora_invocation_tokens|layer_replication|lora_bias|target_parameters|trainable_token_indices"
 )
-_SUPPORTED = ("use_rslora", "eva_config", "megatron_config", "runtime_config")
 # PiSSA, OLoRA, LoftQ and other initialisations also change the base model, so their adapters do not fit the original.
 _PLAIN_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
 def apply_adapter(base: Tensors, tied: bool, folder: Path, settings: Mapping[str, Any]) -> Tensors:
-    """The tensors of a model that computes what PEFT computes. `settings` is the adapter_config.json in `folder`.
+    """Returns the tensors of a model that computes what PEFT does. `settings` is the folder's adapter_config.json.
 
     If the adapter changes the embedding or the head of a `tied` model, the result has both.
     """
@@ -72,31 +67,20 @@ def apply_adapter(base: Tensors, tied: bool, folder: Path, settings: Mapping[str
 
 
 def _refuse_variants(settings: Mapping[str, Any], folder: Path) -> None:
-    refused = []
-    if str(settings.get("peft_type", "LORA")).upper() != "LORA":
-        refused.append("peft_type")
-    if settings.get("init_lora_weights") not in _PLAIN_INITIALISATIONS:
-        refused.append("init_lora_weights")
+    supported = {"peft_type": ("LORA", "lora"), "init_lora_weights": _PLAIN_INITIALISATIONS}
     for name, value in settings.items():
-        is_variant = name in _VARIANTS or name.startswith("use_") or name.endswith("_config")
-        if is_variant and value and name not in _SUPPORTED:
-            refused.append(name)
-    if refused:
-        name = refused[0]
-        raise UserError(
-            f"The adapter in {folder} sets {name}={settings[name]!r}, which is not supported. {_MERGE_ADVICE}"
-        )
+        if (name in supported and value not in supported[name]) or (value and _VARIANT.fullmatch(name)):
+            raise UserError(
+                f"The adapter in {folder} sets {name}={value!r}, which is not supported. Merge it with PEFT's "
+                "merge_and_unload(), and give the folder that save_pretrained() then writes."
+            )
 
 
 def _open_adapter(folder: Path) -> Tensors:
-    """The adapter's tensors, under the names that the base model uses."""
+    """Returns the adapter's tensors, under the names that the base model uses."""
     if not (folder / ADAPTER_WEIGHTS).is_file():
-        raise UserError(
-            f"The adapter in {folder} has no {ADAPTER_WEIGHTS}. If it is saved as adapter_model.bin, load it with PEFT "
-            "and save it again with save_pretrained(), which writes safetensors. Otherwise copy it again, whole."
-        )
-    stored = open_file(folder / ADAPTER_WEIGHTS)
-    if not stored:
+        raise UserError(f"The adapter in {folder} has no {ADAPTER_WEIGHTS}. Save it again with save_pretrained().")
+    if not (stored := open_file(folder / ADAPTER_WEIGHTS)):
         raise UserError(f"{folder / ADAPTER_WEIGHTS} holds no tensors. Save the adapter again.")
     # A raw state dict also has the adapter's name, and that of the wrapper around a saved module, in its keys.
     wrappers = re.compile(r"^base_model\.model\.|\.default\b|\.modules_to_save\b")
@@ -122,7 +106,7 @@ def _read_update(
 
 
 def _setting(settings: Mapping[str, Any], name: str, module: str, folder: Path) -> float:
-    """A module's `r` or `lora_alpha`: that of the first pattern that matches its name, or else the general one."""
+    """Returns a module's `r` or `lora_alpha`, from the first pattern that matches its name if one does."""
     patterns = settings.get("rank_pattern" if name == "r" else "alpha_pattern") or {}
     names = module, re.sub(r"^model\.", NESTED_MODEL, module)
     matching = [value for key, value in patterns.items() if any(re.fullmatch(rf"(.*\.)?({key})", x) for x in names)]

@@ -1,4 +1,4 @@
-"""Tensors in safetensors files, which are read only where they are sliced."""
+"""Opens safetensors files. A tensor is read only where it is sliced."""
 
 import dataclasses
 from pathlib import Path
@@ -12,13 +12,13 @@ from pcsd_jax.errors import UserError
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
-NESTED_MODEL = "model.language_model."  # Where a model that also reads images has what others have under "model.".
+NESTED_MODEL = "model.language_model."  # A model that also reads images has this prefix in place of "model.".
 _ROWS_AT_A_TIME = 4096
 
 
 @dataclasses.dataclass(frozen=True)
 class LowRankUpdate:
-    """What an adapter adds to a matrix: scale · left @ right."""
+    """An adapter adds scale · left @ right to a matrix."""
 
     left: np.ndarray  # [rows, rank] float32
     right: np.ndarray  # [rank, columns] float32
@@ -27,7 +27,8 @@ class LowRankUpdate:
 
 @dataclasses.dataclass(frozen=True)
 class StoredTensor:
-    source: Any  # A lazy slice of a safetensors file.
+    stored_name: str
+    source: Any  # This is a lazy slice of a safetensors file.
     update: LowRankUpdate | None = None
 
     @property
@@ -35,7 +36,7 @@ class StoredTensor:
         return tuple(self.source.get_shape())
 
     def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
-        """The part that `index` selects, in the file's dtype, or in float32 if an update is added to it."""
+        """Reads the part that `index` selects, in the file's dtype, or in float32 if an update is added to it."""
         index = (*index, *[slice(None)] * (len(self.shape) - len(index)))
         values = self.source[index]
         if self.update is None:
@@ -44,7 +45,7 @@ class StoredTensor:
         return values.astype(np.float32) + self.update.scale * (self.update.left[rows] @ self.update.right[:, columns])
 
     def sample(self) -> bytes:
-        """The first row and any update. That tells trained tensors apart, and is the same on every machine."""
+        """Returns the first row and any update, which tell trained tensors apart on every machine alike."""
         first_row = self.source[:1].tobytes() if self.shape else b""
         if self.update is None:
             return first_row
@@ -55,18 +56,19 @@ Tensors = dict[str, StoredTensor]
 
 
 def plain_name(name: str) -> str:
-    """A tensor's name in a model that reads only text. torch.compile adds "_orig_mod." to what it wraps."""
+    """Returns a tensor's name in a model that reads only text. torch.compile adds "_orig_mod." to what it wraps."""
     return name.replace("_orig_mod.", "").replace(NESTED_MODEL, "model.")
 
 
 def open_file(path: Path) -> Tensors:
-    """The tensors by their plain names."""
+    """Returns the tensors by their plain names."""
     try:
         file: Any = safetensors.safe_open(path, framework="numpy")
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"Cannot read {path}: {error}. Copy the model again, whole.") from error
-    tensors = {plain_name(name): StoredTensor(file.get_slice(name)) for name in file.keys()}  # noqa: SIM118  No dict.
-    if len(tensors) < len(file.keys()):
+    names = file.keys()
+    tensors = {plain_name(name): StoredTensor(name, file.get_slice(name)) for name in names}
+    if len(tensors) < len(names):
         raise UserError(f"{path} holds a tensor twice, under names that differ by a wrapper. Save the model again.")
     return tensors
 

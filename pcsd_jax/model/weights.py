@@ -1,4 +1,4 @@
-"""Weights: their shapes, random values, LoRA adapters, and loading and saving them as safetensors."""
+"""Makes a model's weights and LoRA adapters, and loads and saves the weights as safetensors."""
 
 import dataclasses
 import functools
@@ -20,15 +20,14 @@ from jax import Array
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.layout import STACK, role_of
 from pcsd_jax.model.decoder import Decoder
-from pcsd_jax.model.folder import TOKENIZER_FILES, folder_with, log_adapters, open_tensors, says_tied, tokenizer_folder
+from pcsd_jax.model.folder import log_adapters, open_tensors, says_tied, without_private_keys
 from pcsd_jax.model.layers import Compute
-from pcsd_jax.model.peft import ADAPTER_CONFIG
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.model.tensors import HEAD, NESTED_MODEL, Tensors, has_own_head
 
 # Some trainers save these, but they are computed from the config and never trained.
 _BUFFERS = ("inv_freq", ".cos_cached", ".sin_cached", ".position_ids", ".causal_mask", ".masked_bias", "._extra_state")
-# Qwen3.5's vision tower and multi-token predictor, which text does not use.
+# Text uses neither Qwen3.5's vision tower nor its multi-token predictor.
 _SPARE_PARTS = ("model.visual.", "mtp.")
 _FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
 
@@ -47,7 +46,7 @@ def param_shapes(spec: ModelSpec) -> dict:
 
 
 def tensor_names(path: tuple[str, ...], spec: ModelSpec) -> list[str]:
-    """The Hugging Face names of one of our weights. We stack the layers' weights, so those have one name a layer."""
+    """Returns a weight's Hugging Face names. We stack the layers' weights, so those have one name for each layer."""
     if path[0] == STACK:
         size = len(spec.period)
         place, names = (int(path[1]), path[2:]) if size > 1 else (0, path[1:])
@@ -59,7 +58,7 @@ class TensorFiles:
     """A model folder's tensors. They are checked against the spec when opened, and read only where asked."""
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
-        self.spec = spec
+        self.folder, self.spec = folder, spec
         self.tensors = open_tensors(folder)
         spare = [name for name in self.tensors if spec.family == "qwen3_5" and name.startswith(_SPARE_PARTS)]
         self.spare = {name: self.tensors.pop(name) for name in spare}  # An export carries these along.
@@ -76,6 +75,14 @@ class TensorFiles:
         unused = [name for name in sorted(self.tensors) if name not in needed and not name.endswith(_BUFFERS)]
         if HEAD in unused and not has_own_head(self.tensors):
             unused.remove(HEAD)
+        missing = [name for name in needed if name not in self.tensors]
+        for name in missing:
+            tail = name.removeprefix("model.")
+            if stored := next((self.tensors[x].stored_name for x in unused if f".{x}".endswith(f".{tail}")), None):
+                raise UserError(
+                    f"The model in {folder} stores {name} as {stored}. Its tensors' names have the wrong prefix "
+                    f"{stored.removesuffix(tail)!r}, so save it again with {name.removesuffix(tail)!r} in its place."
+                )
         if unused:
             listed = ", ".join(unused[:3]) + (f" and {len(unused) - 3} more" if len(unused) > 3 else "")
             raise UserError(
@@ -101,7 +108,7 @@ class TensorFiles:
         return digest.hexdigest()[:16]
 
     def load(self, shapes: dict) -> dict:
-        """Weights with these shapes, dtypes and shardings. Each host reads only its own shards."""
+        """Loads weights with these shapes, dtypes and shardings. Each host reads only its own shards."""
         weights = {}
         for path, wanted in flatten_dict(shapes).items():
             read_shard = functools.partial(self._read_shard, path, wanted.dtype)
@@ -110,14 +117,23 @@ class TensorFiles:
 
     def _read_shard(self, path: tuple[str, ...], dtype: Any, index: Any) -> np.ndarray:
         """`index` has a slice for each axis of our weight. Under "layers", the first axis chooses the layers."""
-        tensors = [self.tensors[name] for name in tensor_names(path, self.spec)]
+        names = tensor_names(path, self.spec)
         if path[0] == STACK:
-            return np.stack([tensor.read(index[1:]).astype(dtype) for tensor in tensors[index[0]]])
-        return tensors[0].read(index).astype(dtype)
+            return np.stack([self._read(name, index[1:], dtype) for name in names[index[0]]])
+        return self._read(names[0], index, dtype)
+
+    def _read(self, name: str, index: Any, dtype: Any) -> np.ndarray:
+        values = self.tensors[name].read(index).astype(dtype)
+        if not np.isfinite(values).all():
+            raise UserError(
+                f"The model in {self.folder} has an infinity or a NaN in {self.tensors[name].stored_name}, so it "
+                "cannot be trained. Make that tensor finite, or use an earlier checkpoint."
+            )
+        return values
 
 
 def random_adapters(spec: ModelSpec, rank: int, key: Array) -> dict:
-    """LoRA factors for every projection: "a" is [layers, rank, inputs] and "b" is [layers, outputs, rank].
+    """Draws LoRA factors for every projection. "a" is [layers, rank, inputs] and "b" is [layers, outputs, rank].
 
     "b" is zero, so the policy starts as the base model.
     """
@@ -164,7 +180,7 @@ def save_model(folder: Path, config: Mapping[str, Any], params: dict, spare: Ten
     facts = {"tie_word_embeddings": "lm_head" not in params, "vocab_size": len(embedding)}
     # Older versions of transformers read torch_dtype, and newer ones dtype.
     facts |= dict.fromkeys(("dtype", "torch_dtype"), embedding.dtype.name)
-    config = {**config, **facts}
+    config = without_private_keys(config) | facts
     spec = ModelSpec.from_hf(config)
     tensors: dict[str, np.ndarray] = {}
     for path, value in flatten_dict(params).items():
@@ -178,16 +194,3 @@ def save_model(folder: Path, config: Mapping[str, Any], params: dict, spare: Ten
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=1) + "\n")
     shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors makes its file private.
-
-
-def copy_tokenizer(source: Path, folder: Path) -> None:
-    """Copies the tokenizer, chat template and generation settings of the model in `source` into `folder`."""
-    tokenizer = tokenizer_folder(source)
-    files = {file for pattern in TOKENIZER_FILES for file in tokenizer.glob(pattern)}
-    for file in files:
-        # These describe the old weights. An adapter's config would make a merged model look unmerged.
-        if file.name not in ("config.json", ADAPTER_CONFIG) and not file.name.endswith(".index.json"):
-            shutil.copyfile(file, folder / file.name)
-    generation = folder_with(source, "generation_config.json", "config.json") / "generation_config.json"
-    if generation.is_file():
-        shutil.copyfile(generation, folder / generation.name)

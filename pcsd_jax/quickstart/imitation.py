@@ -26,7 +26,6 @@ from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.model.weights import hf_config, random_params, save_model
 from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.runs.export import export
-from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.training.sft import train
 
 BATCH_ROWS = 32
@@ -94,7 +93,7 @@ def train_from_scratch(
         config.checkpoint.update(every=MOST_UPDATES, keep=1)
         metrics = train(config, str(run))
 
-        export(Workdir(run), str(trained))
+        export(run, str(trained))
         # Only the weights are new. An export's other files describe a run, and this is a base model.
         shutil.copytree(initial, output, copy_function=shutil.copyfile, dirs_exist_ok=True)
         shutil.copyfile(trained / "model.safetensors", output / "model.safetensors")

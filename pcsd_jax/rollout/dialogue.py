@@ -92,8 +92,7 @@ class PromptFormat:
 
     def record(self) -> dict[str, Any]:
         """Returns the texts as JSON. A run stores them, so that an export needs no environment."""
-        names = ("system_prompt", "stop_strings", "tools")
-        return {"templates": self.texts} | {name: getattr(self, name) for name in names}
+        return {"templates": self.texts} | {x: getattr(self, x) for x in ("system_prompt", "stop_strings", "tools")}
 
     def _shows(self, slot: str) -> bool:
         return bool(self.reference) or LATER not in self.templates or slot in self.templates[LATER].slots
@@ -359,8 +358,3 @@ def _own_system_prompt(messages: Sequence[tuple[str, str]]) -> str:
 def _ends(text: str, length: int) -> str:
     """Keeps `length` characters at each end of the text."""
     return text if len(text) < 2 * length else text[:length] + ELLIPSIS + text[-length:]
-
-
-class TaskPrompts:
-    def __init__(self, dialogue: Dialogue) -> None:
-        self.prompt, self.fitting = dialogue.task_prompt, dialogue.usable_tasks

@@ -110,15 +110,13 @@ def load_agent(path: str | Path, update: Choice = None, overrides: Mapping[str, 
         if "://" not in str(path) and (user_path(path) / DIALOGUE_FILE).is_file():
             if update is not None:
                 raise UserError(f"{path} is an export, which holds one model. Leave out `update`.")
-            run, (config, shows_skills) = None, read_settings(user_path(path), Path(scratch))
-            override(config, overrides or {})
+            run, config = None, read_settings(user_path(path), Path(scratch), overrides)
         else:
             run = Workdir(path)
             if not run.is_started or any(run.path.glob("*.safetensors")):
                 raise UserError(f"{path} is neither a run's folder nor an export with a {DIALOGUE_FILE}.")
             config = override(run.config(), overrides or {})
-            shows_skills = sees_skills(resolved(config), run)
-        with Agent(config, run, update, shows_skills) as agent:
+        with Agent(config, run, update, sees_skills(resolved(config), run)) as agent:
             yield agent
 
 

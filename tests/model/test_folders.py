@@ -14,8 +14,8 @@ from tiny import tiny_spec, write_model
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.layout import Layout
 from pcsd_jax.model.chat import Chat
-from pcsd_jax.model.folder import find_folder, read_config, read_spec
-from pcsd_jax.model.weights import TensorFiles, copy_tokenizer, param_shapes, save_model, tensor_names
+from pcsd_jax.model.folder import copy_tokenizer, find_folder, read_config, read_spec
+from pcsd_jax.model.weights import TensorFiles, param_shapes, save_model, tensor_names
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 QUERY, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.down_proj"
@@ -206,6 +206,21 @@ def test_a_trained_tensor_that_would_go_unused_is_an_error(folder, base, name):
         open_model(folder)
 
 
+@pytest.mark.parametrize("prefix", ["model.language_model.language_model.language_model.", "module.model.", ""])
+def test_a_wrong_prefix_is_named(folder, base, prefix):
+    save_file({prefix + name.removeprefix("model."): x for name, x in base.items()}, folder / "model.safetensors")
+    with pytest.raises(UserError, match=f"wrong prefix '{prefix}'"):
+        open_model(folder)
+
+
+@pytest.mark.parametrize("value", [-np.inf, np.nan])
+def test_a_tensor_that_is_not_finite_is_named_when_it_is_loaded(folder, base, value):
+    base[f"{DOWN}.weight"][-1, -1] = value
+    save_file(base, folder / "model.safetensors")
+    with pytest.raises(UserError, match=f"NaN in {DOWN}.weight"):
+        load(folder)
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [
@@ -238,11 +253,10 @@ def hub(tmp_path, monkeypatch):
     """Serves the folders in tmp_path/hub/us, filtered by the client's own rules. Returns that folder and the cache."""
     served, cache = tmp_path / "hub/us", tmp_path / "cache/us"
 
-    def download(name, revision, allow_patterns, ignore_patterns=None, tqdm_class=None):
+    def download(name, revision, allow_patterns, tqdm_class):
         source, target = served.parent / name, cache.parent / name
         names = [file.relative_to(source).as_posix() for file in source.rglob("*.*")]
-        patterns = {"allow_patterns": allow_patterns, "ignore_patterns": ignore_patterns}
-        for file in huggingface_hub.utils.filter_repo_objects(names, **patterns):
+        for file in huggingface_hub.utils.filter_repo_objects(names, allow_patterns=allow_patterns):
             if not (target / file).exists():
                 (target / file).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(source / file, target / file)

@@ -29,7 +29,7 @@ def test_same_logits(tmp_path, family, tied, lora_rank):
     workdir.record(config, experiment.fingerprints(), "")
     with contextlib.closing(Checkpoints(workdir, keep=1)) as checkpoints:
         checkpoints.save(1, {"weights": moved}, {})
-    export(workdir, str(tmp_path / "out"))
+    export(workdir.path, str(tmp_path / "out"))
 
     ids = rng.integers(14, size=(2, 12))
     hidden, head, _ = plain_forward(experiment.plan.model(experiment.chat.size), experiment.load_frozen() | moved, ids)

@@ -248,7 +248,7 @@ def test_an_export_loads_as_the_originals_class_with_our_logp(request, tmp_path,
     workdir.record(config, experiment.fingerprints(), "")
     with contextlib.closing(Checkpoints(workdir, keep=1)) as checkpoints:
         checkpoints.save(1, {"weights": jax.device_put(moved)}, {})
-    export(workdir, str(out))
+    export(workdir.path, str(out))
 
     theirs, report = type(original).from_pretrained(out, output_loading_info=True)
     assert not any(report.values()) and theirs.config.architectures == [type(original).__name__]

@@ -44,7 +44,7 @@ def folder(tmp_path_factory):
     }
     config = load_config(str(ROOT / "docs/examples/tools/config.py"), fields)
     train(config, str(folder / "runs/my-run"), jax.devices()[:1])
-    export(Workdir(folder / "runs/my-run"), str(folder / "export"))
+    export(folder / "runs/my-run", str(folder / "export"))
     return folder
 
 
@@ -91,7 +91,7 @@ def test_an_export_without_its_environment_still_has_the_weights(folder, tmp_pat
     shutil.copytree(folder / "runs/my-run", tmp_path / "run")
     file = tmp_path / "run/config.json"
     file.write_text(file.read_text().replace("environment.py:Stock", "absent.py:Stock"))
-    export(Workdir(tmp_path / "run"), str(tmp_path / "export"))
+    export(tmp_path / "run", str(tmp_path / "export"))
     assert (tmp_path / "export/model.safetensors").is_file() and "absent.py" in caplog.text
 
 

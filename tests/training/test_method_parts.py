@@ -12,7 +12,6 @@ from safetensors.numpy import load_file
 from tiny import ROOT, launch, tiny_config
 
 from pcsd_jax.runs.export import export
-from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.training.loop import train
 
 SETTINGS = {"method": f"{ROOT}/tests/every_part.py:method", "teacher": "ema", "teacher_decay": 0.5, "train.updates": 4}
@@ -45,7 +44,7 @@ def test_a_killed_run_resumes_to_the_same_bits(tiny_model, finished, tmp_path):
 
 
 def test_the_export_holds_the_policy_and_nothing_else(tiny_model, finished, tmp_path):
-    export(Workdir(finished), str(tmp_path / "model"))
+    export(finished, str(tmp_path / "model"))
     exported, saved = load_file(tmp_path / "model/model.safetensors"), contents(finished)
     assert exported.keys() == load_file(tiny_model / "model.safetensors").keys()
 

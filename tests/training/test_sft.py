@@ -121,7 +121,7 @@ def finished(make_config, tmp_path_factory):
 
 
 def exported(run, out):
-    export(Workdir(run), str(out))
+    export(run, str(out))
     return safetensors.numpy.load_file(out / "model.safetensors")
 
 
