@@ -91,12 +91,8 @@ class SkillLibrary:
         if _ANY_TYPE not in self.by_type and self.by_type.keys() >= _QUESTION_KINDS:
             kind = "compare" if _COMPARISON.search(task.text) else "multi_hop_reasoning"
             return self.by_type[_KIND_OF_SOURCE.get(task.type, kind)]
-        # A shared stem is weaker evidence than the word itself: "short" need not be about "shorts".
-        for pattern, spelled in ((_with_plurals, _words), (_stem_pattern, _stems)) if self.by_keywords else ():
-            text = spelled(task.text)
-            for keywords, procedure in self.by_keywords:
-                if pattern(keywords).search(text):
-                    return procedure
+        if self.by_keywords and (procedure := self._by_keyword(task.text)) is not None:
+            return procedure
         if task.text and self.other is not None:
             return self.other
         if _ANY_TYPE in self.by_type:
@@ -105,6 +101,14 @@ class SkillLibrary:
             f"{self.mapping_file} has no skills for the task type {task.type!r} (task {task.id}). "
             f'Add the type under "task_to_skill", or add "{_ANY_TYPE}" there for all other types.'
         )
+
+    def _by_keyword(self, text: str) -> str | None:
+        """A shared stem is weaker evidence than the word itself, since "short" need not be about "shorts"."""
+        for pattern, searched in ((_plural_pattern, _words(text)), (_stem_pattern, _stems(text))):
+            for keywords, procedure in self.by_keywords:
+                if pattern(keywords).search(searched):
+                    return procedure
+        return None
 
 
 def skills_for(task: Task, library: SkillLibrary | None) -> str:
@@ -162,7 +166,7 @@ def _stem(word: str) -> str:
 
 
 @functools.cache
-def _with_plurals(keywords: tuple[str, ...]) -> re.Pattern[str]:
+def _plural_pattern(keywords: tuple[str, ...]) -> re.Pattern[str]:
     """Matches any of the keywords, with each of its words as it is written or in a regular plural."""
 
     def forms(word: str) -> str:

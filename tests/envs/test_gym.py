@@ -12,6 +12,7 @@ from pcsd_jax.envs.gym import GymEnvironment
 from pcsd_jax.envs.protocol import load_environment
 from pcsd_jax.errors import UserError
 from pcsd_jax.settings import load_config
+from pcsd_jax.training.trainer import Trainer
 
 TOP = {"max_return": 1}
 DOCS = Path(__file__).parents[2] / "docs"
@@ -191,6 +192,29 @@ def test_a_game_that_hides_its_puzzle_is_played_as_it_is(ways, is_named, warning
     trained = openings(dice("Quiz", questions=ways, valid_seeds=8), "train")
     assert [x.goal for x in trained] == [Quiz(ways).reset(seed)[0] for seed in range(4)]
     assert ("start in only 3 ways" in warnings.text) == is_named
+
+
+class Lengths(Quiz):
+    def step(self, action):
+        return "Again.", sum(action.encode()) % 50 - 20, False, False, {}
+
+
+@pytest.mark.slow
+def test_a_run_learns_the_same_from_score_and_turn_rewards_as_from_the_turn_rewards_alone():
+    def scored(win):
+        config = load_config(str(DOCS / "examples/gem_games.py"), {"model.path": "quickstart", "method": "grpo"})
+        config.env.update(make=f"{__file__}:Lengths", games=(), dialogue="rebuilt", max_turns=2, actors=1)
+        with config.unlocked():
+            del config.env.max_return
+        config.rollout.update(tasks=2, group_size=4, max_prompt_tokens=512, max_response_tokens=4, temperature=2.0)
+        config.reward.update(win=win, format_penalty=0.0)
+        with Trainer(config) as trainer:
+            return trainer.score(trainer.play())
+
+    both, alone = scored(10.0), scored(0.0)
+    assert all(x.won is None and x.reward == x.score == sum(turn.reward for turn in x.turns) for x in alone)
+    advantages = [[turn.advantage for episode in run for turn in episode.turns] for run in (both, alone)]
+    assert np.ptp(advantages[0]) > 1 and advantages[0] == pytest.approx(advantages[1], abs=1e-5)
 
 
 def test_the_page_shows_the_example_as_it_is():
