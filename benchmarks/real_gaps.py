@@ -15,10 +15,20 @@ import numpy as np
 from measuring import SMALL_MODEL
 from pcsd_jax.training.playing import open_player
 
-from pcsd_jax.analysis.gaps import describe_gaps, padded, weigher
-from pcsd_jax.analysis.intervals import as_json
-from pcsd_jax.analysis.spikes import spike_correlations, spike_table, summarise_spikes
-from pcsd_jax.analysis.teacher_quality import NO_SKILLS, OTHER_SKILLS, summarise_changes, teacher_table, weight_changes
+from pcsd_jax.analysis.gaps import (
+    NO_SKILLS,
+    OTHER_SKILLS,
+    describe_gaps,
+    padded,
+    spike_correlations,
+    spike_table,
+    summarise_changes,
+    summarise_spikes,
+    teacher_table,
+    weigher,
+    weight_changes,
+)
+from pcsd_jax.analysis.tables import as_json
 from pcsd_jax.episodes import TEACHER, Context, Episode, turns_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.devices import start_jax

@@ -15,8 +15,7 @@ import numpy as np
 from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 
-from pcsd_jax.analysis.gaps import Weigh, weigher
-from pcsd_jax.analysis.spikes import DIFFERENCE, SHARES, spike_correlations
+from pcsd_jax.analysis.gaps import DIFFERENCE, SHARES, Weigh, spike_correlations, weigher
 from pcsd_jax.configs import base
 
 ROOT = Path(__file__).resolve().parents[1]

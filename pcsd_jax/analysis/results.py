@@ -11,6 +11,7 @@ import numpy as np
 
 from pcsd_jax.analysis.stored_runs import Result, StoredRun, find_runs, loose_results, read_run, runs_in
 from pcsd_jax.errors import UserError, command_line
+from pcsd_jax.runs.identity import differing_fingerprints
 from pcsd_jax.runs.metrics import Choice
 from pcsd_jax.runs.scores import OVERALL, TYPE_MEAN, mean_of_types, outcomes_by_type
 from pcsd_jax.settings import differing_keys
@@ -68,7 +69,7 @@ def metric_name(stage: str, name: str, measure: str) -> str:
 
 def _add_runs(comparison: Comparison, found: list[StoredRun], choice: Choice) -> None:
     found.sort(key=lambda run: run.sweep.get("place", 0))
-    _require_same(found, lambda run: run.stored["fingerprints"]["tasks"], "have different tasks")
+    _require_same(found, lambda run: run.fingerprints["tasks"], "have different tasks")
     evaluated = [run for run in found if run.evaluations]
     runs = evaluated or [run for run in found if run.update in run.curve("val/score")]
     left_out = ", ".join(f"{run.workdir.path.name} (update {run.update})" for run in found if run not in runs)
@@ -213,7 +214,7 @@ def _named_settings(runs: Sequence[StoredRun], choice: Choice) -> list[tuple[str
     for run in runs:
         # A run from an earlier release lacks the newer fingerprints. It joins the other seeds if those all agree.
         differing = _differing_inputs([other for other in runs if other.fields == run.fields])
-        inputs = {name: run.stored["fingerprints"].get(name, "unknown")[:7] for name in differing}
+        inputs = {name: run.fingerprints.get(name, "unknown")[:7] for name in differing}
         checkpoint = {"update": _shown_update(run, choice), "start": run.start_update}
         own = [run.fields, checkpoint, inputs, {"sweep": run.sweep.get("name")}]
         key = json.dumps(own, sort_keys=True)
@@ -242,8 +243,8 @@ def _shown_update(run: StoredRun, choice: Choice) -> int | str:
 
 def _differing_inputs(runs: Sequence[StoredRun]) -> list[str]:
     """The names of the fingerprints that differ among the runs that have recorded them."""
-    hashes = collections.Counter(name for name, _ in {x for run in runs for x in run.stored["fingerprints"].items()})
-    return sorted(name for name, count in hashes.items() if count > 1)
+    pairs = itertools.combinations([run.fingerprints for run in runs], 2)
+    return sorted({name for pair in pairs for name in differing_fingerprints(*pair)})
 
 
 def _shared(mappings: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

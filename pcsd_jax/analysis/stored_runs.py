@@ -11,7 +11,8 @@ from etils import epath
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.episode_log import saved_updates
 from pcsd_jax.runs.folder import Workdir
-from pcsd_jax.runs.metrics import METRICS_FILE, Choice, best_checkpoint, last_update, read_metrics, read_start
+from pcsd_jax.runs.identity import stored_fingerprints
+from pcsd_jax.runs.metrics import METRICS_FILE, Choice, find_update, read_metrics, read_start
 from pcsd_jax.settings import fixed_fields
 
 SWEEP_FILE = "sweep.json"
@@ -24,6 +25,7 @@ class StoredRun:
 
     workdir: Workdir
     stored: dict[str, Any]  # config.json
+    fingerprints: dict[str, str]
     fields: dict[str, Any]  # the config's fields that define the experiment, without the seed
     seed: int
     sweep: dict[str, Any]  # sweep.json, or empty for a run that no sweep made
@@ -63,15 +65,11 @@ def read_run(workdir: Workdir, choice: Choice = None) -> StoredRun:
     seed = fields.pop("seed")
     sweep = workdir.read_json(SWEEP_FILE) if (workdir.path / SWEEP_FILE).exists() else {}
     trains, start = sweep.get("trains", True), read_start(workdir)
-    if not trains:
-        update = 0
-    elif choice == "best":
-        update = best_checkpoint(workdir)
-    else:
-        update = last_update(workdir) if choice is None else int(choice)
+    update = find_update(workdir, choice) if trains else 0
     return StoredRun(
         workdir=workdir,
         stored=workdir.read_json("config.json"),
+        fingerprints=stored_fingerprints(workdir),
         fields=fields,
         seed=seed,
         sweep=sweep,

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 
@@ -16,8 +16,8 @@ from pcsd_jax.hardware import pod
 from pcsd_jax.model.folder import find_folder, read_spec
 from pcsd_jax.model.weights import TensorFiles
 from pcsd_jax.rollout.environments import Environments
+from pcsd_jax.runs import identity
 from pcsd_jax.runs.folder import Busy, Workdir
-from pcsd_jax.runs.identity import check_unchanged, code_fingerprints, record
 from pcsd_jax.runs.metrics import last_update
 from pcsd_jax.training.evaluation import evaluate
 from pcsd_jax.training.experiment import load_advantage, load_method, set_up
@@ -33,29 +33,27 @@ def run_all(by_config: Sequence[Sequence[PlannedRun]], seeds: Sequence[int] = ()
     """
     for runs in by_config:
         check(runs, in_full=True)
-    code = {str(run.workdir.path): code_fingerprints(run.config) for runs in by_config for run in runs}
     failures = []
     for runs in by_config:
-        failed = work_through(of_seeds(runs, seeds), code)
-        if not failed:
+        if failed := work_through([run for run in runs if not seeds or run.config.seed in seeds]):
+            failures += failed
+        else:
             conclude(runs)
-        failures += failed
     return failures
-
-
-def of_seeds(runs: Sequence[PlannedRun], seeds: Sequence[int]) -> list[PlannedRun]:
-    return [run for run in runs if not seeds or run.config.seed in seeds]
 
 
 def check(runs: Sequence[PlannedRun], in_full: bool) -> None:
     """Finds now what would stop a later run. Only `in_full` needs the data, the model and the hardware."""
+    fingerprints: dict[str, dict[str, str]] = {}
     for run in runs:
         try:
-            _check_folder(run)
-            if run.config.seed == runs[0].config.seed:  # The rest is the same for all seeds.
+            identity.check_unchanged(run.workdir, run.config, {})
+            if run.trains and (reached := last_update(run.workdir)) > run.update:
+                raise UserError(f"{run.workdir.path} has reached update {reached}. Raise train.updates to that.")
+            if run.name not in fingerprints:  # These checks are the same for all seeds.
                 _check_method(run)
-                if in_full:
-                    _check_inputs(run, [other.workdir for other in runs if other.name == run.name])
+                fingerprints[run.name] = _checked_inputs(run) if in_full else {}
+            identity.check_unchanged(run.workdir, run.config, fingerprints[run.name])
         except UserError as error:
             raise type(error)(f"In the setting {run.name!r}: {error}") from error
 
@@ -66,47 +64,36 @@ def is_finished(run: PlannedRun) -> bool:
         return False
     noted = run.workdir.read_json(SWEEP_FILE)
     # The first release noted neither splits nor repeats, and played every split once.
-    evaluated = noted["finished_update"], tuple(noted.get("splits", ())), noted.get("repeats", 1)
-    return evaluated == (run.update, run.splits, run.repeats)
+    evaluated = noted["finished_update"], noted.get("splits", []), noted.get("repeats", 1)
+    return evaluated == (run.update, list(run.sweep.splits), run.sweep.repeats)
 
 
-def describe(run: PlannedRun, fields: Iterable[str]) -> str:
-    """A dry run's line: how far the run is, its folder, and its values of `fields`."""
-    if is_finished(run):
-        state = "finished"
-    elif run.workdir.path.exists():
-        state = "begun"
-    else:
-        state = "new"
-    values = " ".join(f"{name}={run.config[name]}" for name in fields)
+def describe(run: PlannedRun) -> str:
+    """A dry run's line: how far the run is, its folder, and the fields that its row sets."""
+    state = "finished" if is_finished(run) else "begun" if run.workdir.path.exists() else "new"
+    values = " ".join(f"{name}={run.config[name]}" for name in run.sweep.settings.get(run.name, ()))
     return f"{state:9}{run.workdir.path}  {values if run.trains else '(untrained)'}"
 
 
-def work_through(runs: Sequence[PlannedRun], code: Mapping[str, Mapping[str, str]] | None = None) -> list[str]:
-    """Finishes every run that no other process holds. One failure stops no other run; their messages are returned.
-
-    `runs` are those of one config. `code` holds the user's Python files as they were when the sweep began.
-    """
-    failures: dict[str, str] = {}
-    for _ in range(2):  # The second pass takes over the runs of a process that has died meanwhile.
-        for number, run in enumerate(runs, 1):
-            path = str(run.workdir.path)
-            if path in failures:
+def work_through(runs: Sequence[PlannedRun]) -> list[str]:
+    """Finishes every run that no other process holds. One failure stops no other run; their messages are returned."""
+    failures: dict[int, str] = {}
+    for number, run in [*enumerate(runs, 1)] * 2:  # The second pass takes over from a process that has died meanwhile.
+        if number in failures:
+            continue
+        with _claimed(run.workdir) as claimed:
+            if not pod.exchange(claimed and not is_finished(run))[0]:
                 continue
-            with _claimed(run.workdir) as claimed:
-                if not _as_leader_decides(claimed and not is_finished(run)):
-                    continue
-                log.info("\n=== Run %d of %d: %s, seed %d ===", number, len(runs), run.name, run.config.seed)
-                try:
-                    _check_not_edited(run, code or {})
-                    _finish(run)
-                except UserError as error:
-                    if jax.process_count() > 1:  # The other hosts may be in the middle of this run.
-                        raise
-                    log.warning("%s failed: %s", path, error)
-                    failures[path] = str(error)
-            _free_memory()
-    return [f"{path}: {message}" for path, message in failures.items()]
+            log.info("\n=== Run %d of %d: %s, seed %d ===", number, len(runs), run.name, run.config.seed)
+            try:
+                _finish(run)
+            except UserError as error:
+                if jax.process_count() > 1:  # The other hosts may be in the middle of this run.
+                    raise
+                failures[number] = f"{run.workdir.path}: {error}"
+                log.warning("%s failed: %s", run.workdir.path, error)
+        _free_memory()
+    return list(failures.values())
 
 
 def conclude(runs: Sequence[PlannedRun]) -> None:
@@ -115,71 +102,59 @@ def conclude(runs: Sequence[PlannedRun]) -> None:
     out = Workdir(folder / "report")
     all_finished = pod.is_leader() and all(is_finished(run) for run in runs)
     with _claimed(out) if all_finished else contextlib.nullcontext(False) as claimed:
-        if not _as_leader_decides(claimed):
+        if not pod.exchange(claimed)[0]:
             log.info("Other processes have work left in %s. The one that ends last reports.", folder)
             return
         if pod.is_leader():
             for run in runs:  # The sweep's order or baselines may have been edited since a run finished.
                 _note(run, run.update)
             log.info("\n%s", write_report([str(folder)], out))
-        analyzed = [run.workdir for run in runs if run.is_analyzed]
-        if analyzed:  # The analyses score episodes, which takes all of a pod's hosts.
-            log.info("%s", write_analyses(analyzed, out))
+        if analyzed := [run.workdir for run in runs if run.name == run.sweep.analyze]:
+            log.info("%s", write_analyses(analyzed, out))  # They score episodes, which takes all of a pod's hosts.
         log.info("The tables and figures are in %s", out.path)
 
 
-def _check_folder(run: PlannedRun) -> None:
-    check_unchanged(run.workdir, run.config, {})
-    if run.trains and (reached := last_update(run.workdir)) > run.update:
-        raise UserError(f"{run.workdir.path} has reached update {reached}. Raise train.updates to that.")
-
-
 def _check_method(run: PlannedRun) -> None:
-    config = run.config
-    method = load_method(config)
-    load_advantage(config)
-    saves_gaps = run.trains and method.has_teacher and config.log.groups > 0
-    if run.is_analyzed and not saves_gaps:
+    load_advantage(run.config)
+    saves_gaps = load_method(run.config).has_teacher and run.trains and run.config.log.groups > 0
+    if run.name == run.sweep.analyze and not saves_gaps:
         raise UserError(
             "It saves no gaps to analyze. Let the sweep's `analyze` name a setting that trains with a teacher, and "
             "keep log.groups above 0."
         )
 
 
-def _check_not_edited(run: PlannedRun, code: Mapping[str, Mapping[str, str]]) -> None:
-    if code[str(run.workdir.path)] != code_fingerprints(run.config):
-        raise UserError("The run's code was edited while the sweep ran. Undo that, and run the same command again.")
-
-
-def _check_inputs(run: PlannedRun, seeds: Sequence[Workdir]) -> None:
-    environments = Environments(run.config)
-    for split in run.splits or environments.environment.validation_splits:
-        for task in environments.tasks(split):
-            if any(run.skills) or load_method(run.config).student_sees_skills:
-                environments.skills_for(task)
-    fingerprints = _fingerprints(run)
-    for workdir in seeds:
-        if workdir.is_started:
-            check_unchanged(workdir, workdir.config(), fingerprints)
-
-
-def _fingerprints(run: PlannedRun) -> dict[str, str]:
+def _checked_inputs(run: PlannedRun) -> dict[str, str]:
+    """Loads all that the run will train and be evaluated on, and returns its fingerprints."""
+    config, sees_skills = run.config, load_method(run.config).student_sees_skills
     if run.trains:
-        return set_up(run.config, workdir=run.workdir).fingerprints()
-    tensors = TensorFiles(find_folder(run.config.model.path), read_spec(run.config.model.path))
-    sees_skills = load_method(run.config).student_sees_skills
-    return Environments(run.config).fingerprints(sees_skills) | {"model": tensors.fingerprint()}
+        experiment = set_up(config, workdir=run.workdir)
+        environments, fingerprints = experiment.environments, experiment.fingerprints()
+    else:
+        environments, tensors = (
+            Environments(config),
+            TensorFiles(find_folder(config.model.path), read_spec(config.model.path)),
+        )
+        fingerprints = environments.fingerprints(sees_skills) | {"model": tensors.fingerprint()}
+    for split in run.sweep.splits or environments.environment.validation_splits:
+        environments.split_fingerprints(split, run.sweep.untrained.get(run.name, sees_skills))
+    return fingerprints
 
 
 def _finish(run: PlannedRun) -> None:
     """Trains the run, or the rest of it, and evaluates it."""
+    if run.code != identity.code_fingerprints(run.config):
+        raise UserError("The run's code was edited while the sweep ran. Undo that, and run the same command again.")
     _note(run, None)
     if run.trains:
         train(run.config, str(run.workdir.path))
         _free_memory()
     elif pod.is_leader():
-        record(run.workdir, run.config, _fingerprints(run), "")
-    evaluate(run.workdir.path, run.splits, update=run.update, repeats=run.repeats, skills=run.skills, config=run.config)
+        identity.record(run.workdir, run.config, _checked_inputs(run), "")
+    sweep, skills = run.sweep, () if run.trains else [run.sweep.untrained[run.name]]
+    evaluate(
+        str(run.workdir.path), sweep.splits, update=run.update, repeats=sweep.repeats, skills=skills, config=run.config
+    )
     _note(run, run.update)
 
 
@@ -187,12 +162,12 @@ def _note(run: PlannedRun, finished_update: int | None) -> None:
     """Writes the run's place in the sweep, which the report reads, and the update after which it was evaluated."""
     facts = {
         "name": run.name,
-        "place": run.place,
+        "place": run.sweep.rows.index(run.name),
         "trains": run.trains,
-        "is_baseline": run.is_baseline,
-        "compared_with": run.compared_with,
-        "splits": run.splits,
-        "repeats": run.repeats,
+        "is_baseline": run.name in run.sweep.against,
+        "compared_with": [second for first, second in run.sweep.comparisons if first == run.name],
+        "splits": list(run.sweep.splits),
+        "repeats": run.sweep.repeats,
         "finished_update": finished_update,
     }
     if pod.is_leader():
@@ -205,25 +180,17 @@ def _free_memory() -> None:
     gc.collect()
 
 
-def _as_leader_decides(decision: bool) -> bool:
-    """Host 0's decision, on every host."""
-    return pod.exchange(decision)[0]
-
-
 @contextlib.contextmanager
 def _claimed(workdir: Workdir) -> Iterator[bool]:
-    """Whether this process got the folder. On a pod only host 0 tries.
+    """Whether this process got the folder. On a pod only host 0 tries, and the others follow its answer.
 
     Training takes the folder's own lock, so the sweep holds the lock of a folder inside it.
     """
-    if not pod.is_leader():
-        yield False
-        return
     with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(Workdir(workdir.path / ".sweep").claim())
-            with workdir.claim():  # The train command may be at work there.
-                claimed = True
-        except Busy:
-            claimed = False
+        claimed = False
+        if pod.is_leader():
+            with contextlib.suppress(Busy):
+                stack.enter_context(Workdir(workdir.path / ".sweep").claim())
+                with workdir.claim():  # The train command may be at work there.
+                    claimed = True
         yield claimed

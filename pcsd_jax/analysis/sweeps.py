@@ -14,7 +14,8 @@ from ml_collections import ConfigDict
 from pcsd_jax.configs.sweeps import Sweep as Sweep
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.folder import Workdir
-from pcsd_jax.settings import BUNDLED, check_config, find_file, fixed_fields, load_config, override, suggestion
+from pcsd_jax.runs.identity import code_fingerprints
+from pcsd_jax.settings import BUNDLED, find_file, fixed_fields, load_config, override, resolved, suggestion
 from pcsd_jax.user_code import import_file
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ class PlannedRun:
     name: str  # of its row
     config: ConfigDict
     workdir: Workdir
+    code: Mapping[str, str]  # the fingerprints of the user's code when the sweep began
 
     @property
     def trains(self) -> bool:
@@ -37,35 +39,6 @@ class PlannedRun:
     def update(self) -> int:
         """The update after which it is evaluated."""
         return self.config.train.updates if self.trains else 0
-
-    @property
-    def skills(self) -> tuple[bool, ...]:
-        """Whether its evaluation shows skills. It is empty for a run that is evaluated as it was trained."""
-        return () if self.trains else (self.sweep.untrained[self.name],)
-
-    @property
-    def splits(self) -> tuple[str, ...]:
-        return tuple(self.sweep.splits)
-
-    @property
-    def repeats(self) -> int:
-        return self.sweep.repeats
-
-    @property
-    def is_analyzed(self) -> bool:
-        return self.name == self.sweep.analyze
-
-    @property
-    def place(self) -> int:
-        return self.sweep.rows.index(self.name)
-
-    @property
-    def is_baseline(self) -> bool:
-        return self.name in self.sweep.against
-
-    @property
-    def compared_with(self) -> list[str]:
-        return [second for first, second in self.sweep.comparisons if first == self.name]
 
 
 def load_sweep(name: str) -> Sweep:
@@ -99,10 +72,9 @@ def plan(
             try:
                 config = load_config(base)
                 shared = sweep.by_environment.get(config.env.name, {})
-                check_config(override(config, {**shared, **overrides, **sweep.settings.get(name, {})}))
+                configs[name] = resolved(override(config, {**shared, **overrides, **sweep.settings.get(name, {})}))
             except UserError as error:
                 raise UserError(f"In the setting {name!r}: {error}") from error
-            configs[name] = config
         if is_bundled:
             _keep_as_started(
                 configs, Workdir(parent), {*shared, *itertools.chain(*sweep.settings.values())} - {*overrides}
@@ -110,7 +82,8 @@ def plan(
         runs = []
         for seed, name in itertools.product(sweep.seed_range, [x for x in sweep.rows if x in only or not only]):
             config = override(copy.deepcopy(configs[name]), {"seed": seed})
-            runs.append(PlannedRun(sweep, name, config, Workdir(parent / f"{_folder_name(name)}-seed{seed}")))
+            workdir = Workdir(parent / f"{_folder_name(name)}-seed{seed}")
+            runs.append(PlannedRun(sweep, name, config, workdir, code_fingerprints(config)))
         by_config.append(runs)
     return by_config
 

@@ -30,15 +30,15 @@ def probe(flags: argparse.Namespace) -> None:
     """
     config = config_from(flags)
 
-    from pcsd_jax.analysis.probe.measure import probe
-    from pcsd_jax.analysis.probe.verdict import format_findings, verdict
+    from pcsd_jax.analysis.probe import probe
+    from pcsd_jax.analysis.probe_findings import format_findings
     from pcsd_jax.hardware.devices import running_jax
 
     with running_jax():
         found = probe(config, flags.tasks)
     print(f"\n{format_findings(found)}")
     if flags.json:
-        print(json.dumps(found.as_json() | {"verdict": " ".join(verdict(found))}))
+        print(json.dumps(found.as_json()))
 
 
 def sweep_flags(parser: argparse.ArgumentParser) -> None:
@@ -77,9 +77,9 @@ def sweep(flags: argparse.Namespace) -> None:
     if flags.dry_run:
         for runs in by_config:
             sweep_runner.check(runs, in_full=False)
-        for runs in by_config:
-            for run in sweep_runner.of_seeds(runs, flags.only_seed):
-                print(sweep_runner.describe(run, sweep.settings.get(run.name, {})))
+            for run in runs:
+                if run.config.seed in (flags.only_seed or sweep.seed_range):
+                    print(sweep_runner.describe(run))
         return
     with running_jax():
         failures = sweep_runner.run_all(by_config, flags.only_seed)

@@ -7,6 +7,8 @@ import pytest
 from tiny import ROOT
 
 from pcsd_jax.configs import base
+from pcsd_jax.envs.protocol import Task
+from pcsd_jax.episodes import Episode
 from pcsd_jax.objective.losses import Tokens, base_loss
 from pcsd_jax.user_code import import_object
 
@@ -16,7 +18,8 @@ def example(path):
 
 
 def episode(won, *actions):
-    return SimpleNamespace(won=won, reward=10.0 * won, turns=[SimpleNamespace(action=x) for x in actions])
+    turns = [SimpleNamespace(action=x) for x in actions]
+    return Episode(Task("task", "type"), 0, turns=turns, won=won, score=float(won), reward=10.0 * won)
 
 
 @pytest.mark.parametrize("name", ["weighting", "loss", "advantage", "context"])

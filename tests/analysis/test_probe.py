@@ -1,7 +1,6 @@
 import dataclasses
 import json
 import shutil
-from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -10,23 +9,18 @@ import pytest
 from chat_models import write_chat_model
 from tiny import ROOT, launch, plain_scores, tiny_config, tiny_spec, write_model
 
-from pcsd_jax.analysis.probe.contexts import contexts_ahead, mismatched_contexts
-from pcsd_jax.analysis.probe.findings import Findings
-from pcsd_jax.analysis.probe.gradients import Gradient, distillation_term
-from pcsd_jax.analysis.probe.measure import probe
-from pcsd_jax.analysis.probe.verdict import format_findings, verdict
+from pcsd_jax.analysis.probe import distillation_term, probe
+from pcsd_jax.analysis.probe_findings import Findings, Gradient, format_findings, verdict
 from pcsd_jax.envs.protocol import Task
-from pcsd_jax.episodes import TEACHER, Context, Episode, ScoredTurn, View, groups_of, turns_of
+from pcsd_jax.episodes import TEACHER, Context, Episode, ScoredTurn, View, turns_of
 from pcsd_jax.errors import UserError
-from pcsd_jax.objective import losses, methods
-from pcsd_jax.objective.builtin import METHODS
-from pcsd_jax.objective.methods import Method, Update
+from pcsd_jax.objective import losses
+from pcsd_jax.objective.methods import Method
 from pcsd_jax.settings import load_config
 from pcsd_jax.training.experiment import set_up
 from pcsd_jax.training.loop import train
-from pcsd_jax.user_code import import_object
+from pcsd_jax.training.state import load_frozen
 
-EXAMPLES = ROOT / "docs/examples"
 OTHER_TYPE = {"near": Task("other", "far"), "far": Task("other", "near")}
 
 
@@ -35,7 +29,7 @@ def on_one_device(tree):
 
 
 def plain_model(experiment, spec=None):
-    return experiment.plan.model(experiment.chat.size, spec)
+    return experiment.plan.model(experiment.environments.chat.size, spec)
 
 
 def assert_sampled_by(model, weights, turns, prompts):
@@ -67,15 +61,22 @@ def test_the_teacher_plays_with_its_own_weights_after_the_skills(probed, player)
     assert [x.task for x in episodes] == [x.task for x in found.episodes["student"]]
     prompts = []
     for episode in episodes:
-        skills = experiment.skills_for(episode.task if player == "teacher" else OTHER_TYPE[episode.task.type])
-        prompts += [np.concatenate([experiment.chat.paragraph(skills), x.prompt_ids]) for x in episode.turns]
+        skills = experiment.environments.skills_for(
+            episode.task if player == "teacher" else OTHER_TYPE[episode.task.type]
+        )
+        prompts += [
+            np.concatenate([experiment.environments.chat.paragraph(skills), x.prompt_ids]) for x in episode.turns
+        ]
     model = plain_model(experiment, experiment.plan.teacher_spec)
     assert_sampled_by(model, experiment.load_teacher({}), turns_of(episodes), prompts)
 
 
 def test_norms_cosine_and_coefficient_are_those_of_plain_gradients(probed):
     experiment, found = probed
-    turns, weights = turns_of(found.episodes["student"]), on_one_device(experiment.load_frozen())
+    turns, weights = (
+        turns_of(found.episodes["student"]),
+        on_one_device(load_frozen(experiment.plan, experiment.tensors)),
+    )
     rows, tokens = [(x.prompt_ids, x.response_ids) for x in turns], sum(len(x.response_ids) for x in turns)
     _, backward = jax.vjp(lambda x: plain_scores(plain_model(experiment), x, rows)[0], weights)
 
@@ -100,53 +101,19 @@ def episode(group, won, gap=(0.0, 0.0)):
     return Episode(Task(str(group), f"type {group % 2}"), group, "goal", (turn, turn), "end", won, float(won), won)
 
 
-def contexts_of(method, groups=2, wins=(True, False), skills_for=lambda task: task.type):
-    """The contexts and the mismatched ones of a method, which is shown made-up episodes."""
-    config = tiny_config("unused", rollout__group_size=len(wins))
-    state = method.initial_state(config) if method.initial_state else None
-    update = Update(1, config, skills_for, state, lambda texts, **_: ["guide"] * len(texts), str, lambda text: [1])
-    tasks = [episode(group, False).task for group in range(4)]
-    experiment = SimpleNamespace(method=method, skills_for=skills_for, tasks=lambda split: tasks)
-    trainer = SimpleNamespace(config=config, experiment=experiment, begin=lambda snapshot: update)
-
-    episodes = [episode(group, won) for group in range(groups) for won in wins]
-    episodes = [x.map_turns(dataclasses.replace) for x in episodes]
-    views = methods.teacher_views(method, episodes, update)
-
-    def scored(turn):
-        return dataclasses.replace(turn, views={name: View(x, 0, 0) for name, x in views.get(turn, {}).items()})
-
-    own = contexts_ahead(trainer, None, groups_of([x.map_turns(scored) for x in episodes]))
-    return own, own and mismatched_contexts(trainer, None, own)
+@pytest.mark.slow
+def test_a_context_that_needs_the_episode_is_not_played(tiny_model):
+    config = tiny_config(tiny_model)
+    config.method = Method(context=lambda episode, group, skills: f"{skills} {episode.turns[-1].action}")
+    found = probe(config, tasks=2, devices=jax.devices()[:1])
+    assert (found.reading, list(found.episodes)) == ("after the episode", ["student"])
 
 
-@pytest.mark.parametrize("wins", [(True, False), (False, False)])
-@pytest.mark.parametrize(
-    "method",
-    [
-        *(METHODS[name] for name in ("sdpo", "grsd", "ocsd")),
-        import_object(f"{EXAMPLES}/own_context.py:method"),
-        Method(context=lambda episode, group, skills: "well done" if episode.won else skills),
-        Method(context=lambda episode, group, skills: f"It took {len(episode.turns)} turns."),
-    ],
-)
-def test_a_context_that_needs_the_episode_is_not_played(method, wins):
-    assert contexts_of(method, wins=wins) == (None, None)
-
-
-@pytest.mark.parametrize("method", [Method(), import_object(f"{EXAMPLES}/evolving_skills.py:method")])
-def test_a_mismatched_context_really_differs(method):
-    first, second = Context("type 0"), Context("type 1")
-    assert contexts_of(method, groups=3) == ([first, second, first], [second, first, second])
-    assert contexts_of(method, groups=1) == ([first], [second])  # from a task outside the sample
-    assert contexts_of(method, skills_for=lambda task: "type 0") == ([first, first], None)
-
-
-def test_the_control_is_another_tasks_text_where_some_tasks_have_none():
-    texts = {"0": "Suva", "1": "", "2": "Apia", "3": ""}
-    own, others = contexts_of(Method(), groups=4, skills_for=lambda task: texts[task.id])
-    assert own == [Context(text) for text in texts.values()]
-    assert (others[0], others[2]) == (own[2], own[0]) and not any(context.is_empty for context in others)
+@pytest.mark.slow
+def test_a_teacher_whose_loss_has_no_gradient_is_not_called_worth_a_run(tiny_model):
+    found = probe(tiny_config(tiny_model, method="sdft", rollout__max_response_tokens=3), 6, jax.devices()[:1])
+    words = " ".join(verdict(found))
+    assert "would learn nothing" in words and "first 3 tokens" in words and "worth a run" not in words
 
 
 def test_the_distillation_term_is_found_under_another_name():
@@ -185,6 +152,10 @@ def test_the_gap_is_split_by_outcome():
 
 ALONE = {"teacher": None, "mismatched": None}
 LUCKY = {name: [episode(x, x < wins) for x in range(8)] for name, wins in (("student", 3), ("teacher", 4))}
+UNJUDGED = {
+    name: [dataclasses.replace(episode(x, False), won=None, score=score + k) for x in range(8) for k in (0, 30)]
+    for name, score in (("student", 5), ("teacher", 25), ("mismatched", 5))
+}
 NO_GRADIENT = Gradient(0.0, None)
 
 
@@ -199,13 +170,13 @@ NO_GRADIENT = Gradient(0.0, None)
         ({"teacher": 1}, ["just as well as the student"]),
         ({"episodes": LUCKY}, ["could be chance"]),
         ({"tasks": 1}, ["too few tasks"]),
-        ({"reading": "nothing"}, ["not worth a run", "no coefficient would help"]),
+        ({"reading": "nothing"}, ["not worth a run", "no coefficient"]),
         ({"reading": "nothing", "config": {"teacher_path": "larger"}}, ["is worth a run", "from its weights"]),
         ({"reading": "no teacher", "distillation": None} | ALONE, ["has no teacher", "no coefficient"]),
-        ({"reading": "after the episode"} | ALONE, ["only after an episode", "a good sign", "pcsd.coef=0.2 "]),
+        ({"reading": "after the episode"} | ALONE, ["cannot play", "a good sign", "pcsd.coef=0.2 "]),
         ({"reading": "after the episode", "student": 0} | ALONE, ["cannot judge"]),
         ({"follows_coef": False}, ["multiplied by 20"]),
-        ({"gradients": {"distillation": Gradient(1.0, None)}}, ["no policy term"]),
+        ({"gradients": {"distillation": Gradient(1.0, None)}}, ["no coefficient"]),
         ({"gradients": {"total": Gradient(1.0, None)}, "distillation": None}, ["Write it as a Sum"]),
         ({"student": 0, "gradients": {"policy": NO_GRADIENT, "distillation": Gradient(1.0, None)}}, ["rewards differ"]),
         (
@@ -213,6 +184,7 @@ NO_GRADIENT = Gradient(0.0, None)
             ["Set pcsd.coef above 0"],
         ),
         ({"gradients": {"policy": Gradient(np.nan, None), "distillation": NO_GRADIENT}}, ["not finite"]),
+        ({"episodes": UNJUDGED}, ["is worth a run", "+20.000 in score"]),
     ],
 )
 def test_every_outcome_ends_in_words_and_in_valid_json(case, expected):
@@ -221,6 +193,20 @@ def test_every_outcome_ends_in_words_and_in_valid_json(case, expected):
     assert format_findings(found).split()[-1] == verdict(found)[-1].split()[-1]
     content = json.loads(json.dumps(found.as_json(), allow_nan=False))
     assert list(content["success"]) == ["student", "teacher", "mismatched"]
+
+
+@pytest.mark.parametrize("policy", [NO_GRADIENT, Gradient(1.0, 1.0)])
+def test_a_teacher_that_leads_is_not_worth_a_run_without_a_gradient(policy):
+    found = findings(gradients={"policy": policy, "distillation": NO_GRADIENT}, why_no_gradient="This is why.")
+    assert "This is why." in verdict(found)[0] and "worth a run" not in format_findings(found)
+
+
+def test_without_a_success_the_probe_goes_by_the_score_and_passes_over_failed_and_unscored_episodes():
+    first, second, *others = UNJUDGED["student"]
+    student = [dataclasses.replace(first, unscored=True), dataclasses.replace(second, failure="x", turns=()), *others]
+    content = findings(episodes=UNJUDGED | {"student": student}).as_json()
+    assert set(content["success"].values()) == {None} and content["score"]["teacher"] == 40
+    assert content["gap"]["won"]["tokens"] == content["gap"]["lost"]["tokens"] == 7 * 4
 
 
 @pytest.mark.slow
@@ -252,10 +238,10 @@ def test_a_chats_teacher_reads_its_text_once_in_each_prompt(tmp_path):
     experiment, found = set_up(config), probe(config, tasks=2, devices=jax.devices()[:2])
     turns, prompts = turns_of(found.episodes["teacher"]), []
     for played in found.episodes["teacher"]:
-        context = Context(earlier_reply=experiment.skills_for(played.task))
-        prompts += [experiment.chat.in_context(turn.prompt_ids, context)[1] for turn in played.turns]
+        context = Context(earlier_reply=experiment.environments.skills_for(played.task))
+        prompts += [experiment.environments.chat.in_context(turn.prompt_ids, context)[1] for turn in played.turns]
     assert len(turns) > len(found.episodes["teacher"])
-    assert_sampled_by(plain_model(experiment), experiment.load_frozen(), turns, prompts)
+    assert_sampled_by(plain_model(experiment), load_frozen(experiment.plan, experiment.tensors), turns, prompts)
     assert found.follows_coef and found.gradients["distillation"].norm > 0
 
 

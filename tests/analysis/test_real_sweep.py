@@ -13,17 +13,17 @@ from viewer_run import data_of
 
 from pcsd_jax.analysis import robustness, sweep_runner
 from pcsd_jax.analysis.gaps import weigher
-from pcsd_jax.analysis.rescoring import Rescorer, saved_contexts
+from pcsd_jax.analysis.robustness import Rescorer, saved_contexts
 from pcsd_jax.analysis.sweeps import Sweep, load_sweep, plan
 from pcsd_jax.commands import launch
 from pcsd_jax.errors import UserError
 from pcsd_jax.objective.builtin import METHODS
 from pcsd_jax.objective.methods import Context, Method
+from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.runs.episode_log import read_records
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import read_metrics
 from pcsd_jax.settings import override
-from pcsd_jax.training.experiment import Experiment
 
 pytestmark = pytest.mark.slow
 
@@ -140,8 +140,8 @@ def test_without_skills_the_teacher_is_the_model_that_sampled_the_first_update(r
     changes = rescorer.changes(saved)
     turns = [item.turn for item in saved]
     # Whole sequences, skills first, in place of the cached prefix.
-    chat = rescorer.experiment.chat
-    skills = [chat.prefix(rescorer.experiment.skills_for(item.episode.task)) for item in saved]
+    chat = rescorer.experiment.environments.chat
+    skills = [chat.prefix(rescorer.experiment.environments.skills_for(item.episode.task)) for item in saved]
     whole = [(np.r_[ids, x.prompt_ids], x.response_ids) for x, ids in zip(turns, skills, strict=True)]
     teacher = plain_scores(rescorer.experiment.plan.model(chat.size), jax.device_get(rescorer.weights), whole)[0]
     shifts = [turn.sampler_logp - row[: len(turn.gap)] for turn, row in zip(turns, np.array(teacher), strict=True)]
@@ -160,7 +160,7 @@ def test_a_method_with_views_is_rescored_from_its_saved_contexts(rescoring, monk
     """This run's saved contexts are its skills, so removing them must come to the same as removing the skills."""
     rescorer, saved = rescoring
     expected = rescorer.changes(saved)["skills removed"]["PCSD"]
-    monkeypatch.setattr(rescorer.experiment, "method", dataclasses.replace(METHODS["ocsd"], context=None))
+    monkeypatch.setattr(rescorer, "experiment", dataclasses.replace(rescorer.experiment, method=METHODS["ocsd"]))
     changes = rescorer.changes(saved)
     np.testing.assert_allclose(changes["context removed"]["PCSD"], expected, atol=1e-6)
     own, worse = saved_contexts(saved)
@@ -169,15 +169,19 @@ def test_a_method_with_views_is_rescored_from_its_saved_contexts(rescoring, monk
     assert "ocsd depend on more than the gaps" in note and not robustness.note_on_own_weights(Method(), "", saved)
 
 
-def test_the_runs_own_weighting_is_analysed_from_its_stored_copy(swept, tmp_path):
+def test_the_runs_own_weighting_is_analysed_from_the_users_file_and_never_from_the_runs_copy(swept, tmp_path):
     run = edited_copy(swept[1] / "own-seed0", tmp_path / "run", teacher="live", method=f"{tmp_path}/gone.py:own")
-    text = robustness.write_analyses([run], run)
+    with pytest.raises(UserError, match=r"gone\.py"):
+        robustness.write_analyses([run], run)
+    (tmp_path / "edited.py").write_text((swept[1].parent / "mine.py").read_text() + "own = Method()")
+    with pytest.raises(UserError, match="have changed since"):
+        robustness.write_analyses([run], run, overrides={"method": f"{tmp_path}/edited.py:own"})
+
+    text = robustness.write_analyses([run], run, overrides={"method": f"{swept[1].parent}/mine.py:own"})
     spikes = run.read_json("robustness.json")["spikes"]
-    assert list(spikes)[:3] == ["gone.py:own", "PCSD", "SDAR"] and "only for comparison" not in text
-    assert 0 < spikes["gone.py:own"]["10%"]["mean"] < 1 and spikes["gone.py:own"] not in (
-        spikes["PCSD"],
-        spikes["SDAR"],
-    )
+    assert list(spikes)[:3] == ["mine.py:own", "PCSD", "SDAR"] and "only for comparison" not in text
+    assert 0 < spikes["mine.py:own"]["10%"]["mean"] < 1
+    assert spikes["mine.py:own"] not in (spikes["PCSD"], spikes["SDAR"])
 
 
 def test_a_live_teacher_gets_only_the_spikes(swept, tmp_path, capsys):
@@ -193,7 +197,7 @@ def test_mixed_settings_and_changed_skills_are_refused(swept, tmp_path):
     run, own = Workdir(swept[1] / "pcsd-seed0"), Workdir(swept[1] / "own-seed0")
     with pytest.raises(UserError, match="Give seeds of one setting"):
         robustness.write_analyses([run, own], Workdir(tmp_path))
-    skills = shutil.copytree(Experiment(run.config()).environment.skills_dir, tmp_path / "skills")
+    skills = shutil.copytree(Environments(run.config()).environment.skills_dir, tmp_path / "skills")
     (skills / "far.md").write_text("left")
     config = override(run.config(), {"env.skills_dir": str(skills)})
     with pytest.raises(UserError, match="skills have changed"):

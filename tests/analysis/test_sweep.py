@@ -9,6 +9,7 @@ from pcsd_jax.commands import launch
 from pcsd_jax.envs.skills import SkillLibrary
 from pcsd_jax.errors import UserError
 from pcsd_jax.quickstart.environment import Quickstart
+from pcsd_jax.runs.identity import record
 from pcsd_jax.settings import flatten
 
 CORRIDOR = str(ROOT / "tests/corridor/config.py")
@@ -27,7 +28,9 @@ def test_runs_go_seed_by_seed_and_go_on_when_given_more_updates(tmp_path, traine
 
 def test_finished_runs_are_evaluated_again_when_the_sweep_asks_for_other_episodes(tmp_path, trained, monkeypatch):
     asked = []
-    monkeypatch.setattr(sweep_runner, "evaluate", lambda _, __, *episodes: asked.append(episodes[:2]) or [])
+    monkeypatch.setattr(
+        sweep_runner, "evaluate", lambda _, splits, repeats, **__: asked.append((tuple(splits), repeats))
+    )
     for fields in ({}, {}, {"repeats": 3}, {"repeats": 3}, {"repeats": 3, "splits": ["unseen"]}):
         sweep_runner.work_through(plan(Sweep([CORRIDOR], {"a": {}}, seeds=1, **fields), str(tmp_path), {})[0])
     assert asked == [((), 1), ((), 3), (("unseen",), 3)]
@@ -135,7 +138,7 @@ def test_a_pods_other_hosts_join_the_analyses_but_not_the_report(tmp_path, monke
 def start(folder, sweep, row):
     """Records the first seed of one row, as if it had begun to train."""
     ((run, *_),) = plan(sweep, str(folder), {}, [row])
-    run.workdir.record(run.config, {}, "")
+    record(run.workdir, run.config, {}, "")
 
 
 def test_fields_for_an_environment_reach_all_of_its_rows_and_no_others(tmp_path):
@@ -166,7 +169,7 @@ def test_a_bundled_sweep_goes_on_as_it_was_started_after_an_upgrade(tmp_path):
 def test_code_that_is_edited_in_the_middle_of_a_sweep_trains_no_later_run(tmp_path, monkeypatch, trained):
     file = tmp_path / "mine.py"
     file.write_text("def advantage(group, config): ...")
-    monkeypatch.setattr(sweep_runner, "_check_inputs", lambda *args: None)
+    monkeypatch.setattr(sweep_runner, "_checked_inputs", lambda *args: {})
     monkeypatch.setattr(sweep_runner, "train", lambda *args: file.write_text("def advantage(group, config): 1"))
     sweep = Sweep([CORRIDOR], {"a": {"advantage": f"{file}:advantage"}}, seeds=2)
     (failure,) = sweep_runner.run_all(plan(sweep, str(tmp_path), {}))
