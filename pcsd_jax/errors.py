@@ -5,6 +5,8 @@ import os
 import sys
 from pathlib import Path
 
+from pcsd_jax.files import printable
+
 
 class UserError(Exception):
     """A problem that the user can fix. The message names the cause and the fix."""
@@ -45,7 +47,8 @@ def as_user_error(error: BaseException) -> UserError | None:
         return DoesNotFit(
             f"The host ran out of memory ({gist(error)}). Lower the token limits or the episodes in `rollout`."
         )
-    if type(error).__module__.startswith(("gcsfs.", "google.auth.", "google.api_core.")):
+    is_forbidden = type(error) is OSError and str(error).startswith("Forbidden: ")  # This is how gcsfs reports a 403.
+    if is_forbidden or type(error).__module__.startswith(("gcsfs.", "google.auth.", "google.api_core.")):
         return bucket_error(error)
     return None
 
@@ -62,9 +65,8 @@ def bucket_error(error: BaseException) -> UserError:
 
 
 def gist(error: BaseException) -> str:
-    """A library's message, as one short line."""
-    line = " ".join(str(error).split())
-    return line if len(line) <= 200 else f"{line[:197]}..."
+    """Returns someone else's message as one short line, without control characters."""
+    return printable(" ".join(str(error).split()), 200)
 
 
 def user_path(path: str | os.PathLike) -> Path:

@@ -117,7 +117,7 @@ class _Prompts:
         config, chat = self._environments.config, self._dialogue.chat
         initial_state = load_method(self._environments.config).initial_state
         number, state = 1, encode_state(initial_state(config) if initial_state else None, config.method)
-        if initial_state and self._workdir and any(self._workdir.path.glob("checkpoints/[0-9]*")):
+        if initial_state and self._workdir and any(self._workdir.glob("checkpoints/[0-9]*")):
             checkpoint = Checkpoints(self._workdir).read({}, ["method_state"])
             number, state = checkpoint.update + 1, checkpoint.records["method_state"]["json"]
         skills_for = self._environments.skills_for

@@ -96,7 +96,7 @@ def _keep_as_started(configs: Mapping[str, ConfigDict], folder: Workdir, fields:
     today = {name: fixed_fields(config) for name, config in configs.items()}
     stored, kept = {}, set()
     for name in configs:
-        if started := sorted(folder.path.glob(f"{_folder_name(name)}-seed*/config.json")):
+        if started := sorted(folder.glob(f"{_folder_name(name)}-seed*/config.json")):
             stored[name] = fixed_fields(Workdir(started[0].parent).config())
     for name, config in configs.items():
         for field in fields & today[name].keys():

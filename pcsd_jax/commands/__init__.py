@@ -1,6 +1,7 @@
 """The commands. Each has a function that adds its flags and one that runs it, and imports JAX only when it runs."""
 
 import argparse
+import functools
 import inspect
 import io
 import logging
@@ -81,6 +82,16 @@ def set_up_console() -> None:
     logger = logging.getLogger("pcsd_jax")
     logger.handlers, logger.propagate = [Console()], False
     logger.setLevel(logging.INFO)
+    quieten_orbax()
+
+
+@functools.cache  # The hook must be wrapped only once.
+def quieten_orbax() -> None:
+    """When a save fails, each of Orbax's threads prints a traceback. The command gives one message instead."""
+    logging.getLogger("absl").addFilter(lambda record: not record.exc_info)
+    show = sys.unraisablehook
+    # After the failure Orbax closes its event loop, and TensorStore's remaining results have nowhere to go.
+    sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else show(event)
 
 
 def _description(name: str) -> str:

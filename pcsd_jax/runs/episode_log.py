@@ -53,7 +53,7 @@ def episodes_file(update: int) -> str:
 
 
 def saved_updates(workdir: Workdir) -> list[int]:
-    names = [file.name for file in (workdir.path / "episodes").glob("*.jsonl.gz")]
+    names = [file.name for file in workdir.glob("episodes/*.jsonl.gz")]
     return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"([0-9]+)\.jsonl\.gz", name)))
 
 

@@ -89,7 +89,7 @@ def check_unchanged(workdir: Workdir, config: ConfigDict, fingerprints: Mapping[
     """Refuses to mix two experiments in one folder."""
     if not workdir.is_started:
         for pattern in ("checkpoints/[0-9]*", "metrics.jsonl", "evaluations/*.json"):
-            for found in workdir.path.glob(pattern):
+            for found in workdir.glob(pattern):
                 raise UserError(
                     f"{workdir.path} holds {found.relative_to(workdir.path)}, but no config.json that says which "
                     "experiment made it. Restore that file, or give another --workdir."

@@ -1,10 +1,10 @@
-"""metrics.jsonl, with one flat object for each update, and the same numbers for TensorBoard."""
+"""Writes and reads a run's metrics, and finds from them the update that a user names. This module imports no JAX."""
 
 import dataclasses
 import json
 import logging
-import math
 import os
+import re
 import tempfile
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -18,8 +18,18 @@ from pcsd_jax.runs.folder import Workdir
 
 log = logging.getLogger(__name__)
 
-METRICS_FILE = "metrics.jsonl"
+METRICS_FILE, START_FILE = "metrics.jsonl", "start.json"
 Metrics = Mapping[str, float]
+Choice = int | Literal["best"] | None  # An update, the one that validated best, or the last.
+# These files belong to the update that is in their name. Earlier releases wrote an event file for each update.
+UPDATE_FILES = {
+    "episodes/[0-9]*": r"^([0-9]+)\.",
+    "episodes/evaluation-*": r".*-update([0-9]+)-",
+    "evaluations/*": r".*-update([0-9]+)-",
+    "other-evaluations/*": r".*-update([0-9]+)-",
+    "diverged/*": r"^([0-9]+)\.",
+    "tensorboard/*.pcsd": r"\.([0-9]+)\.pcsd$",
+}
 
 
 def read_metrics(workdir: Workdir) -> list[dict[str, float]]:
@@ -39,6 +49,56 @@ def read_metrics(workdir: Workdir) -> list[dict[str, float]]:
     return rows
 
 
+def rewind(workdir: Workdir, update: int) -> list[dict[str, float]]:
+    """Prepares the folder to go on after `update`, and returns the rows so far. Later results are set aside."""
+    file, logged = workdir.path / METRICS_FILE, read_metrics(workdir)
+    rows = [row for row in logged if row["update"] <= update]
+    later = [
+        found
+        for pattern, numbered in UPDATE_FILES.items()
+        for found in workdir.glob(pattern)
+        if (match := re.search(numbered, found.name)) and int(match[1]) > update
+    ]
+    if later or len(rows) < len(logged):
+        aside = f"set-aside/{time.strftime('%Y-%m-%d-%H%M%S')}-{os.urandom(2).hex()}"
+        curves = workdir.glob("tensorboard/events.*") if update == 0 else []  # The whole run is about to be replaced.
+        for found in (*workdir.glob(METRICS_FILE), *curves, *later):
+            workdir.write(f"{aside}/{found.relative_to(workdir.path)}", found.read_bytes())
+        for found in later:
+            found.unlink()
+        message = "Updates after %d have no checkpoint, and will be run again. Their old results are in %s."
+        log.warning(message, update, workdir.path / aside)
+
+    content, stored = b"".join(map(_as_line, rows)), file.read_bytes() if file.exists() else b""
+    if stored != content and stored.startswith(content) and not workdir.is_remote:
+        os.truncate(file, len(content))  # A file that is replaced would lose a reader such as `tail -f`.
+    elif stored != content:
+        workdir.write(METRICS_FILE, content)
+    return rows
+
+
+def append_row(workdir: Workdir, row: Metrics, events_file: str) -> None:
+    """Adds a row to TensorBoard's events and to metrics.jsonl. Each start of a run has its own `events_file`."""
+    from tensorboardX import SummaryWriter
+    from tensorboardX.summary import Summary
+
+    update, name = int(row["update"]), f"tensorboard/{events_file}"
+    # A file's first event makes TensorBoard forget what earlier files hold from this update on.
+    purge_step = None if (workdir.path / name).exists() else update
+    # The writer works in a thread, and only closing it waits for that. So each row has its own, in a local folder.
+    with tempfile.TemporaryDirectory() as folder:
+        with SummaryWriter(folder, purge_step=purge_step) as writer:
+            # add_scalar would rename a task type that has a space or a colon.
+            values = [Summary.Value(tag=tag, simple_value=value) for tag, value in row.items() if tag != "update"]
+            writer.file_writer.add_summary(Summary(value=values), update)
+        workdir.append(name, next(Path(folder).iterdir()).read_bytes())
+    workdir.append(METRICS_FILE, _as_line(row))
+
+
+def _as_line(row: Metrics) -> bytes:
+    return json.dumps(row).encode() + b"\n"
+
+
 def run_has_success(rows: Sequence[Metrics]) -> bool:
     """A run has a success only if it logged one with every score."""
     return all(f"{part}/success" in row for row in rows for part in ("train", "val") if f"{part}/score" in row)
@@ -50,71 +110,46 @@ def main_measure(rows: Sequence[Metrics], config: ConfigDict) -> str:
 
 
 def best_update(rows: Sequence[Metrics], config: ConfigDict, among: Collection[int]) -> int | None:
-    """The earliest of these updates that validated best, or None if none of them was validated."""
+    """Returns the earliest of these updates that validated best, or None if none of them was validated."""
     name = f"val/{main_measure(rows, config)}"
     validated = [row for row in rows if name in row and row["update"] in among]
     return int(max(validated, key=lambda row: row[name])["update"]) if validated else None
 
 
-class MetricsLog:
-    """Opens a run's log as it was after `update`: later rows are about to be computed again."""
-
-    def __init__(self, workdir: Workdir, update: int, writes: bool) -> None:
-        self._workdir, self._writes = workdir, writes
-        logged = read_metrics(workdir)
-        self.rows = [row for row in logged if row["update"] <= update]
-        if len(self.rows) < len(logged):
-            log.warning("Updates %d to %d have no checkpoint, and will be run again.", update + 1, logged[-1]["update"])
-
-    def add(self, row: Metrics) -> None:
-        self.rows.append({name: value for name, value in row.items() if math.isfinite(value)})
-        if self._writes:
-            self._write_events(self.rows[-1])
-            self._write_last_row()
-
-    def _write_last_row(self) -> None:
-        """A local file is appended to and never replaced, so that `tail -f` can follow it."""
-        file = self._workdir.path / METRICS_FILE
-        earlier, last = _as_lines(self.rows[:-1]), _as_lines(self.rows[-1:])
-        if self._workdir.is_remote or not file.exists() or not file.read_bytes().startswith(earlier):
-            self._workdir.write(METRICS_FILE, earlier + last)  # Buckets cannot append. An edited file is tidied.
-            return
-        if file.stat().length > len(earlier):  # It ends with a torn line, or with updates that are run again.
-            os.truncate(file, len(earlier))
-        with Path(file).open("ab") as stream:
-            stream.write(last)
-
-    def _write_events(self, row: Metrics) -> None:
-        """There is one event file for each update, so that an update that is run again replaces its own."""
-        name = f"events.out.tfevents.{int(row['update']):010d}.pcsd"
-        for file in (self._workdir.path / "tensorboard").glob("events.out.tfevents.*.pcsd"):
-            if file.name > name:
-                file.unlink()
-        self._workdir.write(f"tensorboard/{name}", _event_file(row))
+def checkpoint_updates(workdir: Workdir) -> list[int]:
+    """Lists the finished checkpoints. On a disk Orbax renames a folder when it is whole, and in a bucket marks it."""
+    folders = [folder for folder in workdir.glob("checkpoints/*") if folder.name.isdecimal()]
+    return sorted(int(x.name) for x in folders if not workdir.is_remote or (x / "commit_success.txt").exists())
 
 
-def _as_lines(rows: Sequence[Metrics]) -> bytes:
-    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+def last_update(workdir: Workdir) -> int:
+    """Returns the update of the last checkpoint or, if the checkpoints were deleted, of the last metrics."""
+    return max(checkpoint_updates(workdir) or [int(row["update"]) for row in read_metrics(workdir)], default=0)
 
 
-def _event_file(row: Metrics) -> bytes:
-    from tensorboardX.proto.event_pb2 import Event
-    from tensorboardX.proto.summary_pb2 import Summary
-    from tensorboardX.record_writer import RecordWriter
-
-    values = [Summary.Value(tag=name, simple_value=value) for name, value in row.items() if name != "update"]
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder) / "events"
-        writer = RecordWriter(str(file))
-        writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-        event = Event(wall_time=time.time(), step=int(row["update"]), summary=Summary(value=values))
-        writer.write(event.SerializeToString())
-        writer.close()
-        return file.read_bytes()
+def find_update(workdir: Workdir, choice: Choice) -> int:
+    """Returns the number of the update that a user means by a number, by "best", or by None for the last."""
+    if choice is None:
+        return last_update(workdir)
+    if choice == "best":
+        return best_checkpoint(workdir)
+    if not str(choice).isdecimal():
+        raise UserError(f"The update is {choice!r}. Give a whole number from 0, or best.")
+    return int(choice)
 
 
-START_FILE = "start.json"
-Choice = int | Literal["best"] | None  # An update, the one that validated best, or the last.
+def best_checkpoint(workdir: Workdir) -> int:
+    """Returns the update that validated best. It is an error if the run has checkpoints, but not that one."""
+    best = best_update(read_metrics(workdir), workdir.config(), among=range(1, last_update(workdir) + 1))
+    if best is None:
+        raise UserError(f"{workdir.path} has no validation after any update. Train it further first.")
+    kept = checkpoint_updates(workdir)
+    if kept and best not in kept:
+        raise UserError(
+            f"{workdir.path} validated best after update {best}, but has only the checkpoints of updates {kept}. "
+            "Choose one of those with --update."
+        )
+    return best
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,38 +167,3 @@ def read_start(workdir: Workdir) -> Start | None:
         return None
     stored = workdir.read_json(START_FILE)
     return Start(stored["run"], stored["update"], stored["kl"], stored.get("warm_start", ""))
-
-
-def checkpoint_updates(workdir: Workdir) -> list[int]:
-    return sorted(int(folder.name) for folder in (workdir.path / "checkpoints").glob("*") if folder.name.isdecimal())
-
-
-def last_update(workdir: Workdir) -> int:
-    """The update of the last checkpoint or, if the checkpoints were deleted, of the last metrics."""
-    return max(checkpoint_updates(workdir) or [int(row["update"]) for row in read_metrics(workdir)], default=0)
-
-
-def find_update(workdir: Workdir, choice: Choice) -> int:
-    """Returns the number of the update that a user means by a number, by "best", or by None for the last."""
-    if choice is None:
-        return last_update(workdir)
-    if choice == "best":
-        return best_checkpoint(workdir)
-    if not str(choice).isdecimal():
-        raise UserError(f"The update is {choice!r}. Give a whole number from 0, or best.")
-    return int(choice)
-
-
-def best_checkpoint(workdir: Workdir) -> int:
-    """The update that validated best. It is an error if its checkpoint was not kept."""
-    rows = read_metrics(workdir)
-    best = best_update(rows, workdir.config(), among=range(1, last_update(workdir) + 1))
-    if best is None:
-        raise UserError(f"{workdir.path} has no validation after any update. Train it further first.")
-    kept = checkpoint_updates(workdir)
-    if kept and best not in kept:
-        raise UserError(
-            f"{workdir.path} validated best after update {best}, but has only the checkpoints of updates {kept}. "
-            "Choose one of those with --update, and train later runs with checkpoint.keep_best=true."
-        )
-    return best

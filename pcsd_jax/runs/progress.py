@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 from pcsd_jax.episodes import Episode, turns_of
 from pcsd_jax.errors import command_line
 from pcsd_jax.files import printable
+from pcsd_jax.learning.samples import why_no_gradient
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import Metrics, main_measure
 
@@ -70,6 +71,8 @@ def obstacles(row: Metrics, episodes: Sequence[Episode], config: ConfigDict) -> 
     if row.get("train/mixed_groups") == 0:
         advice = _why_rewards_are_equal(row, config)
         warnings.append(f"No group of this update had any difference in reward, so reward teaches nothing. {advice}")
+    if "steps/counted_tokens" in row and not row.get("grad_norm") and not row["steps/skipped"]:
+        warnings.append(why_no_gradient(episodes, config, row["steps/counted_tokens"]))
 
     contexts = [view.context for turn in turns_of(episodes) for view in turn.views.values()]
     if not contexts and "loss/distillation" in row:
@@ -107,8 +110,10 @@ def collapse_warning(update: int, signs: Sequence[str], workdir: Workdir) -> str
     )
 
 
-def summary(rows: Sequence[Metrics], example: Episode | None, config: ConfigDict, workdir: Workdir) -> str:
+def summary(rows: Sequence[Metrics], episodes: Sequence[Episode], config: ConfigDict, workdir: Workdir) -> str:
+    """Shows the best of the last validation's `episodes`, the result, and what to do next."""
     measure = main_measure(rows, config)
+    example = max((x for x in episodes if not x.failure), key=lambda episode: episode.reward, default=None)
     lines = ["", *_episode_lines(example, measure), ""] if example else [""]
     if validated := [row for row in rows if f"val/{measure}" in row]:
         ends = [validated[0], validated[-1]] if len(validated) > 1 else validated

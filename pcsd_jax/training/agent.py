@@ -113,7 +113,7 @@ def load_agent(path: str | Path, update: Choice = None, overrides: Mapping[str, 
             run, config = None, read_settings(user_path(path), Path(scratch), overrides)
         else:
             run = Workdir(path)
-            if not run.is_started or any(run.path.glob("*.safetensors")):
+            if not run.is_started or any(run.glob("*.safetensors")):
                 raise UserError(f"{path} is neither a run's folder nor an export with a {DIALOGUE_FILE}.")
             config = override(run.config(), overrides or {})
         with Agent(config, run, update, sees_skills(resolved(config), run)) as agent:

@@ -1,10 +1,10 @@
 """Supervised training. Demonstrations become samples, which RL's own packer and step then train on."""
 
-import contextlib
 import dataclasses
 import logging
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,13 +21,13 @@ from pcsd_jax.model.folder import TOKENIZER_FILES, find_folder
 from pcsd_jax.model.weights import TensorFiles
 from pcsd_jax.objective.methods import Method, constant_gate
 from pcsd_jax.runs.checkpoints import Snapshot
-from pcsd_jax.runs.folder import Workdir
-from pcsd_jax.runs.run_log import Stopwatch, check_folder, claim_folder, open_records
+from pcsd_jax.runs.run import OnUpdate, Run
 from pcsd_jax.settings import resolved
 from pcsd_jax.training.demonstrations import Demonstrations, check_read_as_before, read_demonstrations
 from pcsd_jax.training.kernel_check import check_kernels
 from pcsd_jax.training.plan import Plan, make_plan
 from pcsd_jax.training.programs import compile_ahead
+from pcsd_jax.training.speed import Stopwatch
 from pcsd_jax.training.state import initial_snapshot, snapshot_shapes
 
 log = logging.getLogger(__name__)
@@ -35,45 +35,41 @@ log = logging.getLogger(__name__)
 IMITATION = Method(loss=lambda tokens, config: -tokens.logp, weighting=constant_gate, context=None)
 
 
-@running_jax()
-def train(config: ConfigDict, workdir: str, devices: Sequence[Any] | None = None) -> list[dict[str, float]]:
+def train(
+    config: ConfigDict, workdir: str | Path, devices: Sequence[Any] | None = None, *, on_update: OnUpdate | None = None
+) -> list[dict[str, float]]:
     """Imitates `sft.data` in `workdir`, or resumes the run there. Returns the rows of its metrics.jsonl."""
     show_progress()
-    config, folder = _supervised(config), Workdir(workdir)
-    check_folder(config, folder)
-    plan = make_plan(config, devices, method=IMITATION)
-    chat = Chat(find_folder(config.model.path, TOKENIZER_FILES), config.dialogue.thinking)
-    data = read_demonstrations(config, chat)
-    check_read_as_before(folder, data)
-    tensors = TensorFiles(find_folder(config.model.path), plan.spec)
-    updates_in_epoch = len(data.rows) / (config.sft.steps * config.train.minibatch_rows)
-    if config.sft.epochs:
-        config.train.updates = math.ceil(round(config.sft.epochs * updates_in_epoch, 9)) or 1
-
-    with contextlib.ExitStack() as stack:
-        fingerprints = {"model": tensors.fingerprint(), "demonstrations": data.fingerprint()}
-        stack.enter_context(claim_folder(config, folder, fingerprints, plan.describe()))
-        log.info("Training %s on demonstrations on %s, in %s", config.model.path, plan.describe(), folder.path)
+    config = _supervised(config)
+    with running_jax(), Run(config, workdir, on_update) as run:
+        plan = make_plan(config, devices, method=IMITATION)
+        chat = Chat(find_folder(config.model.path, TOKENIZER_FILES), config.dialogue.thinking)
+        data = read_demonstrations(config, chat)
+        check_read_as_before(run.workdir, data)
+        tensors = TensorFiles(find_folder(config.model.path), plan.spec)
+        updates_in_epoch = len(data.rows) / (config.sft.steps * config.train.minibatch_rows)
+        if config.sft.epochs:
+            config.train.updates = math.ceil(round(config.sft.epochs * updates_in_epoch, 9)) or 1
         updates, turns = config.train.updates, len(data.rows)
         log.info("There are %d turns, so %d updates are %.2f epochs.", turns, updates, updates / updates_in_epoch)
 
-        records = open_records(config, folder, chat, snapshot_shapes(plan, IMITATION))
-        checkpointer, run_log, resumed = stack.enter_context(records)
+        fingerprints = {"model": tensors.fingerprint(), "demonstrations": data.fingerprint()}
+        resumed = run.resume(snapshot_shapes(plan, IMITATION), fingerprints, plan.describe())
         snapshot = resumed or initial_snapshot(plan, IMITATION, tensors)
-        learner = build_learner(plan, chat, tensors, data.rows, checkpointer.check_stop)
-        if snapshot.update < updates:
+        learner = build_learner(plan, chat, tensors, data.rows, run.check_stop)
+        if not run.is_finished:
             compile_ahead(learner.calls(), plan)
 
-        with checkpointer.guarding():
-            if snapshot.update and run_log.lacks(snapshot.update):
-                run_log.add_row(snapshot.metrics)
-            while snapshot.update < updates:
-                with run_log.profiling(snapshot.update + 1):
-                    snapshot = one_update(learner, data, run_log.stopwatch, snapshot)
-                checkpointer.note(snapshot)
-                run_log.add_row(snapshot.metrics)
-                checkpointer.save_if_due()
-    return run_log.rows
+        stopwatch = Stopwatch()
+        with run.saving_at_the_end():
+            if resumed and run.lacks_row:
+                run.add_row(snapshot.metrics)
+            while not run.is_finished:
+                with run.profiling("learning"):
+                    snapshot = one_update(learner, data, stopwatch, snapshot)
+                run.add_state(snapshot)
+                run.add_row(snapshot.metrics)
+    return run.rows
 
 
 def one_update(learner: Learner, data: Demonstrations, stopwatch: Stopwatch, snapshot: Snapshot) -> Snapshot:
@@ -99,7 +95,7 @@ def one_update(learner: Learner, data: Demonstrations, stopwatch: Stopwatch, sna
 def build_learner(
     plan: Plan, chat: Chat, tensors: TensorFiles, rows: Sequence[Row], check_stop: Callable[[], None] = lambda: None
 ) -> Learner:
-    """The step, with shapes that are just large enough for `rows`."""
+    """Builds the step, with shapes that are just large enough for `rows`."""
     model = dataclasses.replace(plan.model(chat.size), temperature=1.0)
     check_kernels(model, plan.local.devices[0])
     base = {"params": tensors.load(plan.frozen_shapes()["params"])} if plan.config.model.lora_rank else {}
@@ -109,7 +105,7 @@ def build_learner(
 
 
 def _supervised(config: ConfigDict) -> ConfigDict:
-    """A checked copy of the config, without the teacher that an RL config may name."""
+    """Returns a checked copy of the config, without the teacher that an RL config may name."""
     config = resolved(config)
     if not config.sft.data:
         raise UserError("There is nothing to imitate. Give a JSON Lines file or a run as --config.sft.data=PATH.")

@@ -21,11 +21,10 @@ from pcsd_jax.objective.advantages import with_advantages
 from pcsd_jax.rollout.environments import start_player
 from pcsd_jax.rollout.task_source import Job, play_update, validation_jobs
 from pcsd_jax.runs.checkpoints import Snapshot, moved_average
-from pcsd_jax.runs.run_log import Stopwatch
 from pcsd_jax.training.experiment import Experiment, set_up
 from pcsd_jax.training.generation import Writer
 from pcsd_jax.training.programs import build_programs_for
-from pcsd_jax.training.speed import speed_metrics
+from pcsd_jax.training.speed import Stopwatch, speed_metrics
 from pcsd_jax.training.state import initial_snapshot, load_frozen
 from pcsd_jax.user_code import encode_state
 

@@ -1,7 +1,9 @@
 """gs:// workdirs through the real gcsfs, TensorStore and Orbax, against a server on the loopback interface."""
 
+import concurrent.futures
 import contextlib
 import logging
+import threading
 import time
 
 import jax
@@ -9,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from bucket_server import BUCKET, BucketServer, use_server
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import ROOT, reproducible
 
-from pcsd_jax.commands import main
+from pcsd_jax.commands import main, quieten_orbax
 from pcsd_jax.errors import UserError, as_user_error
-from pcsd_jax.runs import folder as workdirs
+from pcsd_jax.runs import lease
 from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import read_metrics
@@ -42,19 +45,29 @@ def bucket(server):
 @pytest.fixture
 def two_checkpoints(bucket):
     Workdir(RUN).write("config.json", b"{}")
-    with contextlib.closing(Checkpoints(Workdir(RUN), keep=2)) as checkpoints:
-        for update in (1, 2):
-            checkpoints.save(update, WEIGHTS, {"row": {"update": update}})
+    checkpoints = Checkpoints(Workdir(RUN))
+    for update in (1, 2):
+        checkpoints.save(update, WEIGHTS, {"row": {"update": update}})
+        checkpoints.wait()
 
 
 def resume():
     targets = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), WEIGHTS)
-    return Checkpoints(Workdir(RUN), keep=2).resume(targets, ["row"])
+    return Checkpoints(Workdir(RUN)).resume(targets, ["row"])
 
 
 def train(model, workdir, *flags):
     config = [f"--config={ROOT}/tests/corridor/config.py", f"--config.model.path={model}"]
-    main(["train", *config, f"--workdir={workdir}", "--config.checkpoint.keep=1", *flags])
+    main(
+        [
+            "train",
+            *config,
+            f"--workdir={workdir}",
+            "--config.checkpoint.keep=1",
+            "--config.checkpoint.keep_best=false",
+            *flags,
+        ]
+    )
 
 
 def untimed(workdir):
@@ -70,6 +83,11 @@ def test_a_run_in_a_new_bucket_trains_resumes_and_is_read_as_on_a_disk(bucket, t
     train(tiny_model, tmp_path / "run", method, "--config.train.updates=2")
     assert untimed(RUN)[2] == untimed(tmp_path / "run")[2] and len(untimed(RUN)) == 3
     assert {name.split("/")[2] for name in bucket.objects if name.startswith("run/checkpoints/")} == {"2"}
+
+    for name in (name for name in bucket.objects if name.startswith("run/tensorboard/")):
+        Workdir(tmp_path / "events").write(name.rpartition("/")[2], bucket.objects[name][1])
+    assert [x.step for x in EventAccumulator(str(tmp_path / "events")).Reload().Scalars("time/total")] == [0, 1, 2]
+    assert b"update 1/1" in bucket.objects["run/log.txt"][1] and b"update 2/2" in bucket.objects["run/log.txt"][1]
 
     (tmp_path / "mine.py").unlink()
     for command in (["evaluate", f"--workdir={RUN}"], ["view", RUN], ["report", RUN]):
@@ -92,9 +110,7 @@ def test_a_bucket_that_refuses_gives_one_message(bucket, tiny_model, capfd, work
     assert errors.startswith("error: A request to the bucket failed") and errors.count("\n") == 1
 
 
-@pytest.mark.parametrize(
-    "part", ["", "_CHECKPOINT_METADATA", "weights/_METADATA", "weights/manifest", "weights/ocdbt", "row"]
-)
+@pytest.mark.parametrize("part", ["", "weights/_METADATA", "weights/manifest", "weights/ocdbt", "row"])
 def test_a_checkpoint_that_may_not_be_read_is_not_damaged(bucket, two_checkpoints, part):
     before = dict(bucket.objects)
     bucket.forbids = lambda action, name: action != "delete" and name.startswith(f"run/checkpoints/2/{part}")
@@ -120,7 +136,8 @@ def test_a_damaged_checkpoint_is_set_aside(bucket, two_checkpoints, damage):
 
 def test_a_refused_save_gives_one_message_and_keeps_the_older_checkpoints(bucket, two_checkpoints, caplog):
     bucket.forbids = lambda action, name: action == "write" and "/weights/" in name
-    checkpoints = Checkpoints(Workdir(RUN), keep=1)
+    quieten_orbax()
+    checkpoints = Checkpoints(Workdir(RUN))
     with pytest.raises(UserError, match=r"Earlier checkpoints are kept.*credentials"):
         checkpoints.save(3, WEIGHTS, {"row": {}})
         checkpoints.wait()
@@ -139,7 +156,7 @@ def test_files_that_another_process_writes_are_seen(bucket):
 
 def test_a_live_run_keeps_a_second_out_and_an_ended_or_killed_one_does_not(bucket, monkeypatch):
     workdir = Workdir(RUN)
-    monkeypatch.setattr(workdirs, "LEASE_SECONDS", 2.0)
+    monkeypatch.setattr(lease, "SECONDS", 2.0)
     with workdir.claim():
         time.sleep(2.2)  # past the first lease
         with pytest.raises(UserError, match=f"Another run is using {RUN}"), workdir.claim():
@@ -148,3 +165,47 @@ def test_a_live_run_keeps_a_second_out_and_an_ended_or_killed_one_does_not(bucke
     workdir.write_json(".lease", {"until": time.time() - 1})
     with workdir.claim():
         assert workdir.read_json(".lease")["until"] > time.time() - 1
+
+
+@pytest.mark.parametrize("folder", [RUN, f"{RUN}/.sweep"])
+@pytest.mark.parametrize("after_a_kill", [False, True])
+def test_of_runs_that_all_find_the_folder_free_one_gets_it(bucket, monkeypatch, folder, after_a_kill):
+    if after_a_kill:
+        Workdir(folder).write_json(".lease", {"until": time.time() - 1})
+    all_have_read, write = threading.Barrier(4), lease.Lease._write
+
+    def write_together(self, generation):
+        if not self._until:
+            all_have_read.wait(30)
+        return write(self, generation)
+
+    monkeypatch.setattr(lease.Lease, "_write", write_together)
+    with contextlib.ExitStack() as held, concurrent.futures.ThreadPoolExecutor(4) as pool:
+        claims = [pool.submit(held.enter_context, Workdir(folder).claim()) for _ in range(4)]
+        assert sorted(isinstance(claim.exception(), lease.Busy) for claim in claims) == [False, True, True, True]
+
+
+def test_a_run_that_slept_through_its_lease_stops_writing(bucket, two_checkpoints, monkeypatch):
+    first, now = Workdir(RUN), time.time
+    with contextlib.ExitStack() as second:
+        with first.claim():
+            monkeypatch.setattr(time, "time", lambda: now() + 2 * lease.SECONDS)
+            first.write("nobody came", b"")
+            monkeypatch.setattr(time, "time", lambda: now() + 4 * lease.SECONDS)
+            second.enter_context(Workdir(RUN).claim())
+            before, checkpoints = dict(bucket.objects), Checkpoints(first)
+            for write in (
+                lambda: first.append("metrics.jsonl", b"{}"),
+                lambda: checkpoints.save(3, WEIGHTS, {}),
+                lambda: checkpoints.delete_all_but([]),
+            ):
+                with pytest.raises(lease.Busy, match="taken over"):
+                    write()
+        assert bucket.objects == before
+
+
+def test_a_save_that_was_killed_is_no_checkpoint_and_is_cleared(bucket, two_checkpoints):
+    del bucket.objects["run/checkpoints/2/commit_success.txt"]
+    assert resume().update == 1
+    Checkpoints(Workdir(RUN)).delete_all_but([1])
+    assert {name.split("/")[2] for name in bucket.objects if "/checkpoints/" in name} == {"1"}

@@ -1,9 +1,9 @@
 """Checkpoints of named trees and records, without a trainer."""
 
-import contextlib
 import logging
 import resource
 import shutil
+import time
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 import optax
 import pytest
 
+from pcsd_jax.commands import quieten_orbax
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.checkpoints import Checkpoints, _checksum
 from pcsd_jax.runs.folder import Workdir
@@ -34,9 +35,10 @@ def targets_of(trees):
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
-    with contextlib.closing(Checkpoints(Workdir(folder), keep=2)) as checkpoints:
-        for update in (1, 2):
-            checkpoints.save(update, TREES, RECORDS)
+    checkpoints = Checkpoints(Workdir(folder))
+    for update in (1, 2):
+        checkpoints.save(update, TREES, RECORDS)
+        checkpoints.wait()
     return folder
 
 
@@ -48,7 +50,7 @@ def workdir(saved, tmp_path, monkeypatch):
 
 
 def test_trees_of_any_type_and_records_come_back(workdir):
-    found = Checkpoints(workdir, keep=2).resume(targets_of(TREES), list(RECORDS))
+    found = Checkpoints(workdir).resume(targets_of(TREES), list(RECORDS))
     assert (found.update, found.records) == (2, RECORDS)
     jax.tree.map(lambda x, y: np.testing.assert_array_equal(x, y, strict=True), found.trees, TREES)
     chosen = Checkpoints(workdir).read(targets_of({"method": ODD_TYPES}), ["notes"], update=1)
@@ -72,7 +74,7 @@ def test_the_checksum_adds_up_every_bit():
 )
 def test_another_structure_is_not_damage(workdir, trees, records, message):
     with pytest.raises(UserError, match=f"another structure.*{message}"):
-        Checkpoints(workdir, keep=2).resume(targets_of(trees), records)
+        Checkpoints(workdir).resume(targets_of(trees), records)
     assert sorted(x.name for x in (workdir.path / "checkpoints").iterdir()) == ["1", "2"]
 
 
@@ -80,13 +82,14 @@ def test_another_structure_is_not_damage(workdir, trees, records, message):
 def test_a_lost_file_is_damage(workdir, lost):
     path = workdir.path / "checkpoints/2" / lost
     path.rmtree() if path.is_dir() else path.unlink()
-    assert Checkpoints(workdir, keep=2).resume(targets_of(TREES), list(RECORDS)).update == 1
+    assert Checkpoints(workdir).resume(targets_of(TREES), list(RECORDS)).update == 1
     assert len(list((workdir.path / "checkpoints").glob("damaged-2-*"))) == 1
 
 
 def test_a_save_to_a_full_disk_gives_one_message_and_keeps_the_older_checkpoints(workdir, caplog):
     """A limit on the size of files fails TensorStore's own writes, in its own threads, as a full disk does."""
-    checkpoints = Checkpoints(workdir, keep=1)
+    quieten_orbax()
+    checkpoints = Checkpoints(workdir)
     large = {"weights": {name: jax.random.normal(jax.random.key(0), (300_000,)) for name in "abc"}}
     _checksum(large["weights"])  # Compiling may write files too.
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -98,4 +101,20 @@ def test_a_save_to_a_full_disk_gives_one_message_and_keeps_the_older_checkpoints
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING] == []
-    assert Checkpoints(workdir, keep=1).resume(targets_of(TREES), list(RECORDS)).update == 2
+    assert Checkpoints(workdir).resume(targets_of(TREES), list(RECORDS)).update == 2
+
+
+def test_a_save_that_cannot_be_read_back_is_an_error_at_once(workdir):
+    checkpoints = Checkpoints(workdir)
+    checkpoints.save(3, TREES, RECORDS)
+    while not checkpoints.has_finished():
+        time.sleep(0.01)
+    (workdir.path / "checkpoints/3/weights/manifest.ocdbt").unlink()
+    with pytest.raises(UserError, match="only just saved"):
+        checkpoints.wait()
+
+
+def test_a_run_that_was_moved_into_a_folder_with_brackets_is_read(saved, tmp_path):
+    moved = Workdir(shutil.copytree(saved, tmp_path / "[2027] agents"))
+    update, weights = Checkpoints(moved).weights(targets_of(WEIGHTS))
+    assert update == 2 and np.array_equal(weights["w"], WEIGHTS["w"])
