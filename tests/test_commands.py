@@ -13,7 +13,7 @@ from tiny import ROOT
 
 from pcsd_jax.commands import COMMANDS, launch, main
 from pcsd_jax.hardware.pod import StopRequest
-from pcsd_jax.runs.run_log import RunLog
+from pcsd_jax.runs.run import Run
 from pcsd_jax.settings import load_config, parse_overrides
 
 CORRIDOR = f"--config={ROOT}/tests/corridor/config.py"
@@ -110,7 +110,7 @@ def test_a_loss_that_returns_one_number_is_a_mistake_with_status_2(tiny_model, t
 
 def test_a_closed_pipe_ends_a_run_quietly_with_its_last_update_saved(tiny_model, tmp_path, monkeypatch, capsys):
     reader, writer = os.pipe()
-    add_row = RunLog.add_row
+    add_row = Run.add_row
 
     def leaving_in_update_one(self, metrics):
         if metrics["update"] == 1:
@@ -119,7 +119,7 @@ def test_a_closed_pipe_ends_a_run_quietly_with_its_last_update_saved(tiny_model,
 
     flags = [CORRIDOR, f"--config.model.path={tiny_model}", "--config.checkpoint.every=0", f"--workdir={tmp_path}"]
     with open(writer, "w") as pipe, monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
-        patch.setattr(RunLog, "add_row", leaving_in_update_one)
+        patch.setattr(Run, "add_row", leaving_in_update_one)
         patch.setattr(sys, "stdout", pipe)
         launch("train", flags)
     assert stop.value.code == 128 + signal.SIGPIPE and "error" not in capsys.readouterr().err

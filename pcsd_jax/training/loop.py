@@ -15,7 +15,7 @@ from pcsd_jax.hardware.devices import running_jax
 from pcsd_jax.runs import progress
 from pcsd_jax.runs.run import OnUpdate, Run
 from pcsd_jax.settings import resolved
-from pcsd_jax.training.experiment import Experiment, set_up
+from pcsd_jax.training.experiment import set_up
 from pcsd_jax.training.programs import compile_ahead
 from pcsd_jax.training.state import snapshot_shapes
 from pcsd_jax.training.trainer import Trainer
@@ -35,32 +35,32 @@ def train(
     if config.sft.data:
         raise UserError(f"sft.data is set, but RL reads no demonstrations. Drop it, or use `{command_line('sft')}`.")
 
-    with running_jax(), Run(config, workdir, on_update) as run:
-        with _resume(run, set_up(config, devices, run.workdir)) as trainer:
-            chat = trainer.environments.chat
-            if not run.is_finished:
-                compile_ahead(trainer.programs.calls, trainer.experiment.plan)
+    with running_jax(), Run(config, workdir, on_update) as run, _set_up_trainer(run, devices) as trainer:
+        chat = trainer.environments.chat
+        if not run.is_finished:
+            compile_ahead(trainer.programs.calls, trainer.experiment.plan)
 
-            with run.saving_at_the_end():
-                validated = _validate_and_log(run, trainer) if run.lacks_row else []
-                while not run.is_finished:
-                    with run.profiling("rollout"):
-                        episodes = trainer.play()
-                    with run.profiling("learning"):
-                        episodes = trainer.score(episodes)
-                        with run.keeping_diverged(episodes, chat):
-                            metrics = trainer.step(episodes)
+        with run.saving_at_the_end():
+            validated = _validate_and_log(run, trainer) if run.lacks_row else []
+            while not run.is_finished:
+                with run.profiling("rollout"):
+                    episodes = trainer.play()
+                with run.profiling("learning"):
+                    episodes = trainer.score(episodes)
+                    with run.keeping_diverged(episodes, chat):
+                        metrics = trainer.step(episodes)
 
-                    with trainer.stopwatch.phase("checkpoint"):
-                        run.add_state(trainer.snapshot)
-                    run.add_episodes(metrics, episodes, trainer.token_reports, chat)
-                    validated = _validate_and_log(run, trainer)
+                with trainer.stopwatch.phase("checkpoint"):
+                    run.add_state(trainer.snapshot)
+                run.add_episodes(metrics, episodes, trainer.token_reports, chat)
+                validated = _validate_and_log(run, trainer)
         log.info("%s", progress.summary(run.rows, validated, config, run.workdir))
     return run.rows
 
 
-def _resume(run: Run, experiment: Experiment) -> Trainer:
+def _set_up_trainer(run: Run, devices: Sequence[Any] | None) -> Trainer:
     """Builds the trainer from the run's newest checkpoint, or from the initial weights if there is none."""
+    experiment = set_up(run.config, devices, run.workdir)
     plan, method, environments = experiment.plan, experiment.method, experiment.environments
     facts = {"student_sees_skills": method.student_sees_skills, "prompts": environments.prompt_format.record()}
     shapes = snapshot_shapes(plan, method)

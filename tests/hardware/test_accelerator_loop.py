@@ -16,7 +16,6 @@ from tiny import ROOT, WORDS, tiny_config, write_model
 from pcsd_jax.episodes import turns_of
 from pcsd_jax.hardware.devices import CHOICES
 from pcsd_jax.model.spec import ModelSpec
-from pcsd_jax.runs.run_log import RunLog
 from pcsd_jax.settings import load_config, override
 from pcsd_jax.training.loop import train
 from pcsd_jax.training.plan import Plan
@@ -87,7 +86,6 @@ def one_update(config, workdir, devices, episodes=None):
         patch.setattr(Trainer, "play", playing)
         patch.setattr(Trainer, "step", stepping)
         patch.setattr(Trainer, "validate", validating)
-        patch.setattr(RunLog, "note_validation", lambda *_: None)  # It needs episodes.
         seen["metrics"] = train(config, workdir, devices)[1]
     return seen
 

@@ -1,6 +1,5 @@
 """An exported checkpoint gives our logits in transformers."""
 
-import contextlib
 
 import jax
 import numpy as np
@@ -27,8 +26,9 @@ def test_same_logits(tmp_path, family, tied, lora_rank):
     state = initial_snapshot(experiment.plan, experiment.method, experiment.tensors).state
     moved = jax.tree.map(lambda x: x + 0.03 * rng.standard_normal(x.shape, np.float32), state.trained)
     workdir.record(config, experiment.fingerprints(), "")
-    with contextlib.closing(Checkpoints(workdir, keep=1)) as checkpoints:
-        checkpoints.save(1, {"weights": moved}, {})
+    checkpoints = Checkpoints(workdir)
+    checkpoints.save(1, {"weights": moved}, {})
+    checkpoints.wait()
     export(workdir.path, str(tmp_path / "out"))
 
     ids = rng.integers(14, size=(2, 12))

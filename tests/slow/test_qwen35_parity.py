@@ -1,6 +1,5 @@
 """Random Qwen3.5 checkpoints that transformers wrote, against transformers on one unpacked row at a time."""
 
-import contextlib
 import functools
 import shutil
 
@@ -246,8 +245,9 @@ def test_an_export_loads_as_the_originals_class_with_our_logp(request, tmp_path,
     trained = initial_snapshot(experiment.plan, experiment.method, experiment.tensors).state.trained
     moved = jax.tree.map(lambda x: np.asarray(x) + 0.03 * random.standard_normal(x.shape, np.float32), trained)
     workdir.record(config, experiment.fingerprints(), "")
-    with contextlib.closing(Checkpoints(workdir, keep=1)) as checkpoints:
-        checkpoints.save(1, {"weights": jax.device_put(moved)}, {})
+    checkpoints = Checkpoints(workdir)
+    checkpoints.save(1, {"weights": jax.device_put(moved)}, {})
+    checkpoints.wait()
     export(workdir.path, str(out))
 
     theirs, report = type(original).from_pretrained(out, output_loading_info=True)

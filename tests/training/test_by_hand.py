@@ -55,9 +55,9 @@ def test_the_teacher_reads_what_the_runs_own_method_gives_it(play, tmp_path):
     fields = {"method": f"{tmp_path}/own.py:method", "model.path": str(write_chat_model(tmp_path / "model"))}
     workdir = Workdir(tmp_path / "run")
     workdir.record(load_config(str(CONFIG), fields | {"rollout.max_prompt_tokens": 2048}), {}, "")
-    checkpoints = Checkpoints(workdir, 1)
+    checkpoints = Checkpoints(workdir)
     checkpoints.save(3, {"weights": {"w": np.ones(1)}}, {"method_state": {"json": json.dumps("Evolved.")}})
-    checkpoints.close()
+    checkpoints.wait()
     (tmp_path / "own.py").unlink()
 
     before, _, after = play(f"/teacher\n{CALL}\n/teacher\n", f"--workdir={workdir.path}").partition("Turn 1, view")

@@ -44,19 +44,20 @@ class ToFile:
 def test_the_best_checkpoint_a_logger_and_a_profile_across_a_resume(tiny_model, tmp_path, monkeypatch):
     successes, validate = [1.0, 0.2, 0.6, 0.6, 0.4, 0.9], Trainer.validate
 
-    def scripted(self, now):
-        episodes, metrics = validate(self, now)
-        return episodes, metrics | {"val/success": successes[now.update]}
+    def scripted(self):
+        episodes, metrics = validate(self)
+        return episodes, metrics | {"val/success": successes[self.snapshot.update]}
 
     monkeypatch.setattr(Trainer, "validate", scripted)
     (tmp_path / "mine.py").write_text(LOGGER)
     run = Workdir(tmp_path / "run")
-    settings = {"eval__every": 1, "checkpoint__every": 0, "checkpoint__keep": 1, "checkpoint__keep_best": True}
+    settings = {"eval__every": 1, "checkpoint__every": 0, "checkpoint__keep": 1}
     settings |= {"log__loggers": f"{tmp_path}/mine.py:ToFile", "log__profile_update": 2}
     for updates, kept in ((3, [2, 3]), (4, [2, 4]), (5, [5])):
         train(tiny_model, run.path, train__updates=updates, **settings)
         assert checkpoint_updates(run) == kept and best_checkpoint(run) == kept[0]
     run_id = run.read_json("run_id.json")["id"]
     assert (run.path / "logged.txt").read_text().splitlines() == [f"{run_id} {n} {x}" for n, x in enumerate(successes)]
-    (profile,) = (tmp_path / "run/profile").rglob("*.xplane.pb")
-    assert profile.stat().st_size > 0
+    for phase in ("rollout", "learning"):
+        (profile,) = (tmp_path / "run/profile" / phase).rglob("*.xplane.pb")
+        assert profile.stat().st_size > 0

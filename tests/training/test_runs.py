@@ -19,6 +19,7 @@ import psutil
 import pytest
 from corridor_runs import UPDATES, train
 from etils import epath
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import ROOT, launch, reproducible, tiny_config, write_model
 
 from pcsd_jax.errors import Stopped, UserError
@@ -28,6 +29,8 @@ from pcsd_jax.runs.folder import Workdir, default_workdir
 from pcsd_jax.runs.metrics import checkpoint_updates, read_metrics
 from pcsd_jax.training.agent import evaluate, load_policy
 from pcsd_jax.training.experiment import set_up
+from pcsd_jax.runs.checkpoints import Checkpoints
+from pcsd_jax.training.state import initial_snapshot, trained_shapes
 from pcsd_jax.training.trainer import Trainer
 from pcsd_jax.weighting import pcsd_weights
 
@@ -44,7 +47,11 @@ def flags(model, workdir):
 
 def weights(workdir, update=None):
     folder = Workdir(workdir)
-    return jax.device_get(load_policy(set_up(folder.config(), jax.devices()[:1]), folder, update)[1])
+    experiment = set_up(folder.config(), jax.devices()[:1], folder)
+    if update == 0:
+        first = initial_snapshot(experiment.plan, experiment.method, experiment.tensors, experiment.start)
+        return jax.device_get(first.state.trained)
+    return jax.device_get(Checkpoints(folder).weights(trained_shapes(experiment.plan), update)[1])
 
 
 def assert_same_run(workdir, reference):
@@ -75,7 +82,8 @@ def test_a_run_logs_saves_and_says_how_to_evaluate_it(finished):
     assert [row["update"] for row in rows if "val/success" in row] == [0, 2, 4, 6, 8]
     assert {"train/success", "loss/total", "grad_norm", "distill/gate_ratio", "time/rollout"} < set(rows[1])
     assert rows[1]["distill/gap_mean"] != 0 and rows[1]["policy/sampler_mismatch"] < 1e-5
-    assert len(list((workdir / "tensorboard").iterdir())) == UPDATES + 1
+    events = EventAccumulator(str(workdir / "tensorboard")).Reload().Scalars("loss/total")
+    assert [(x.step, x.value) for x in events] == [(x["update"], pytest.approx(x["loss/total"])) for x in rows[1:]]
     assert {"versions", "commit", "fingerprints"} < set(json.loads((workdir / "config.json").read_text()))
     # Weight decay alone would move a weight by under 0.0002 in these steps, and one AdamW step moves it by 0.001.
     moved = jax.tree.map(lambda a, b: np.abs(a - b).max(), weights(workdir), weights(workdir, 0))
@@ -158,13 +166,13 @@ def test_a_signal_in_any_phase_keeps_the_last_finished_update(
     """Once steps have overwritten weights that are not saved, as in the last case, their update is finished first."""
     minibatches = itertools.count()
     moments = [
-        (Trainer, "play", lambda now: now.update == 1, 1, signal.SIGINT),
-        (Trainer, "score", lambda now, *_: now.update == 2, 2, signal.SIGHUP),
-        (Trainer, "validate", lambda now: now.update == 4, 4, signal.SIGINT),
+        (Trainer, "play", lambda trainer: trainer.snapshot.update == 1, 1, signal.SIGINT),
+        (Trainer, "score", lambda trainer, _: trainer.snapshot.update == 2, 2, signal.SIGHUP),
+        (Trainer, "validate", lambda trainer: trainer.snapshot.update == 4, 4, signal.SIGINT),
         (
             Learner,
             "accumulate",
-            lambda state, samples, update, _: update == 6 and next(minibatches) == 1,
+            lambda learner, state, samples, update, *_: update == 6 and next(minibatches) == 1,
             6,
             signal.SIGINT,
         ),
@@ -173,7 +181,7 @@ def test_a_signal_in_any_phase_keeps_the_last_finished_update(
         original = getattr(owner, name)
 
         def signalling(self, *args, original=original, is_the_moment=is_the_moment, number=number):
-            if is_the_moment(*args):
+            if is_the_moment(self, *args):
                 signal.raise_signal(number)
             return original(self, *args)
 
@@ -245,7 +253,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(tiny_model, finished, copy, 
 
 
 def test_a_checkpoint_that_is_out_of_reach_is_not_called_damaged(tiny_model, copy, monkeypatch):
-    monkeypatch.setattr("orbax.checkpoint.CheckpointManager.restore", Mock(side_effect=ValueError("UNAVAILABLE: 503")))
+    monkeypatch.setattr("orbax.checkpoint.Checkpointer.restore", Mock(side_effect=ValueError("UNAVAILABLE: 503")))
     with pytest.raises(UserError, match="Cannot reach"):
         train(tiny_model, copy)
     assert (copy / f"checkpoints/{UPDATES}").is_dir()
@@ -314,9 +322,9 @@ def test_the_docs_name_every_metric(finished):
 def test_a_branch_takes_the_weights_and_keeps_the_original_teacher(tiny_model, finished, copy, tmp_path, monkeypatch):
     seen, score = {}, Trainer.score
 
-    def spying(self, now, *args):
-        seen[now.update] = jax.device_get((self.teacher_weights(now), now.state.optimizer))
-        return score(self, now, *args)
+    def spying(self, episodes):
+        seen[self.snapshot.update] = jax.device_get((self.teacher_weights(), self.snapshot.state.optimizer))
+        return score(self, episodes)
 
     monkeypatch.setattr(Trainer, "score", spying)
     settings = {"start_from": f"{copy}/checkpoints/{UPDATES - 1}", "train__learning_rate": 0.0}
@@ -338,7 +346,7 @@ def test_a_branch_takes_the_weights_and_keeps_the_original_teacher(tiny_model, f
     ("suffix", "settings", "message"),
     [
         ("/episodes", {}, "no run's folder"),
-        ("/checkpoints/1", {}, r"has the checkpoints \[7, 8\]"),
+        ("/checkpoints/1", {}, r"has the checkpoints \[.*7, 8\]"),
         ("", {"model__lora_rank": 2}, "model.lora_rank=0"),
     ],
 )

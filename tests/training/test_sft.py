@@ -26,7 +26,7 @@ from pcsd_jax.training import loop, sft
 from pcsd_jax.training.demonstrations import read_demonstrations
 from pcsd_jax.training.experiment import set_up
 from pcsd_jax.training.plan import make_plan
-from pcsd_jax.training.programs import initial_snapshot
+from pcsd_jax.training.state import initial_snapshot
 
 CHATS = [["Hi", "Hello", "Left?", "No", "Right?", "Yes, go"], ["Hi", "Good day"], ["Count", "1 2 3", "On", "4"]]
 TURNS = 6
