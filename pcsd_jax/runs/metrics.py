@@ -26,7 +26,7 @@ UPDATE_FILES = {
     "episodes/[0-9]*": r"^([0-9]+)\.",
     "episodes/evaluation-*": r".*-update([0-9]+)-",
     "evaluations/*": r".*-update([0-9]+)-",
-    "other-evaluations/*": r".*-update([0-9]+)-",
+    "other-evaluations/*/*/*": r".*-update([0-9]+)-",
     "diverged/*": r"^([0-9]+)\.",
     "tensorboard/*.pcsd": r"\.([0-9]+)\.pcsd$",
 }

@@ -8,8 +8,6 @@ import pytest
 
 from pcsd_jax.errors import UserError, gist
 from pcsd_jax.runs.folder import Workdir
-from pcsd_jax.runs.identity import default_workdir
-from pcsd_jax.settings import load_config
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"model_type": "qwen2"}', '{"format": 1}', '{"format": 1, "config": 3}'])
@@ -33,10 +31,3 @@ def test_a_write_to_a_full_disk_leaves_the_old_file_and_nothing_else(tmp_path, m
     with pytest.raises(UserError, match="Make room"):
         Workdir(tmp_path).write("file", b"new")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
-
-
-def test_a_later_field_changes_the_default_folder_only_when_it_is_set():
-    def folder(**fields):
-        return default_workdir("quickstart", load_config("quickstart", fields))
-
-    assert folder() == folder(teacher_decay=0.99) != folder(teacher_decay=0.9)

@@ -22,14 +22,16 @@ from etils import epath
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import ROOT, launch, reproducible, tiny_config, write_model
 
+from pcsd_jax.episodes import turns_of
 from pcsd_jax.errors import Stopped, UserError
 from pcsd_jax.learning.step import Learner
-from pcsd_jax.runs.episode_log import as_episode, read_records, saved_updates
-from pcsd_jax.runs.folder import Workdir, default_workdir
-from pcsd_jax.runs.metrics import checkpoint_updates, read_metrics
-from pcsd_jax.training.agent import evaluate, load_policy
-from pcsd_jax.training.experiment import set_up
 from pcsd_jax.runs.checkpoints import Checkpoints
+from pcsd_jax.runs.episode_log import load_episodes, read_records, saved_updates
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.runs.identity import default_workdir
+from pcsd_jax.runs.metrics import checkpoint_updates, read_metrics
+from pcsd_jax.training.evaluation import evaluate
+from pcsd_jax.training.experiment import set_up
 from pcsd_jax.training.state import initial_snapshot, trained_shapes
 from pcsd_jax.training.trainer import Trainer
 from pcsd_jax.weighting import pcsd_weights
@@ -92,9 +94,14 @@ def test_a_run_logs_saves_and_says_how_to_evaluate_it(finished):
 
     assert saved_updates(Workdir(workdir)) == [1, UPDATES]
     record = read_records(Workdir(workdir), 1)[0]
-    turn = as_episode(record).turns[0]
+    turn = load_episodes(workdir, 1)[0].turns[0]
     assert len(record["turns"][0]["tokens"]) == len(turn.response_ids) and "task" in record["turns"][0]["prompt"]
     np.testing.assert_allclose(turn.weight, pcsd_weights(turn.gap, np.ones_like(turn.gap)), atol=1e-3)
+    # In the first update the policy is still the reference, and its first steps use gaps to the old log-probs.
+    turns = turns_of(load_episodes(workdir, 1))
+    np.testing.assert_allclose(turn.ref_logp, turn.old_logp, atol=1e-4)
+    assert any(np.allclose(x.teacher_logp - x.old_logp, x.gap, atol=1e-4) and x.gap.any() for x in turns)
+    assert max(len(line) for line in printed.splitlines() if line.startswith("update")) <= 120
 
 
 def test_evaluation_plays_every_task_and_ignores_the_batch_size(copy):
@@ -105,16 +112,16 @@ def test_evaluation_plays_every_task_and_ignores_the_batch_size(copy):
     assert list(saved["summary"]) == ["Near", "Far", "Overall"] and 0 < saved["summary"]["Overall"]["success"] < 1
     config = Workdir(copy).config()
     config.rollout.slots = 1
-    assert evaluate(config, Workdir(copy), ["valid"], repeats=3)[0]["episodes"] == saved["episodes"]
+    assert evaluate(copy, "valid", repeats=3, config=config)[0]["episodes"] == saved["episodes"]
 
 
 def test_evaluation_warns_of_another_template_than_the_runs(copy, tmp_path, warnings):
     config = Workdir(copy).config()
-    evaluate(config, Workdir(copy), ["unseen"])
+    evaluate(copy, "unseen", config=config)
     assert "template" not in warnings.text
     (tmp_path / "other.txt").write_text("{observation} {task}")
     config.env.template = str(tmp_path / "other.txt")
-    evaluate(config, Workdir(copy), ["unseen"])
+    evaluate(copy, "unseen", config=config)
     assert "is not the template that" in warnings.text
 
 
