@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 ID_ARRAYS = ("prompt_ids", "response_ids")
 FLOAT_ARRAYS = ("sampler_logp", "old_logp", "ref_logp", "entropy", "gap", "weight", "token_advantages")
-TASK_FIELDS = ("id", "type", "text", "privileged")  # A task's `data` can be large, and need not be JSON.
+TASK_FIELDS = ("id", "type", "text", "privileged", "source")  # A task's `data` can be large, and need not be JSON.
 # Every release has written these, so the viewer and the reports rely on them.
 EPISODE_FIELDS = ("goal", "last_observation", "won", "reward")
 TURN_FIELDS = ("prompt", "tokens", "admissible", "advantage", "gap", "weight")

@@ -56,6 +56,8 @@ def default_workdir(config_name: str, config: ConfigDict) -> str:
         for name, value in fixed_fields(config).items()
         if name in ALWAYS_HASHED or name not in defaults or value != defaults[name]
     }
+    if config.env.name == "pcsd_jax.envs.search_qa:SearchQA":  # It once had this field, which followed env.max_turns.
+        hashed["env.turn_limit"] = config.env.max_turns
     method = "sft" if "sft.data" in hashed else config.method.rpartition(":")[2]
     return f"runs/{Path(config_name).stem}-{method}-seed{config.seed}-{digest(hashed)[:6]}"
 

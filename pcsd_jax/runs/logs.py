@@ -20,7 +20,7 @@ from ml_collections import ConfigDict
 from pcsd_jax.errors import Stopped, UserError, as_user_error, gist
 from pcsd_jax.files import printable
 from pcsd_jax.runs.folder import Workdir
-from pcsd_jax.settings import flatten
+from pcsd_jax.runs.sharing import shareable
 from pcsd_jax.user_code import import_object
 
 log = logging.getLogger(__name__)
@@ -120,7 +120,7 @@ class WandbLogger:
             id=os.environ.get("WANDB_RUN_ID", run_id),
             resume="allow",
             reinit="create_new",  # A sweep trains many runs in one process.
-            config={name: value for name, value in flatten(config).items() if isinstance(value, int | float)},
+            config=shareable(config.to_dict()),
             allow_val_change=True,  # A resume may change some fields.
             settings=wandb.Settings(console="off", **private),
         )

@@ -174,21 +174,6 @@ def read_demonstrations(config: ConfigDict, chat: Chat) -> Demonstrations:
     return Demonstrations(chats, config.seed)
 
 
-def check_read_as_before(workdir: Workdir, data: Demonstrations) -> None:
-    """Explains why a run of an earlier release cannot resume although its files may be unchanged."""
-    if not workdir.is_started:
-        return
-    stored = workdir.read_json("config.json")
-    is_earlier = "thinking" not in stored["config"].get("dialogue", {})
-    if is_earlier and stored["fingerprints"].get("demonstrations") not in (None, data.fingerprint()):
-        raise UserError(
-            f"{workdir.path} cannot resume, because its demonstrations now give other ids. If you did not edit them, "
-            "the earlier release that started it misread them, as by missing a loss=false or the chat template's "
-            "trimming or think blocks. The run still evaluates and exports. To train on, give its export as "
-            "model.path, with another --workdir."
-        )
-
-
 def _excess(row: Row, config: ConfigDict) -> str:
     for part, ids in (("prompt", row.prompt_ids), ("response", row.response_ids)):
         if len(ids) > (limit := config.rollout[f"max_{part}_tokens"]):

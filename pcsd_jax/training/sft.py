@@ -23,7 +23,7 @@ from pcsd_jax.objective.methods import Method, constant_gate
 from pcsd_jax.runs.checkpoints import Snapshot
 from pcsd_jax.runs.run import OnUpdate, Run
 from pcsd_jax.settings import resolved
-from pcsd_jax.training.demonstrations import Demonstrations, check_read_as_before, read_demonstrations
+from pcsd_jax.training.demonstrations import Demonstrations, read_demonstrations
 from pcsd_jax.training.kernel_check import check_kernels
 from pcsd_jax.training.plan import Plan, make_plan
 from pcsd_jax.training.programs import compile_ahead
@@ -45,7 +45,6 @@ def train(
         plan = make_plan(config, devices, method=IMITATION)
         chat = Chat(find_folder(config.model.path, TOKENIZER_FILES), config.dialogue.thinking)
         data = read_demonstrations(config, chat)
-        check_read_as_before(run.workdir, data)
         tensors = TensorFiles(find_folder(config.model.path), plan.spec)
         updates_in_epoch = len(data.rows) / (config.sft.steps * config.train.minibatch_rows)
         if config.sft.epochs:

@@ -121,7 +121,7 @@ def test_failed_and_unscored_episodes_are_saved_in_any_update(tmp_path):
 
 
 def test_the_cause_of_no_gradient_is_named_once(tmp_path, warnings):
-    row = {"grad_norm": 0.0, "steps/skipped": 0, "steps/counted_tokens": 0}
+    row = {"update": 1, "grad_norm": 0.0, "steps/skipped": 0, "steps/counted_tokens": 0}
     with opened(tmp_path, 9) as run:
         for _ in range(2):
             run.add_episodes(row, [episode(0)], {}, CHAT)

@@ -8,6 +8,8 @@ import pytest
 
 from pcsd_jax.errors import UserError, gist
 from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.runs.identity import default_workdir
+from pcsd_jax.settings import load_config
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"model_type": "qwen2"}', '{"format": 1}', '{"format": 1, "config": 3}'])
@@ -31,3 +33,8 @@ def test_a_write_to_a_full_disk_leaves_the_old_file_and_nothing_else(tmp_path, m
     with pytest.raises(UserError, match="Make room"):
         Workdir(tmp_path).write("file", b"new")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_search_qa_keeps_the_default_folder_of_earlier_releases():
+    assert default_workdir("search_qa", load_config("search_qa")) == "runs/search_qa-pcsd-seed0-86bdaa"
+    assert default_workdir("search_qa", load_config("search_qa", {"env.max_turns": 8})).endswith("-cc8efa")

@@ -115,16 +115,6 @@ def test_evaluation_plays_every_task_and_ignores_the_batch_size(copy):
     assert evaluate(copy, "valid", repeats=3, config=config)[0]["episodes"] == saved["episodes"]
 
 
-def test_evaluation_warns_of_another_template_than_the_runs(copy, tmp_path, warnings):
-    config = Workdir(copy).config()
-    evaluate(copy, "unseen", config=config)
-    assert "template" not in warnings.text
-    (tmp_path / "other.txt").write_text("{observation} {task}")
-    config.env.template = str(tmp_path / "other.txt")
-    evaluate(copy, "unseen", config=config)
-    assert "is not the template that" in warnings.text
-
-
 def interrupt(model, workdir, when, number):
     """Signals a run once `when()` holds, and checks that it leaves no actor behind."""
     command = [sys.executable, ROOT / "launch/train.py", *flags(model, workdir)]

@@ -15,7 +15,6 @@ from tiny import ROOT, plain_forward, reproducible, tiny_config
 
 from pcsd_jax.commands import main
 from pcsd_jax.errors import Stopped, UserError
-from pcsd_jax.hardware.layout import EACH, SAME
 from pcsd_jax.learning.step import Learner
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.weights import TensorFiles
@@ -99,9 +98,7 @@ def test_loss_and_gradient_are_a_plain_cross_entropys(tmp_path, make_config, fam
         return losses.mean(where=mask[:, 1:])
 
     loss, grads = jax.jit(jax.value_and_grad(cross_entropy))(jax.device_get(state.trained))
-    sums, values = learner.accumulate(state, [sft.Sample(row.prompt_ids, row.response_ids) for row in rows], 1)
-    specs = plan.layout.specs(state.trained)
-    found, _ = plan.layout.map(lambda sums: learner.step.mean_gradient(sums, specs), (EACH,), (specs, SAME))(sums)
+    found, _, values = learner.gradient(state, [sft.Sample(row.prompt_ids, row.response_ids) for row in rows], 1)
     assert np.concatenate([x["loss/total"] for x in values.values()]).mean() == pytest.approx(float(loss), rel=1e-5)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-5), found, grads)
 
@@ -182,7 +179,7 @@ def test_a_config_that_cannot_work_leaves_no_folder(make_config, tmp_path, start
 
 
 @pytest.mark.slow
-def test_a_released_run_whose_ids_are_now_corrected_says_why_it_cannot_resume(tmp_path, monkeypatch, capsys):
+def test_a_released_run_whose_ids_are_now_corrected_cannot_resume(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/released/86378a1", tmp_path / "released"))
     stored = json.loads(Path("resumed.json").read_text())["supervised"]
     resume, chats = [*stored["command"], "--config.train.updates=2"], Path("chats.jsonl").read_text()
@@ -190,7 +187,7 @@ def test_a_released_run_whose_ids_are_now_corrected_says_why_it_cannot_resume(tm
     Path("chats.jsonl").write_text(chats.replace('"wait"', '"wait", "loss": false'))
     with pytest.raises(SystemExit) as refusal:
         main(resume)
-    assert "earlier release that started it misread them" in f"{refusal.value} {capsys.readouterr().err}"
+    assert "contents of the demonstrations" in f"{refusal.value} {capsys.readouterr().err}"
     main(["evaluate", "--workdir=runs/supervised"])
     main(["export", "--workdir=runs/supervised", "--out=exported"])
     assert any(Path("runs/supervised/evaluations").glob("*.json")) and Path("exported/model.safetensors").is_file()
