@@ -4,13 +4,14 @@ An error's message starts with "It" or "Its", so the caller puts the row or the 
 """
 
 import dataclasses
-import json
 from typing import Any
 
+from pcsd_jax.envs.rows import decode_json
 from pcsd_jax.errors import UserError
 
 Fields = dict[str, Any]
 
+MAX_CHARACTERS = 2_000_000  # A tokenizer needs hundreds of bytes of memory for each.
 ROLES = {
     **{role: role for role in ("system", "user", "assistant", "tool")},
     **{"developer": "system", "human": "user", "gpt": "assistant", "function_call": "assistant"},
@@ -51,6 +52,12 @@ def with_system(messages: list[Message], system: Any) -> list[Message]:
     if messages[0].content.strip() != system.strip():
         raise UserError("It has the key system, and another system message too. Remove one of them.")
     return messages
+
+
+def check_length(characters: int) -> None:
+    """Call this before a chat's text is tokenised."""
+    if characters > MAX_CHARACTERS:
+        raise UserError(f"It has {characters:,} characters of text, over the limit of {MAX_CHARACTERS:,}. Shorten it.")
 
 
 def _message(record: Fields, subject: str, padded: bool) -> Message:
@@ -148,6 +155,6 @@ def _without_nulls(value: Any) -> Any:
 def _decoded(value: Any, what: str) -> Any:
     """Data sets often store nested JSON as a string."""
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
+        return decode_json(value) if isinstance(value, str) else value
+    except ValueError as error:
         raise UserError(f"Its {what} are not valid JSON ({error}). Fix them.") from error

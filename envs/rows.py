@@ -1,8 +1,9 @@
-"""Reads the rows of a data file. Its name gives its format: Parquet, CSV or TSV, or else JSON Lines or a JSON array.
+"""Reads the rows of a data file. Its name gives its format: Parquet, Arrow, CSV, TSV, or else JSON Lines or an array.
 
 A name that ends in .gz is unpacked first.
 """
 
+import contextlib
 import csv
 import gzip
 import itertools
@@ -15,6 +16,12 @@ from pcsd_jax.envs.text_files import ENCODING, reading
 from pcsd_jax.errors import UserError, gist, user_path
 
 MAX_CELL_CHARACTERS = 1 << 26
+MAX_DEPTH = 100  # of lists and objects inside one another
+MAX_UNPACKED_RATIO, ALWAYS_UNPACKED = 200, 1 << 24  # A packed file may hold this many times its size, plus this much.
+_UNPACKS_TOO_FAR = (
+    f"unpacks to more than the limit of {MAX_UNPACKED_RATIO} times its size. If that is meant, unpack it."
+)
+_ARROW = (".arrow", ".feather")
 _SEPARATORS = ",;\t"
 
 PlacedRows = Iterator[tuple[str, dict[str, Any]]]
@@ -32,8 +39,8 @@ def read_rows(
     the text of JSON's decimal numbers. The cells of a CSV file stay text, so that 007 and NA are not lost.
     """
     path = user_path(path)
-    if is_parquet(path):
-        rows = _parquet_rows(path, columns)
+    if is_columnar(path):
+        rows = _columnar_rows(path, columns)
     elif is_csv(path):
         rows = _csv_rows(path, _lines(path))
     else:
@@ -45,8 +52,8 @@ def read_rows(
         yield from rows
 
 
-def is_parquet(path: str | Path) -> bool:
-    return str(path).lower().endswith((".parquet", ".pq"))
+def is_columnar(path: str | Path) -> bool:
+    return str(path).lower().endswith((".parquet", ".pq", *_ARROW))
 
 
 def is_csv(path: str | Path) -> bool:
@@ -55,19 +62,41 @@ def is_csv(path: str | Path) -> bool:
 
 def _lines(path: Path) -> Iterator[str]:
     with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding=ENCODING) as file:
-        yield from file
+        room = _most_unpacked(path)
+        for number in itertools.count(1):
+            if not (line := file.readline(room + 1)):
+                return
+            if (room := room - len(line)) < 0:
+                raise UserError(f"{path}, by line {number}, {_UNPACKS_TOO_FAR}")
+            yield line
+
+
+def _most_unpacked(path: Path) -> int:
+    return MAX_UNPACKED_RATIO * path.stat().st_size + ALWAYS_UNPACKED
+
+
+def decode_json(text: str, decoder: json.JSONDecoder = json.JSONDecoder()) -> Any:  # noqa: B008 - it has no state
+    """Raises a ValueError also for a value that is nested so deeply that code which walks it would crash."""
+    with contextlib.suppress(RecursionError):
+        value = decoder.decode(text)
+        level = [value] if isinstance(value, dict | list) else []
+        for _ in range(MAX_DEPTH):
+            level = [x for y in level for x in (y.values() if isinstance(y, dict) else y) if isinstance(x, dict | list)]
+            if not level:
+                return value
+    raise ValueError(f"it is nested deeper than the limit of {MAX_DEPTH} levels")
 
 
 def _json_rows(path: Path, lines: Iterator[str], decoder: json.JSONDecoder) -> PlacedRows:
     def decode(text: str, first_line: int) -> Any:
         try:
-            return decoder.decode(text)
-        except (ValueError, RecursionError) as error:
+            return decode_json(text, decoder)
+        except ValueError as error:
             line = first_line + getattr(error, "lineno", 1) - 1
             cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else gist(error)
             raise UserError(
                 f"{path}, line {line}, is not valid JSON ({cause}). Write one whole object on each line, or make the "
-                "file one JSON array. The name of a table must end in .csv, .tsv or .parquet."
+                "file one JSON array. The name of a table must end in .csv, .tsv, .parquet or .arrow."
             ) from error
 
     def values() -> Iterator[tuple[str, Any]]:
@@ -97,7 +126,7 @@ def _csv_rows(path: Path, lines: Iterator[str]) -> PlacedRows:
         if len(cells) < width or any(cells[width:]) or any(cells[index] for index in unnamed):
             raise UserError(
                 f"{path}, line {number}: its {len(cells)} cells do not match the columns that line {header_line} "
-                f"names ({', '.join(filter(None, names)):.200}). Start the file with a name for every column, and put "
+                f"names {list(filter(None, names))!r:.200}. Start the file with a name for every column, and put "
                 "a cell that holds a separator or a line break in double quotes."
             )
         yield f"line {number}", {name: cell for name, cell in zip(names, cells, strict=False) if name}
@@ -134,16 +163,47 @@ def _csv_records(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, list[s
         ) from error
 
 
-def _parquet_rows(path: Path, columns: Collection[str] | None) -> PlacedRows:
-    import pyarrow.parquet  # It is large, and only Parquet files need it.
+def _columnar_rows(path: Path, columns: Collection[str] | None) -> PlacedRows:
+    import pyarrow  # It is large, and only these files need it.
 
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            names = [name for name in file.schema_arrow.names if columns is None or name in columns]
-            if columns and not names:
-                raise UserError(f"{path} has none of the columns {', '.join(sorted(columns))}. Rename its columns.")
-            batches = file.iter_batches(batch_size=4096, columns=names)
-            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
-            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    except (OSError, KeyError, ValueError, pyarrow.ArrowException) as error:
-        raise UserError(f"Cannot read {path} as Parquet ({gist(error)}). Download or write it again.") from error
+        with pyarrow.memory_map(str(path)) as file:
+            numbers = itertools.count(1)
+            for batch in _batches(path, file, columns):
+                rows = batch.to_pylist(maps_as_pydicts="strict")
+                if "arrow.json" in str(kind := pyarrow.struct(batch.schema)):
+                    rows = [_with_json_decoded(row, kind) for row in rows]
+                yield from ((f"row {next(numbers)}", row) for row in rows)
+    except (OSError, KeyError, ValueError, RecursionError, pyarrow.ArrowException) as error:
+        raise UserError(
+            f"Cannot read {path} as Parquet or Arrow ({gist(error)}). Download or write it again."
+        ) from error
+
+
+def _batches(path: Path, file: Any, columns: Collection[str] | None) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    if path.suffix.lower() in _ARROW:
+        # Feather writes Arrow's file format, and the `datasets` library its stream format, under the same names.
+        if file.read_at(6, 0) == b"ARROW1":
+            reader = pyarrow.ipc.open_file(file)
+            return map(reader.get_batch, range(reader.num_record_batches))
+        return pyarrow.ipc.open_stream(file)
+    table = pyarrow.parquet.ParquetFile(file)
+    names = [name for name in table.schema_arrow.names if columns is None or name in columns]
+    if columns and not names:
+        raise UserError(f"{path} has none of the columns {', '.join(sorted(columns))}. Rename its columns.")
+    if sum(table.metadata.row_group(n).total_byte_size for n in range(table.num_row_groups)) > _most_unpacked(path):
+        raise UserError(f"{path} {_UNPACKS_TOO_FAR}")
+    return table.iter_batches(batch_size=4096, columns=names)
+
+
+def _with_json_decoded(value: Any, kind: Any) -> Any:
+    """The `datasets` library stores objects whose keys vary as JSON text, which their Arrow type `kind` shows."""
+    if isinstance(value, str) and getattr(kind, "extension_name", "") == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, list):
+        return [_with_json_decoded(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and hasattr(kind, "fields"):
+        return {field.name: _with_json_decoded(value[field.name], field.type) for field in kind.fields}
+    return value

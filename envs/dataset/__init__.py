@@ -1,4 +1,4 @@
-"""One-turn tasks from a file of rows, scored by reward functions with the signature of TRL's."""
+"""One-turn tasks from a data set, scored by reward functions that were written for TRL or for verl."""
 
 from pcsd_jax.envs.dataset.environment import Dataset
 

@@ -5,7 +5,7 @@ their crowd workers, on passages of Wikipedia. The licence is CC BY-SA 4.0.
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +29,17 @@ _SENTENCE_GAP = re.compile(
 class Reading(Dataset):
     """A data set with the columns `passage`, `question` and `answer`."""
 
-    def __init__(self, data_dir: str, reward: str | Sequence[str], prompt: str, privileged: str) -> None:
+    def __init__(
+        self, data_dir: str, reward: str | Sequence[str], prompt: str, privileged: str, **scoring: Any
+    ) -> None:
         self._file = user_path(data_dir or cache_folder("reading")) / "xquad.en.json"
-        super().__init__(str(self._file), reward, str(self._file), prompt, privileged)
+        super().__init__(str(self._file), reward, str(self._file), prompt, privileged, **scoring)
+
+    def split_as_in(self, trained: Mapping[str, Any], is_old: bool) -> None:
+        """The same articles are held out in every run."""
+
+    def is_training_data(self, split: str) -> bool:
+        return False
 
     def rows(self, split: str) -> PlacedRows:
         if not self._file.exists():
@@ -60,7 +68,7 @@ def _questions(file: Path, held_out: bool) -> Iterator[tuple[str, dict[str, Any]
                 passage = _sentences_around(paragraph["context"], start, start + len(answer))
                 if len(passage.split()) <= MOST_WORDS:
                     row = {"passage": passage, "question": item["question"].strip(), "answer": answer}
-                    yield f"question {item['id']}", row
+                    yield f"{file}, question {item['id']}", row
 
 
 def _sentences_around(text: str, start: int, end: int) -> str:

@@ -1,112 +1,24 @@
-"""Reads what supervised training imitates, turns it into ids, and deals it into mini-batches."""
+"""Reads what supervised training imitates, and deals it into mini-batches."""
 
 import functools
 import hashlib
 import itertools
-import json
 import logging
-import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from pcsd_jax.envs.messages import Message
-from pcsd_jax.envs.rows import is_csv, is_parquet, read_rows
-from pcsd_jax.episodes import Context
+from pcsd_jax.envs.dataset.sources import Source
+from pcsd_jax.envs.rows import is_csv
 from pcsd_jax.errors import UserError
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.rollout.task_source import ROW_ORDER, shuffled
 from pcsd_jax.runs.episode_log import episodes_file, read_episode_file, saved_updates
 from pcsd_jax.runs.folder import Workdir
-from pcsd_jax.training.records import Completion, Conversation, read_record
-
-_EMPTY_REASONING = re.compile(r"\A\s*<think>\s*</think>\s*")
-
-
-class Transcriber:
-    def __init__(self, chat: Chat) -> None:
-        self._chat = chat
-        self._end_tokens = [chat.text(np.array([token]), controls=True) for token in chat.end_ids]
-        self._end_of_turn = chat.text(np.array([chat.end_of_turn]), controls=True)
-
-    def rows(self, demonstration: Conversation | Completion) -> list[Row]:
-        """One row for each reply that is to be learnt."""
-        if isinstance(demonstration, Conversation):
-            return self._chat_rows(demonstration)
-        return [self._plain_row(demonstration)] if demonstration.learnt else []
-
-    def _plain_row(self, plain: Completion) -> Row:
-        chat = self._chat
-        prompt_ids = np.concatenate(chat.in_context(chat.verbatim(plain.prompt), Context(plain.prefix)))
-        if not len(prompt_ids):
-            raise UserError("Its prompt is empty. Give it at least one token.")
-        is_ended = plain.completion.rstrip().endswith(tuple(self._end_tokens))
-        response_ids = chat.verbatim(plain.completion.rstrip() if is_ended else plain.completion)
-        if not len(response_ids) or response_ids[-1] not in chat.end_ids:
-            response_ids = np.append(response_ids, np.int32(chat.end_of_turn))
-        return Row(prompt_ids, response_ids)
-
-    def _chat_rows(self, conversation: Conversation) -> list[Row]:
-        parts, learnt = list[np.ndarray](), []  # the chat's ids in parts, and which of the parts are learnt
-        before: list[tuple[str, str]] = []  # the messages since the last reply
-        for message, is_learnt in zip(conversation.messages, conversation.learnt, strict=True):
-            if message.role != "assistant":
-                before.append((message.role, message.content))
-                continue
-            if parts:
-                asking = self._chat.follow_up(parts[-1], before)
-            elif not before:
-                raise UserError("It starts with a reply. Put a system or user message before that.")
-            else:
-                opening = self._chat.opening(before, conversation.tools)
-                asking = np.concatenate(self._chat.in_context(opening, Context(conversation.prefix)))
-            parts += self._chat.written_reply(asking, self._reply(message))
-            if is_learnt:
-                learnt.append(len(parts) - 1)
-            before = []
-        # The rows are views of one array, so a chat's memory grows only with its length.
-        ids, ends = np.concatenate(parts), np.cumsum([len(part) for part in parts])
-        return [Row(ids[: ends[part - 1]], ids[ends[part - 1] : ends[part]]) for part in learnt]
-
-    def _reply(self, message: Message) -> str:
-        """The reply as the template writes a chat's last one, from its think tags to before its end token."""
-        chat, content = self._chat, message.content
-        for token in self._end_tokens:  # Some datasets spell one out.
-            if content.rstrip().endswith(token) and chat.as_text(token) != token:
-                content = content.rstrip().removesuffix(token)
-        content = chat.as_text(content)
-        fields: dict[str, Any] = {"role": "assistant", "content": content}
-        if message.tool_calls:
-            fields["tool_calls"] = json.loads(chat.as_text(json.dumps(message.tool_calls, ensure_ascii=False)))
-        if message.reasoning:
-            fields["reasoning_content"] = chat.as_text(message.reasoning)
-        text = chat.template.reply(fields, self._end_of_turn)
-
-        reasoning, closing_tag, _ = content.rpartition("</think>")
-        if closing_tag not in text:  # Some templates hide even the last reply's reasoning.
-            text = reasoning + closing_tag + text
-        return self._following_the_prompts_think_tags(text)
-
-    def _following_the_prompts_think_tags(self, text: str) -> str:
-        """A prompt may end with <think>, or with a whole empty block, which not every template writes in a reply."""
-        tags = self._chat.template.think_tags
-        if text.startswith(tags):
-            return text
-        if self._chat.opens_think:
-            began_in_prompt = "</think>" in text and not text.lstrip().startswith("<think>")
-            return tags + text if began_in_prompt else text
-        text = _EMPTY_REASONING.sub("", text)
-        if text.lstrip().startswith("<think>"):
-            raise UserError(
-                "A reply in it has reasoning, but this model's prompts already end with an empty <think> block. "
-                "Set dialogue.thinking=True, or remove the reasoning."
-            )
-        return tags + text
-
+from pcsd_jax.training.records import RecordReader
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +36,7 @@ class Demonstrations:
         self._epoch = functools.lru_cache(2)(self._shuffled)
 
     def minibatch(self, step: int, size: int) -> list[Row]:
-        """The turns of an optimiser step, counted from 0. No position is carried along, so a resume loses none."""
+        """Returns the turns of an optimiser step, counted from 0. There is no position that a resume could lose."""
         places = (divmod(index, len(self.rows)) for index in range(step * size, (step + 1) * size))
         return [self._epoch(epoch)[place] for epoch, place in places]
 
@@ -142,7 +54,7 @@ class Demonstrations:
 
 
 def read_demonstrations(config: ConfigDict, chat: Chat) -> Demonstrations:
-    """Everything in `sft.data`, checked and tokenised."""
+    """Checks and tokenises everything in `sft.data`."""
     chats, skipped, unlearnt, ignored = [], [], [], dict[str, str]()
     for path in config.sft.data:
         for where, rows in _read(path, chat, config.sft.episodes, ignored):
@@ -159,7 +71,7 @@ def read_demonstrations(config: ConfigDict, chat: Chat) -> Demonstrations:
             if fitting:
                 chats.append(fitting)
     if ignored:
-        keys = [f"{key!r:.60} ({place})" for key, place in itertools.islice(ignored.items(), MOST_NAMED_KEYS)]
+        keys = [f"{key!r:.60} (first in {place})" for key, place in itertools.islice(ignored.items(), MOST_NAMED_KEYS)]
         log.warning("Keys of the demonstrations that are not understood, and are ignored: %s", "; ".join(keys))
     if not chats and not skipped:
         raise UserError("Every reply in sft.data is marked as not to be learnt. Check keys such as loss and weight.")
@@ -182,38 +94,34 @@ def _excess(row: Row, config: ConfigDict) -> str:
 
 
 def _read(path: str, chat: Chat, episodes: str, ignored: dict[str, str]) -> list[Found]:
-    source = Workdir(path)
-    if path.endswith(".jsonl.gz") and source.path.parent.name == "episodes":
-        files = [source.path]
-    elif source.path.is_dir():
-        files = [source.path / episodes_file(update) for update in saved_updates(source)]
+    run = Workdir(path)
+    if path.endswith(".jsonl.gz") and run.path.parent.name == "episodes":
+        files = [run.path]
+    elif run.is_remote or any((run.path / name).exists() for name in ("episodes", "metrics.jsonl")):
+        files = [run.path / episodes_file(update) for update in saved_updates(run)]
         if not files:
-            raise UserError(f"{path} is a folder without saved episodes. Give a file of chats, or an RL run.")
-    elif source.is_remote:
-        raise UserError(f"{path} is no run's folder, and chats are read only from this machine. Copy the file here.")
+            raise UserError(f"{path} has no saved episodes. Give an RL run, or chats that are on this machine.")
     else:
-        return _read_chats(path, chat, ignored)
+        return list(_read_chats(Source(path), chat, ignored))
     found = [x for file in files for x in _read_episodes(file, chat, only_won=episodes == "won")]
     if not found:
         raise UserError(f"No saved episode in {path} was won. Give another run, or set sft.episodes=all.")
     return found
 
 
-def _read_chats(path: str, chat: Chat, ignored: dict[str, str]) -> list[Found]:
+def _read_chats(source: Source, chat: Chat, ignored: dict[str, str]) -> Iterator[Found]:
     """Adds the keys that were not understood to `ignored`, each with the place where it first stood."""
-    if is_csv(path):
-        raise UserError(f"{path} is a table, whose cells lose the spaces at their ends. Save it as JSON or Parquet.")
-    transcriber, found = Transcriber(chat), []
-    for place, record in read_rows(path, "file of demonstrations"):
-        where = f"{path}, {place}"
+    if any(map(is_csv, source.files)):
+        raise UserError(f"{source.name} is a table, whose cells lose the spaces at their ends. Use JSON or Parquet.")
+    reader = RecordReader(chat, source.is_padded)
+    for place, record in source.rows():
         try:
-            demonstration, keys = read_record(record, chat.template, padded=is_parquet(path))
-            found.append((where, transcriber.rows(demonstration)))
+            rows, keys = reader.read(record)
         except UserError as error:
-            raise UserError(f"{where}: {error}") from error
+            raise UserError(f"{place}: {error}") from error
         for key in keys:
-            ignored.setdefault(key, f"first in {where}")
-    return found
+            ignored.setdefault(key, place)
+        yield place, rows
 
 
 def _read_episodes(file: epath.Path, chat: Chat, only_won: bool) -> Iterator[Found]:

@@ -1,15 +1,14 @@
-"""Tasks from a file of rows, and reward functions with TRL's signature."""
+"""How a data set's rows become tasks, and which of them are held out."""
 
-import asyncio
 import json
 import pickle
 import unicodedata
 
-import numpy as np
 import pytest
 
 from pcsd_jax.envs.conformance import check_environment
 from pcsd_jax.envs.dataset import Dataset
+from pcsd_jax.envs.protocol import Reply
 from pcsd_jax.errors import UserError
 
 ROWS = [
@@ -17,40 +16,40 @@ ROWS = [
     {"question": "What is {x}?", "answer": "007"},
 ]
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Who?"}]
-CALLS = []
-
-
-def spy(**arguments):
-    CALLS.append(arguments)
-    return [None]
+PAIRS = (("system", "Be brief."), ("user", "Who?"))
+TOOL = {"type": "function", "function": {"name": "add", "parameters": {"default": None}}}
 
 
 def correct(completions, answer):
-    return np.array([reply[0]["content"] == right for reply, right in zip(completions, answer, strict=True)])
+    return [reply[0]["content"] == right for reply, right in zip(completions, answer, strict=True)]
 
 
-async def judge(completion_ids, log_metric, **columns):
-    await asyncio.sleep(0)
-    log_metric("calls", 1)
-    return [-0.25 * len(ids) for ids in completion_ids]
-
-
-def echo(completions, **columns):
-    return json.loads(completions[0][0]["content"])
-
-
-def dataset(folder, rows=ROWS, reward="correct", holds_out=False, **options):
-    path = folder / "rows.jsonl"
+def write(path, rows):
+    path.parent.mkdir(exist_ok=True)
     path.write_text(unicodedata.normalize("NFD", "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)))
-    paths = ",".join(f"{__name__}:{name}" for name in reward.split())
-    options = {"prompt": "Q: {question}", "valid_data": "" if holds_out else str(path)} | options
-    return Dataset(str(path), paths, **options)
+    return str(path)
 
 
-def reply(environment, text, ids=(), row=0):
-    game = environment.open(environment.tasks("train")[row])
-    game.read_reply(text, list(ids))
-    return game.step(text)
+def options_of(folder, rows=ROWS, **options):
+    path = write(folder / "rows.jsonl", rows)
+    return {
+        "train_data": path,
+        "reward": f"{__name__}:correct",
+        "valid_data": path,
+        "prompt": "Q: {question}",
+    } | options
+
+
+def dataset(folder, rows=ROWS, **options):
+    return Dataset(**options_of(folder, rows, **options))
+
+
+def asking(*questions):
+    return [{"question": question, "answer": "x"} for question in questions]
+
+
+def questions(environment, split):
+    return [task.data["question"] for task in environment.tasks(split)]
 
 
 def test_templates_are_filled_from_the_columns(tmp_path):
@@ -58,103 +57,149 @@ def test_templates_are_filled_from_the_columns(tmp_path):
     first, second = environment.tasks("train")
     assert (first.prompt, first.privileged) == ((("user", "Who? Use \\boxed{}."),), "A name. Zoë")
     assert (second.text, second.privileged) == ("What is {x}? Use \\boxed{}.", "")
-    assert len({first, second, pickle.loads(pickle.dumps(first))}) == 2
     check_environment(environment)
 
 
-@pytest.mark.parametrize(
-    ("column", "template", "prompt", "completion"),
-    [
-        ("Who?", "", "Who?", "Me"),
-        (CHAT, "", CHAT, [{"role": "assistant", "content": "Me"}]),
-        ("Who?", "{prompt}", CHAT[1:], [{"role": "assistant", "content": "Me"}]),
-    ],
-)
-def test_a_reward_gets_what_trl_would_give(tmp_path, column, template, prompt, completion):
-    rows = [{"prompt": column, "level": 2}, {"prompt": column, "late": True}]
-    seen = reply(dataset(tmp_path, rows, "spy", prompt=template), "Me", [5, 0])
-    given = {name: value for name, value in CALLS.pop().items() if not name.startswith("log_")}
-    expected = {"prompts": prompt, "completions": completion, "completion_ids": [5, 0], "level": 2, "late": None}
-    assert given == {name: [value] for name, value in (expected | {"prompt": column}).items()}
-    assert (seen.done, seen.won, seen.score, seen.metrics) == (True, False, 0, {})
-
-
-def test_rewards_add_up_and_each_is_logged(tmp_path):
-    environment = dataset(tmp_path, reward="correct judge spy")
-    seen = reply(environment, "Zoë", [1, 2, 3, 4, 5, 6])
-    assert (seen.score, seen.won) == (-0.5, False)
-    assert seen.metrics == {"reward/correct": 1, "reward/judge": -1.5, "calls": 1}
-    assert reply(environment, "007", row=1).won
-
-
-@pytest.mark.parametrize("gap", [{}, {"ANSWER": ""}, {"ANSWER": float("nan")}])
-def test_typed_rows_are_tidied_and_gaps_are_named(tmp_path, monkeypatch, gap):
-    warnings = []
-    monkeypatch.setattr("pcsd_jax.envs.dataset.table.log.warning", lambda text, *parts: warnings.append(text % parts))
+@pytest.mark.parametrize("gap", [{}, {"ANSWER": ""}, {"ANSWER": " "}, {"ANSWER": float("nan")}])
+def test_typed_rows_are_tidied_and_a_blank_cell_is_none(tmp_path, caplog, gap):
     rows = [{"Question": " Where?", "ANSWER": "New\xa0York ", "code": "  a\n  b"}, {"Question": "Total"} | gap]
-    environment = dataset(tmp_path, rows)
-    first = environment.tasks("train")[0]
-    assert (first.text, first.data["code"]) == ("Q: Where?", "  a\n  b") and reply(environment, "New York").won
-    (warning,) = warnings
+    first, second = dataset(tmp_path, rows).tasks("train")
+    assert (first.text, first.data["code"], first.data["answer"]) == ("Q: Where?", "  a\n  b", "New York")
+    assert second.data["answer"] is None
+    (warning,) = caplog.messages
     assert "'answer'" in warning and "line 2" in warning
 
 
-def test_validation_rows_that_are_trained_on_are_reported(tmp_path, monkeypatch):
-    warnings = []
-    monkeypatch.setattr("pcsd_jax.envs.overlap.logger.warning", lambda *parts: warnings.append(parts))
-    (tmp_path / "valid.csv").write_text("question,answer\nWhere?,Lorn\nWho?,Zoë", "utf-8")
-    dataset(tmp_path, valid_data=str(tmp_path / "valid.csv")).check_splits(["train", "valid"])
-    assert [parts[1:] for parts in warnings] == [(1, 2, 50, "Q: Who?")]
+def test_a_blank_cell_is_still_empty_text_in_a_prompt(tmp_path):
+    rows = [{"question": "Who?", "input": "", "answer": "x"}]
+    assert dataset(tmp_path, rows, prompt="{question}[{input}]").tasks("train")[0].text == "Who?[]"
 
 
-def test_an_actor_plays_without_the_file(tmp_path):
-    task = dataset(tmp_path).tasks("train")[1]
-    in_actor = dataset(tmp_path)
+@pytest.mark.parametrize(
+    ("row", "template"),
+    [
+        ({"prompt": CHAT}, "{prompt}"),
+        ({"chat": json.dumps(CHAT)}, "{chat}"),
+        ({"prompt": "Who?", "system": "Be brief."}, ""),
+        ({"prompt": "Who?", "System": "Be brief."}, "{prompt}"),
+        ({"prompt": [CHAT[0] | {"content": ""}, CHAT[1]], "system": "Be brief."}, ""),
+        ({"prompt": CHAT, "system": "Be brief."}, ""),
+        ({"prompt": [{"role": "developer", "content": [{"type": "text", "text": "Be brief."}]}, CHAT[1]]}, ""),
+    ],
+)
+def test_messages_and_the_columns_system_and_tools_reach_the_prompt(tmp_path, row, template):
+    rows = [row | {"answer": "x", "tools": tools} for tools in ([TOOL], json.dumps([TOOL]), "")]
+    tasks = dataset(tmp_path, rows, prompt=template).tasks("train")
+    assert [(task.prompt, task.tools) for task in tasks] == [(PAIRS, (TOOL,)), (PAIRS, (TOOL,)), (PAIRS, ())]
+
+
+def test_a_column_named_system_that_the_template_shows_is_no_system_prompt(tmp_path):
+    (task,) = dataset(tmp_path, [{"system": "Linux", "answer": "x"}], prompt="Describe {system}.").tasks("train")
+    assert task.prompt == (("user", "Describe Linux."),)
+
+
+def test_an_actor_scores_without_the_file(tmp_path):
+    task, in_actor = dataset(tmp_path).tasks("train")[1], dataset(tmp_path)
     (tmp_path / "rows.jsonl").unlink()
-    assert in_actor.open(pickle.loads(pickle.dumps(task))).step("007").won
+    assert in_actor.score_group(pickle.loads(pickle.dumps(task)), [Reply("007", [], False)])[0].won
 
 
-def test_held_out_prompts_are_never_trained_on(tmp_path):
-    rows = [{"question": number % 50, "answer": "x"} for number in range(100)]
-    forwards = dataset(tmp_path, rows, holds_out=True)
-    train, valid = ({task.text for task in forwards.tasks(split)} for split in ("train", "valid"))
+def test_validation_questions_are_left_out_of_training_and_counted(tmp_path, caplog):
+    valid = write(tmp_path / "valid.jsonl", asking("who  IS it ?", "Where?"))
+    environment = dataset(tmp_path, asking("Who is it?", "Why?", "WHO is it?"), valid_data=valid)
+    assert questions(environment, "train") == ["Why?"] and "2 of 3" in caplog.text
+    assert [task.type for task in environment.tasks("valid")] == ["row", "row"]
+
+
+def test_a_validation_file_that_a_pattern_takes_in_is_left_out_too(tmp_path):
+    valid = write(tmp_path / "valid.jsonl", asking("Where?"))
+    environment = dataset(tmp_path, asking("Why?"), train_data=f"{tmp_path}/*.jsonl", valid_data=valid)
+    assert questions(environment, "train") == ["Why?"]
+
+
+def test_validating_on_the_training_file_is_allowed_and_its_results_say_so(tmp_path):
+    (tmp_path / "sub").mkdir()
+    environment = dataset(tmp_path, valid_data=f"{tmp_path}/sub/../rows.jsonl")
+    assert len(environment.tasks("train")) == 2
+    assert [environment.type_labels[task.type] for task in environment.tasks("valid")] == ["Training rows"] * 2
+
+
+@pytest.mark.parametrize(
+    ("files", "names"),
+    [(("a.jsonl", "b.v2.json"), ("a", "b.v2")), (("x/test.json", "y/test.json"), ("x_test", "y_test"))],
+)
+def test_several_validation_files_are_splits_with_their_names(tmp_path, files, names):
+    valid = ",".join(write(tmp_path / file, asking(text)) for file, text in zip(files, "AB", strict=True))
+    environment = dataset(tmp_path, asking(*"ABC"), valid_data=valid)
+    assert environment.validated_splits == environment.validation_splits == names
+    assert [questions(environment, split) for split in (*names, "train")] == [["A"], ["B"], ["C"]]
+
+
+def test_held_out_questions_are_never_trained_on_in_any_spelling(tmp_path):
+    rows = asking(*(form.format(number) for number in range(50) for form in ("is it {}", "Is  it {}")))
+    forwards = dataset(tmp_path, rows, valid_data="")
+    train, valid = ({text.split()[-1] for text in questions(forwards, split)} for split in ("train", "valid"))
     assert (len(train), len(valid), len(train | valid), len(forwards.tasks("valid"))) == (45, 5, 50, 10)
-    assert {task.text for task in dataset(tmp_path, rows[::-1], holds_out=True).tasks("valid")} == valid
+    backwards = dataset(tmp_path, rows[::-1], valid_data="")
+    assert questions(backwards, "valid") == questions(forwards, "valid")[::-1]
 
 
-@pytest.mark.parametrize("returned", ["1", "[]", "[1, 1]", '["1"]', "[NaN]", "[[1]]", "null"])
-def test_a_bad_result_is_named_with_its_row(tmp_path, returned):
-    with pytest.raises(UserError, match=r":echo returned .* row 2 of .*rows\.jsonl"):
-        reply(dataset(tmp_path, reward="echo"), returned, row=1)
+def test_prompts_that_end_alike_are_held_out_one_by_one(tmp_path):
+    chats = [[("user", str(n)), ("assistant", "Hm."), ("user", "Go on." if n % 20 else "Why?")] for n in range(200)]
+    rows = [{"prompt": [{"role": role, "content": text} for role, text in chat], "answer": "x"} for chat in chats]
+    assert len(dataset(tmp_path, rows, prompt="", valid_data="").tasks("valid")) == 20
 
 
-def test_a_failing_reward_is_named_with_its_row(tmp_path):
-    with pytest.raises(RuntimeError, match=r":echo failed on row 2 of .*JSONDecodeError"):
-        reply(dataset(tmp_path, reward="echo"), "{", row=1)
+@pytest.mark.parametrize("is_old", [False, True])
+def test_another_template_is_evaluated_on_the_runs_own_held_out_rows(tmp_path, is_old):
+    trained = options_of(tmp_path, asking(*map(str, range(300))), prompt="{question}", valid_data="")
+    run, evaluated = Dataset(**trained), Dataset(**trained | {"prompt": "Say: {question}"})
+    for environment in (run, evaluated):
+        environment.split_as_in(trained, is_old)
+    assert [task.text for task in evaluated.tasks("valid")] == [f"Say: {x}" for x in questions(run, "valid")]
+    assert {task.type for task in evaluated.tasks("valid")} == {"row"}
 
 
-def with_prompt(value):
-    return {"prompt": "", "rows": [{"prompt": "Who?", "answer": ""}, {"prompt": value}]}
+def test_a_later_evaluation_says_which_of_its_rows_were_trained_on(tmp_path):
+    trained = options_of(tmp_path, asking("A", "B"), valid_data=write(tmp_path / "valid.jsonl", asking("B")))
+    evaluated = Dataset(**trained | {"valid_data": write(tmp_path / "test.jsonl", asking("a", "B", "C"))})
+    evaluated.split_as_in(trained, is_old=False)
+    assert [evaluated.type_labels[task.type] for task in evaluated.tasks("valid")] == ["Training rows", "Rows", "Rows"]
+
+
+def test_an_old_run_keeps_the_rows_that_it_trained_on(tmp_path):
+    trained = options_of(tmp_path, asking("A", "B"), valid_data=write(tmp_path / "valid.jsonl", asking("B", "C")))
+    resumed = Dataset(**trained)
+    resumed.split_as_in(trained, is_old=True)
+    assert questions(resumed, "train") == ["A", "B"]
+    assert [resumed.type_labels[task.type] for task in resumed.tasks("valid")] == ["Training rows", "Rows"]
+
+
+def with_prompt(value, prompt="", **more):
+    return {"prompt": prompt, "rows": [{"prompt": "Who?", "answer": ""}, {"prompt": value, **more}]}
 
 
 MISTAKES = {
-    "env.prompt needs the column 'query', .* only question, answer, notes": {"prompt": "{query}"},
+    "env.prompt needs the column 'query', .*'question', 'answer', 'notes'": {"prompt": "{query}"},
     "env.privileged needs the column 'solution'": {"privileged": "{solution}"},
-    "braces without a column": {"prompt": "{question} \\boxed{}"},
-    "not Jinja": {"prompt": "{{ question }}"},
-    "no valid template": {"prompt": "{question"},
+    "env.privileged is the word 'Answer'": {"privileged": "Answer"},
+    "env.prompt is the word 'question'": {"prompt": "question"},
+    "env.prompt.*brace": {"prompt": "{question} \\boxed{}"},
+    "Jinja": {"prompt": "{{ question }}"},
     "Without a template .* needs the column 'prompt'": {"prompt": ""},
     "correct needs the column 'answer'": {"rows": [{"question": "Who?"}]},
-    "Name one reward function": {"reward": ""},
-    "ROWS is not a function": {"reward": "ROWS"},
-    "line 2: it has no value for .notes": {"prompt": "{question} {notes}"},
-    "line 3: it has no value for .question": {"rows": [*ROWS, {"question": " "}]},
-    "line 1: it does not fit env.privileged": {"privileged": "{notes.hints}"},
-    "line 2: .* None, which is neither": with_prompt(None),
-    "line 2: .* written inside a string": with_prompt(str(CHAT)),
-    "line 2: .* ends with a message of the system": with_prompt(CHAT[:1]),
+    "line 2: It has no value for .notes": {"prompt": "{question} {notes}"},
+    "line 3: It has no value for .question": {"rows": [*ROWS, {"question": " "}]},
+    "line 1: It does not fit env.privileged": {"privileged": "{notes.hints}"},
+    "line 1: .* one letter of the text": {"rows": [ROWS[0] | {"answer": "['Paris']"}], "privileged": "{answer[0]}"},
+    "line 2: Its prompt is empty": with_prompt(None),
+    "line 2: Its messages are not valid JSON": with_prompt(str(CHAT)),
+    "line 2: It has a list of messages where env.prompt needs text": with_prompt(CHAT, "Q: {prompt}"),
+    "line 2: .* does not end with a message from the user": with_prompt(CHAT[:1]),
     "line 2: .* Only text": with_prompt([{"role": "user", "content": [{"type": "image"}]}]),
-    "none can be held out": {"rows": ROWS[:1], "holds_out": True},
+    "line 2: .* Only those can be shown": with_prompt([CHAT[1] | {"images": ["a.png"]}]),
+    "line 2: .* another system message": with_prompt(CHAT, system="Be long."),
+    "none can be held out": {"rows": ROWS[:1], "valid_data": ""},
 }
 
 
@@ -164,17 +209,9 @@ def test_mistakes_are_named_before_any_play(tmp_path, cause):
         dataset(tmp_path, **MISTAKES[cause]).tasks("train")
 
 
-@pytest.mark.slow
-def test_trls_own_rewards_work_unchanged(tmp_path):
-    from trl import rewards
-
-    (tmp_path / "mine.py").write_text(
-        "from trl.rewards import get_soft_overlong_punishment\nshort = get_soft_overlong_punishment(10, 4)"
-    )
-    (tmp_path / "rows.csv").write_text("question\nWho?\n")
-    path, names = str(tmp_path / "rows.csv"), ("trl.rewards:think_format_reward", f"{tmp_path}/mine.py:short")
-    environment = Dataset(path, names, path, "{question}")
-    assert reply(environment, "<think>Hm.</think>Me", range(3)).won
-    (penalty,) = rewards.get_soft_overlong_punishment(10, 4)([range(8)])
-    assert reply(environment, "Me", range(8)).metrics == {"reward/think_format_reward": 0, "reward/short": penalty}
-    assert penalty < 0
+@pytest.mark.parametrize("text", ["question,\x1b[2Jnote\nWho?,x\n", "question,\x1b[2Jnote\nWho?\n"])
+def test_escape_codes_in_a_columns_name_stay_text(tmp_path, text):
+    (tmp_path / "rows.csv").write_text(text)
+    with pytest.raises(UserError, match="2Jnote") as refusal:
+        dataset(tmp_path, train_data=str(tmp_path / "rows.csv")).tasks("train")
+    assert str(refusal.value).isprintable()

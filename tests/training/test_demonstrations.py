@@ -322,7 +322,8 @@ def test_a_bad_line_is_named(read, line, cause):
 def test_a_path_without_demonstrations_is_named(tmp_path, chat, read):
     with pytest.raises(UserError, match="has no rows"):
         read("", " ")
-    for name, cause in (("none", "does not exist"), (".", "without saved episodes"), ("chats.csv", "is a table")):
+    (tmp_path / "run/episodes").mkdir(parents=True)
+    for name, cause in (("none", "does not exist"), ("run", "no saved episodes"), ("chats.csv", "is a table")):
         with pytest.raises(UserError, match=cause):
             read_path(tmp_path / name, chat)
 
