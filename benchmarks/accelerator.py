@@ -7,7 +7,6 @@ It runs the trainer's own sampler, scorers and step on a few turns of every epis
 workload, and scales the seconds up by tokens to the whole update. No environment runs. The last line is JSON.
 """
 
-import argparse
 import json
 import time
 import types
@@ -15,15 +14,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from measuring import Clock, jax_clock, matmul_rate
+from measuring import Clock, flag_parser, jax_clock, jax_matmul_rate, run_script
 from ml_collections import ConfigDict
 
 from pcsd_jax.analysis.forecast import SKILLS_TOKENS, Workload, play, synthetic_workload
 from pcsd_jax.commands.flags import positive
 from pcsd_jax.episodes import TEACHER, Context, ScoredTurn, View
-from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.compiling import compile_all
-from pcsd_jax.hardware.devices import PEAKS, compiler_options, start_jax
+from pcsd_jax.hardware.devices import PEAKS, start_jax
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.learning.samples import sample_of
 from pcsd_jax.learning.scoring import Scores
@@ -34,8 +32,9 @@ from pcsd_jax.settings import load_config
 from pcsd_jax.training.experiment import load_method
 from pcsd_jax.training.kernel_check import check_kernels
 from pcsd_jax.training.plan import GIB, Plan, make_plan
-from pcsd_jax.training.programs import Programs, build_programs, initial_snapshot
+from pcsd_jax.training.programs import Programs, build_programs
 from pcsd_jax.training.speed import model_flops
+from pcsd_jax.training.state import initial_snapshot
 
 FIRST_TURN = 3  # Earlier turns share more of their prompts than most do.
 TINY = {
@@ -52,20 +51,14 @@ TINY = {
 
 def device_rates(plan: Plan) -> dict[str, float]:
     """One device's best measured FLOP/s in a matrix product, and bytes/s in a copy."""
-    on_cpu, options = plan.layout.platform == "cpu", compiler_options(plan.layout.platform)
-    product = jax.jit(jnp.matmul, compiler_options=options)
-
-    def multiplier(size: int) -> Any:
-        x = jax.random.normal(jax.random.key(0), (size, size), plan.compute.dtype)
-        return lambda: product(x, x).block_until_ready()
-
+    on_cpu = plan.layout.platform == "cpu"
     add_one, x = jax.jit(lambda x: x + 1, donate_argnums=0), jnp.zeros(2**24 if on_cpu else 2**29, jnp.float32)
     x = add_one(x).block_until_ready()
     start, repeats = time.perf_counter(), 20
     for _ in range(repeats):
         x = add_one(x)
     bandwidth = 2 * x.block_until_ready().nbytes * repeats / (time.perf_counter() - start)
-    return {"matmul_rate": matmul_rate(multiplier, on_cpu), "bandwidth": bandwidth}
+    return {"matmul_rate": jax_matmul_rate(plan), "bandwidth": bandwidth}
 
 
 def random_weights(plan: Plan, dtype: Any) -> dict:
@@ -104,19 +97,8 @@ def score(programs: Programs, frozen: Variables, part: Workload, clock: Clock) -
 
     def as_turn(row: Row, advantage: float) -> ScoredTurn:
         logp, views = reference[row].logp, {TEACHER: View(Context(), *teacher[row])}
-        return ScoredTurn(
-            "",
-            row.prompt_ids,
-            row.response_ids,
-            logp,
-            "",
-            "",
-            True,
-            old_logp=logp,
-            ref_logp=logp,
-            views=views,
-            advantage=advantage,
-        )
+        scores = {"old_logp": logp, "ref_logp": logp, "views": views, "advantage": advantage}
+        return ScoredTurn("", row.prompt_ids, row.response_ids, logp, "", "", True, **scores)
 
     return [as_turn(row, (-1) ** index) for index, episode in enumerate(episodes) for row in episode]
 
@@ -187,7 +169,7 @@ def show(result: dict) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = flag_parser(__doc__)
     parser.add_argument("--tiny", action="store_true", help="use the quickstart's sizes and a few short episodes")
     parser.add_argument("--turns", type=positive, default=6, help="of each episode to run (default: 6)")
     parser.add_argument("--attention", choices=("auto", "xla"), default="auto", help="xla uses no kernel")
@@ -196,11 +178,8 @@ def main() -> None:
     if jax.default_backend() == "cpu" and not flags.tiny:
         parser.error("JAX finds no GPU or TPU here. Add --tiny to run on the CPU.")
     config = load_config("alfworld", (TINY if flags.tiny else {}) | {"model.attention": flags.attention})
-    try:
-        show(run(config, flags.turns, 64 if flags.tiny else SKILLS_TOKENS))
-    except UserError as error:
-        raise SystemExit(str(error)) from error
+    show(run(config, flags.turns, 64 if flags.tiny else SKILLS_TOKENS))
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main)

@@ -6,32 +6,30 @@ Each side trains in a process of its own, on the same questions, and samples its
 and the gradient of one batch, with the same advantages and old log-probs.
 """
 
-import argparse
 import json
 import os
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from measuring import in_new_process, peak_host_bytes
+from measuring import flag_parser, in_new_process, peak_host_bytes, run_script
 from ml_collections import ConfigDict
 
 from pcsd_jax.errors import UserError
 from pcsd_jax.settings import load_config, parse_overrides
 
-SETTINGS = {"method": "grpo", "train.updates": 5, "eval.episodes": 1, "eval.every": 0, "checkpoint.every": 0}
+# TRL steps through the rows that have no advantage too, so ours must not skip them.
+SETTINGS = {"method": "grpo", "train.updates": 5, "train.every_row": True}
+SETTINGS |= {"eval.episodes": 1, "eval.every": 0, "checkpoint.every": 0}
 PHASES = ("rollout", "scoring", "optimising")
 
 
 def run_ours(fields: dict[str, Any], scratch: Path) -> dict[str, Any]:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(scratch / "compiled")  # It is empty, so all compiling is counted.
-    from pcsd_jax.hardware.devices import start_jax
     from pcsd_jax.training.loop import train
 
-    start_jax()
     config = ConfigDict(fields)
     rows = train(config, str(scratch / "run"))
     return {
@@ -46,41 +44,30 @@ def run_ours(fields: dict[str, Any], scratch: Path) -> dict[str, Any]:
 def our_gradient(fields: dict[str, Any], scratch: Path) -> tuple[float, list[dict[str, Any]], list[dict[str, Any]]]:
     """Writes the gradient of the first update's batch. Returns the loss, that batch, and all updates' questions."""
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(scratch / "compiled")
-    from pcsd_jax.training.branching import first_snapshot
-
     from pcsd_jax.episodes import turns_of
-    from pcsd_jax.hardware.devices import start_jax
     from pcsd_jax.learning.samples import Sample
     from pcsd_jax.model.weights import hf_config, save_model
     from pcsd_jax.rollout.task_source import training_tasks
-    from pcsd_jax.training.experiment import set_up
-    from pcsd_jax.training.trainer import open_trainer
+    from pcsd_jax.training.trainer import Trainer
 
-    start_jax()
     config, random = ConfigDict(fields), np.random.default_rng(0)
-    experiment = set_up(config)
-    snapshot = first_snapshot(experiment, None)
-    with open_trainer(experiment) as trainer:
+    with Trainer(config) as trainer:
         samples = []
-        for turn in turns_of(trainer.play(snapshot)[0]):
+        for turn in turns_of(trainer.play()):
             # The untrained model's own advantages are nearly all 0, and with its own log-probs nothing is clipped.
             old_logp = turn.sampler_logp + random.normal(0, 0.2, len(turn.response_ids))
             columns = dict.fromkeys(("old_logp", "sampler_logp", "teacher_logp"), old_logp)
             columns |= {"advantage": random.normal(size=1), "has_teacher": np.array([False])}
             samples.append(Sample(turn.prompt_ids, turn.response_ids, columns))
-        sums, values = trainer.programs.learner.accumulate(snapshot.state, samples, update=1)
+        gradient, _, values = trainer.programs.learner.gradient(trainer.snapshot.state, samples, update=1)
 
-    import jax
-
-    count = float(sums.divisor.sum())
-    gradient = jax.tree.map(lambda x: np.asarray(x[0]) / count, sums.grads["params"])
-    save_model(scratch / "ours", hf_config(experiment.plan.spec), gradient)
-    loss = sum(float(values[sample]["loss/total"].sum()) for sample in samples) / count
+    save_model(scratch / "ours", hf_config(trainer.experiment.plan.spec), gradient["params"])
+    loss = sum(float(x["loss/total"].sum()) for x in values.values()) / sum(len(x.response_ids) for x in samples)
     batch = [{"prompt_ids": x.prompt_ids, "response_ids": x.response_ids, **x.columns} for x in samples]
     questions = [
         task.data | {"prompt": [{"role": role, "content": content} for role, content in task.prompt]}
         for update in range(1, config.train.updates + 1)
-        for task in training_tasks(experiment.tasks("train"), config.seed, update, config.rollout.tasks)
+        for task in training_tasks(trainer.environments.tasks("train"), config.seed, update, config.rollout.tasks)
     ]
     return loss, batch, questions
 
@@ -108,9 +95,7 @@ def describe(name: str, side: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
+    parser = flag_parser(__doc__)
     parser.add_argument("--ours_only", action="store_true", help="only time our side")
     flags, rest = parser.parse_known_args()
     config = load_config("reading", SETTINGS | parse_overrides(rest))
@@ -136,7 +121,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except UserError as error:
-        sys.exit(f"error: {error}")
+    run_script(main)

@@ -26,7 +26,7 @@ EXAMPLE = Path(__file__).parents[1] / "docs/examples/capitals.py"
 
 def actor_bytes(experiment: Experiment, tasks: list[Task]) -> int:
     env = experiment.config.env
-    with Actors(env.name, experiment.env_options, 1, env.timeout) as actors:
+    with Actors(env.name, experiment.environments.options, 1, env.timeout) as actors:
         for task in tasks:
             actors.start(task.id, task)
             actors.result(task.id)
@@ -46,7 +46,7 @@ def main(rows: int) -> None:
         start, start_cpu = time.perf_counter(), time.process_time()
         experiment = set_up(config)
         experiment.fingerprints()
-        tasks = training_tasks(experiment.tasks("train"), config.seed, 1, config.rollout.tasks)
+        tasks = training_tasks(experiment.environments.tasks("train"), config.seed, 1, config.rollout.tasks)
         print(
             f"{rows:,} rows, {path.stat().st_size / 1e6:.0f} MB: {time.perf_counter() - start:.1f} s, "
             f"{time.process_time() - start_cpu:.1f} s of CPU, "

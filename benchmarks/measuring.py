@@ -1,5 +1,6 @@
-"""What the benchmarks of the model share."""
+"""What the benchmarks share."""
 
+import argparse
 import collections
 import concurrent.futures
 import contextlib
@@ -14,8 +15,22 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from pcsd_jax.errors import UserError
+
 T = TypeVar("T")
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
+
+
+def flag_parser(description: str | None) -> argparse.ArgumentParser:
+    formatter = argparse.RawDescriptionHelpFormatter
+    return argparse.ArgumentParser(description=description, formatter_class=formatter, allow_abbrev=False)
+
+
+def run_script(main: Callable[[], None]) -> None:
+    try:
+        main()
+    except UserError as error:
+        sys.exit(f"error: {error}")
 
 
 class Clock:
@@ -70,7 +85,7 @@ def jax_clock() -> Clock:
 
 
 def in_new_process(function: Callable[..., T], *args: Any) -> T:
-    """So that no contender inherits another's heap, threads or hold on an accelerator."""
+    """Calls `function` where it inherits no other contender's heap, threads or hold on an accelerator."""
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
 
@@ -95,6 +110,21 @@ def matmul_rate(multiplier: Callable[[int], Callable[[], Any]], on_cpu: bool) ->
             multiply()
             rates.append(2 * size**3 / (time.perf_counter() - start))
     return max(rates)
+
+
+def jax_matmul_rate(plan: Any) -> float:
+    """Measures `matmul_rate` on one of a plan's devices."""
+    import jax
+
+    from pcsd_jax.hardware.devices import compiler_options
+
+    product = jax.jit(jax.numpy.matmul, compiler_options=compiler_options(plan.layout.platform))
+
+    def multiplier(size: int) -> Callable[[], Any]:
+        x = jax.random.normal(jax.random.key(0), (size, size), plan.compute.dtype)
+        return lambda: product(x, x).block_until_ready()
+
+    return matmul_rate(multiplier, plan.layout.platform == "cpu")
 
 
 def response_lengths(count: int, mean: float, most: int) -> np.ndarray:

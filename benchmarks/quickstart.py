@@ -17,10 +17,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from pcsd_jax.hardware.devices import start_jax
+from pcsd_jax import evaluate
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import read_metrics
-from pcsd_jax.training.agent import evaluate
 
 ROOT = Path(__file__).resolve().parents[1]
 REPEATS = 4  # of each of the 128 unseen games
@@ -38,7 +37,7 @@ def measure(seed: int, folder: Path, seconds: float) -> dict[str, Any]:
     workdir = Workdir(str(folder))
 
     def success(update: int | None, skills: bool = False) -> float:
-        (result,) = evaluate(workdir.config(), workdir, ["valid_unseen"], REPEATS, [skills], update)
+        (result,) = evaluate(folder, "valid_unseen", update=update, repeats=REPEATS, skills=skills)
         return result["summary"]["Overall"]["success"]
 
     curve = [(row["update"], row["val/success"]) for row in read_metrics(workdir) if "val/success" in row]
@@ -74,7 +73,7 @@ def main() -> None:
             os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
         folders = {seed: Path(scratch) / f"seed{seed}" for seed in range(flags.seeds)}
         seconds = {seed: train(seed, folder) for seed, folder in folders.items()}
-        start_jax()  # only now, since it takes hold of an accelerator
+        # Evaluating takes hold of an accelerator, so it comes after all the training.
         runs = [measure(seed, folder, seconds[seed]) for seed, folder in folders.items()]
     draw(runs, flags.figure)
     for run in runs:

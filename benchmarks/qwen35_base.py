@@ -8,8 +8,7 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from pcsd_jax.commands.console import set_up_console
-
+from pcsd_jax.console import show_progress
 from pcsd_jax.hardware.devices import start_jax
 from pcsd_jax.model.spec import ATTENTION, DELTA_NET, DeltaNetSpec
 from pcsd_jax.quickstart.build import SPEC, build
@@ -25,7 +24,7 @@ def main() -> None:
     output = parser.parse_args().output
     if output.exists():
         parser.error(f"{output} exists. Give a new folder.")
-    set_up_console()
+    show_progress()
     start_jax()
     build(output, spec=QWEN35)
 

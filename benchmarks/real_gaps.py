@@ -1,4 +1,4 @@
-"""The paper's two robustness analyses on a real model's gaps in real ALFWorld turns, without training.
+"""The paper's analysis of spikes, on a real model's gaps in real ALFWorld turns, without training.
 
     python benchmarks/real_gaps.py [--out=runs/real-gaps] [--config.model.path=MODEL] [--config.a.b=VALUE ...]
 
@@ -7,41 +7,24 @@ raise --config.env.max_turns. The same weights then score the responses as the t
 gaps are saved with the results in OUT/MODEL.json, which spike_grid.py reads.
 """
 
-import argparse
-import sys
 from pathlib import Path
 
 import numpy as np
-from measuring import SMALL_MODEL
-from pcsd_jax.training.playing import open_player
+from measuring import SMALL_MODEL, flag_parser, run_script
 
-from pcsd_jax.analysis.gaps import (
-    NO_SKILLS,
-    OTHER_SKILLS,
-    describe_gaps,
-    padded,
-    spike_correlations,
-    spike_table,
-    summarise_changes,
-    summarise_spikes,
-    teacher_table,
-    weigher,
-    weight_changes,
-)
+from pcsd_jax import Trainer, load_config
+from pcsd_jax.analysis.gaps import describe_gaps, padded, spike_correlations, spike_table, summarise_spikes, weigher
 from pcsd_jax.analysis.tables import as_json
-from pcsd_jax.episodes import TEACHER, Context, Episode, turns_of
-from pcsd_jax.errors import UserError
-from pcsd_jax.hardware.devices import start_jax
-from pcsd_jax.learning.scoring import Teacher
-from pcsd_jax.rollout.task_source import Job, training_jobs
+from pcsd_jax.episodes import turns_of
+from pcsd_jax.rollout.task_source import training_jobs
 from pcsd_jax.runs.folder import Workdir
-from pcsd_jax.settings import load_config, parse_overrides
-from pcsd_jax.training.experiment import Experiment, set_up
+from pcsd_jax.settings import parse_overrides
 
 # On a CPU, prompts cost more than responses. So there are few prompts, and each is answered several times.
 DEFAULTS = {
     "model.path": SMALL_MODEL,
     "model.dtype": "float32",
+    "loss.kl_coef": 0,  # The reference's log-probs are not needed.
     "env.max_turns": 1,
     "env.actors": 1,
     "rollout.group_size": 6,
@@ -52,69 +35,35 @@ DEFAULTS = {
 }
 
 
-def one_group_of_each_type(experiment: Experiment) -> list[Job]:
-    """Of each type, the first task in the order of training."""
-    config, tasks = experiment.config, experiment.tasks("train")
+def measure_gaps(trainer: Trainer) -> list[np.ndarray]:
+    """Plays a group of each type's first task in the order of training, and returns each turn's gaps."""
+    config, tasks = trainer.config, trainer.environments.tasks("train")
     jobs = training_jobs(tasks, config.seed, 1, len(tasks), config.rollout.group_size)
-    first_group: dict[str, int] = {}
-    for job in jobs:
-        first_group.setdefault(job.task.type, job.group)
-    return [job for job in jobs if job.group == first_group[job.task.type]]
-
-
-def teacher_contexts(experiment: Experiment, episode: Episode) -> dict[str, Context]:
-    """The task's own skills, and the next skills in the library."""
-    texts, own = experiment.skill_texts, experiment.skills_for(episode.task)
-    other = texts[(texts.index(own) + 1) % len(texts)]
-    return {TEACHER: Context(own), OTHER_SKILLS: Context(other)}
-
-
-def measure_gaps(experiment: Experiment) -> dict[str, list[np.ndarray]]:
-    """Each turn's gaps, under each of the teacher's contexts."""
-    weights = experiment.load_frozen()
-    programs = experiment.programs(weights)
-    with open_player(experiment, programs.sampler) as player:
-        episodes, _ = player.play(weights, one_group_of_each_type(experiment), experiment.config.rollout.temperature)
+    first_group = {job.task.type: job.group for job in reversed(jobs)}
+    jobs = [job for job in jobs if job.group == first_group[job.task.type]]
+    turns = turns_of(trainer.score(trainer.player.play(trainer.policy(), jobs, config.rollout.temperature)[0]))
     for flag in ("prompt_cut", "response_cut", "valid_format"):
-        print(f"{flag}: {np.mean([getattr(turn, flag) for turn in turns_of(episodes)]):.0%} of the turns", flush=True)
-    contexts = {turn: teacher_contexts(experiment, episode) for episode in episodes for turn in episode.turns}
-    views = Teacher(programs.teacher, experiment.chat, experiment.skill_texts, kept_prefixes=0).score(weights, contexts)
-    return {
-        name: [views[turn][name].logp - turn.sampler_logp for turn in turns_of(episodes)]
-        for name in (TEACHER, OTHER_SKILLS)
-    }
+        print(f"{flag}: {np.mean([getattr(turn, flag) for turn in turns]):.0%} of the turns", flush=True)
+    return [turn.teacher_logp - turn.sampler_logp for turn in turns]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
+    parser = flag_parser(__doc__)
     parser.add_argument("--out", default="runs/real-gaps", metavar="DIR")
     flags, overrides = parser.parse_known_args()
     config = load_config("alfworld", DEFAULTS | parse_overrides(overrides))
-    start_jax()
-    gaps = measure_gaps(set_up(config))
-
-    gap, mask = padded(gaps[TEACHER])
-    other_gap, _ = padded(gaps[OTHER_SKILLS])
-    weigh = weigher(config)
-    statistics = describe_gaps(gap, mask)
-    spikes = summarise_spikes([spike_correlations(gap, mask, weigh)])
-    changes = {
-        NO_SKILLS: weight_changes(gap, -gap, mask, weigh),  # Without skills the teacher is the student.
-        OTHER_SKILLS: weight_changes(gap, other_gap - gap, mask, weigh),
-    }
-    fits = summarise_changes([changes])
+    with Trainer(config) as trainer:
+        gaps = measure_gaps(trainer)
+    gap, mask = padded(gaps)
+    statistics, spikes = describe_gaps(gap, mask), summarise_spikes([spike_correlations(gap, mask, weigher(config))])
 
     name = Path(config.model.path).name
     source = f"{len(gap)} turns ({mask.sum()} tokens) of {name}, up to turn {config.env.max_turns} of their games."
     print(source, ", ".join(f"{label} {value:.3f}" for label, value in statistics.items()), end="\n\n")
     print(spike_table(spikes, f"{source} ± is the 95% t interval over the draws.").markdown())
-    print(teacher_table(fits, source).markdown())
-    result = {"model": name, "gaps": statistics, "spikes": as_json(spikes), "teacher_quality": as_json(fits)}
-    Workdir(flags.out).write_json(f"{name}.json", result | {"gaps_by_turn": [row.tolist() for row in gaps[TEACHER]]})
+    result = {"model": name, "gaps": statistics, "spikes": as_json(spikes)}
+    Workdir(flags.out).write_json(f"{name}.json", result | {"gaps_by_turn": [row.tolist() for row in gaps]})
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except UserError as error:
-        sys.exit(f"error: {error}")
+    run_script(main)

@@ -6,14 +6,12 @@ Both run SmolLM2-135M in float32, with 8 rows in flight and distinct prompts of 
 requests in order, 8 at a time, and each batch ends with its longest response. Prefill counts; compiling does not.
 """
 
-import argparse
 import importlib.util
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
-from measuring import SMALL_MODEL, in_new_process, jax_clock, response_lengths, warm_heap
+from measuring import SMALL_MODEL, flag_parser, in_new_process, jax_clock, response_lengths, run_script, warm_heap
 
 from pcsd_jax.errors import UserError
 from pcsd_jax.model.folder import find_folder, read_spec
@@ -27,14 +25,17 @@ def run_ours(fields: dict, prompts: np.ndarray, lengths: np.ndarray) -> tuple[di
     import jax
 
     from pcsd_jax.hardware.devices import start_jax
+    from pcsd_jax.model.weights import TensorFiles
     from pcsd_jax.sampling.sampler import Request
-    from pcsd_jax.training.experiment import set_up
+    from pcsd_jax.training.plan import make_plan
+    from pcsd_jax.training.state import load_frozen
 
     start_jax()
-    experiment = set_up(restore_config(fields), jax.devices()[:1], trains=False)
-    model, max_response = experiment.plan.model(experiment.chat.size), experiment.config.rollout.max_response_tokens
-    sampler = experiment.plan.sampler(model, (), prompts.shape[1], max_response)
-    variables, clock, written = experiment.load_frozen(), jax_clock(), {}
+    config = restore_config(fields)
+    plan = make_plan(config, jax.devices()[:1], trains=False)
+    sampler = plan.sampler(plan.model(plan.spec.vocab), (), prompts.shape[1], config.rollout.max_response_tokens)
+    variables = load_frozen(plan, TensorFiles(find_folder(config.model.path), plan.spec))
+    clock, written = jax_clock(), {}
     warm_heap()
     with clock.phase("sampling"), sampler.open(variables, temperature=1.0) as stream:
         for tag, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
@@ -44,7 +45,7 @@ def run_ours(fields: dict, prompts: np.ndarray, lengths: np.ndarray) -> tuple[di
             written |= {response.tag: len(response.ids) for response in stream.collect()}
     if written != dict(enumerate(lengths)):
         raise RuntimeError(f"ours wrote {written} tokens instead of {lengths}")
-    return dict(clock.seconds), experiment.plan.layout.platform
+    return dict(clock.seconds), plan.layout.platform
 
 
 def run_transformers(folder: Path, batches: Batches, platform: str) -> dict[str, float]:
@@ -62,9 +63,7 @@ def run_transformers(folder: Path, batches: Batches, platform: str) -> dict[str,
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
+    parser = flag_parser(__doc__)
     parser.add_argument("--ours_only", action="store_true")
     parser.add_argument("--requests", type=int, default=16)
     parser.add_argument("--rows", type=int, default=8, help="in flight")
@@ -102,7 +101,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except UserError as error:
-        sys.exit(f"error: {error}")
+    run_script(main)

@@ -7,16 +7,14 @@ turns, with log-normal response lengths. Each side runs in a process of its own,
 --config.env.engine=official selects the official engine.
 """
 
-import argparse
 import importlib.util
 import json
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from measuring import SMALL_MODEL, in_new_process
+from measuring import SMALL_MODEL, flag_parser, in_new_process, run_script
 from update_work import PHASES, Side, Work, useful_flops
 
 from pcsd_jax.errors import UserError
@@ -100,9 +98,7 @@ def report(work: Work, sides: dict[str, Side]) -> dict:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
+    parser = flag_parser(__doc__)
     parser.add_argument("--ours_only", action="store_true", help="no baseline, and so no speedup")
     parser.add_argument("--paper", action="store_true", help="a random Qwen2.5-3B, and 16 × 8 episodes of 45 turns")
     parser.add_argument("--turns", type=int, nargs="+", help="of each episode of a task")
@@ -140,7 +136,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except UserError as error:
-        sys.exit(f"error: {error}")
+    run_script(main)

@@ -45,17 +45,15 @@ class Side:
 
 
 def useful_flops(work: Work) -> dict[str, float]:
-    """reading n tokens after p others takes 2 n × the layers' matrix weights + 4 × layers × heads × head size ×
-    n (p + (n + 1) / 2), and a response token's logits 2 × width × vocabulary. Training is three such passes.
-    Identical prompts are prefilled once and skills read once; padding and recomputation count for nothing.
+    """They count a forward pass as the trainer's metrics do, with attention, and three of those for training.
+    Identical prompts are prefilled once and skills read once. Padding and recomputation count for nothing.
     """
-    spec = work.spec
-    weights = spec.layers * spec.width * (2 * (spec.heads + spec.kv_heads) * spec.head_size + 3 * spec.mlp_width)
+    from pcsd_jax.training.speed import forward_flops
 
-    def read(n: int, p: int = 0) -> float:
-        return 2 * n * weights + 4 * spec.layers * spec.heads * spec.head_size * n * (p + (n + 1) / 2)
+    def read(tokens: int, before: int = 0) -> float:
+        return forward_flops(work.spec, tokens, 0, tokens * (before + (tokens + 1) / 2))
 
-    logits = 2 * spec.width * spec.vocab * sum(len(turn.response_ids) for turn in work.turns)
+    logits = forward_flops(work.spec, 0, sum(len(turn.response_ids) for turn in work.turns))
     one_pass = logits + sum(read(turn.length) for turn in work.turns)
     decoding = logits + sum(read(len(turn.response_ids), len(turn.prompt_ids)) for turn in work.turns)
     return {
