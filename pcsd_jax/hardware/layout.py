@@ -1,4 +1,4 @@
-"""Lays the weights over the devices: whole on each, or sharded."""
+"""Says how each weight is split over the devices, and puts arrays there."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,9 +10,11 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.tree_util import DictKey
 
-from pcsd_jax.hardware.compiling import Program
-from pcsd_jax.hardware.devices import choices_for, compiler_options
+from pcsd_jax.hardware.devices import choices_for
 
+AXIS = "devices"
+EACH = "each"  # An argument or result with a leading device axis. Each device sees its own slice.
+SAME = P()  # An argument or result that is whole, and the same, on every device.
 STACK = "layers"  # The weights under this name are stacked for a scan, along a first axis that is never split.
 
 
@@ -61,11 +63,6 @@ def role_of(path: Sequence[str]) -> Role:
         return ROLES[path[-2]][path[-1]]
     except KeyError:
         raise KeyError(f"The weight {'.'.join(path)} has no role. Add it to ROLES in {__name__}.") from None
-
-
-AXIS = "devices"
-EACH = "each"  # An argument or result with a leading device axis. Each device sees its own slice.
-SAME = P()  # An argument or result that is whole, and the same, on every device.
 
 
 def weight_path(keys: jax.tree_util.KeyPath) -> tuple[str, ...]:
@@ -136,24 +133,3 @@ class Layout:
     def distribute(self, tree: Any) -> Any:
         """Puts host arrays [devices, ...], which every host holds whole, on their devices."""
         return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, self.each, x.__getitem__), tree)
-
-    def map(self, work: Callable[..., tuple], inputs: tuple, outputs: tuple, donate: tuple[int, ...] = ()) -> Program:
-        """Maps `work` over AXIS. Each of its inputs and outputs is EACH, SAME or a tree of `specs`."""
-        if self.parallel == "pmap":
-            in_axes, out_axes = (tuple(0 if x is EACH else None for x in side) for side in (inputs, outputs))
-            mapped = jax.pmap(
-                work, AXIS, in_axes=in_axes, out_axes=out_axes, devices=self.devices, donate_argnums=donate
-            )
-            return Program(mapped, compiler_options(self.platform))
-
-        def on_each(change: Callable, values: tuple, kinds: tuple) -> tuple:
-            pairs = zip(values, kinds, strict=True)
-            return tuple(jax.tree.map(change, value) if kind is EACH else value for value, kind in pairs)
-
-        def on_shards(*args: Any) -> tuple:
-            return on_each(lambda x: x[None], work(*on_each(lambda x: x[0], args, inputs)), outputs)
-
-        on_shards.__name__ = work.__name__
-        in_specs, out_specs = (tuple(P(AXIS) if x is EACH else x for x in side) for side in (inputs, outputs))
-        sharded = jax.shard_map(on_shards, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
-        return Program(jax.jit(sharded, donate_argnums=donate), compiler_options(self.platform))
