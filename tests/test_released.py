@@ -15,6 +15,7 @@ import pytest
 import safetensors.numpy
 from chat_models import write_chat_model
 from ml_collections import ConfigDict
+from tiny import reproducible
 
 from pcsd_jax.analysis.results import compare
 from pcsd_jax.commands import main
@@ -238,3 +239,18 @@ def test_the_second_releases_tool_example_trains(second_release, tmp_path):
     small = {"rollout.max_prompt_tokens": 2048, "rollout.max_response_tokens": 8, "env.max_turns": 2}
     small |= {"train.updates": 1, "rollout.tasks": 1, "eval.episodes": 1, "model.path": str(write_chat_model(tmp_path))}
     assert train(load_config("examples/tools/config.py", small), "tools", jax.devices()[:1])[-1]["steps/taken"] == 1
+
+
+def test_a_run_with_copies_of_its_code_resumes_unless_that_was_edited(released, monkeypatch, capsys):
+    monkeypatch.chdir("2862b16/own")
+    command, source = ["train", "--config=mine.py"], Path("mine.py").read_text()
+    Path("mine.py").write_text(source.replace("config: SCALE", "config: -SCALE"))
+    with pytest.raises(SystemExit):
+        main(command)
+    assert "the file of config.method" in capsys.readouterr().err
+
+    Path("mine.py").write_text(source.replace("updates=1", "updates=2"))
+    main(command)
+    (run,) = Path("runs").iterdir()
+    expected, row = reproducible(read_json("update2.json")), read_metrics(Workdir(run))[-1]
+    assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
