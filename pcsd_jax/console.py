@@ -7,6 +7,8 @@ import os
 import sys
 from typing import TextIO
 
+from pcsd_jax.files import printable
+
 
 def show_progress() -> None:
     """Prints the messages of the logger "pcsd_jax", unless the program has set up logging itself."""
@@ -24,12 +26,17 @@ class Console(logging.Handler):
         is_warning = record.levelno >= logging.WARNING
         stream = sys.stderr if is_warning else sys.stdout
         try:
-            print(f"warning: {record.getMessage()}" if is_warning else record.getMessage(), file=stream, flush=True)
+            show(f"warning: {record.getMessage()}" if is_warning else record.getMessage(), stream)
         except OSError as error:
             discard(stream)
             # A closed pipe ends the command. A terminal that hangs up sends SIGHUP, which decides that instead.
             if isinstance(error, BrokenPipeError):
                 raise
+
+
+def show(text: str, stream: TextIO) -> None:
+    """A message may quote a model, a reward's error or a column's name, so the terminal gets no control character."""
+    print("\n".join(map(printable, text.split("\n"))), file=stream, flush=True)
 
 
 def discard(stream: TextIO) -> None:

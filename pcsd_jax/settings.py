@@ -190,7 +190,9 @@ def map_paths(config: ConfigDict, change: Callable[[str], str]) -> ConfigDict:
             return value
         if not isinstance(value, str):
             return tuple(map(change, value))
-        return ",".join(map(change, split_paths(value))) if name.endswith("env.reward") else change(value)
+        if name.endswith("env.reward"):
+            return ",".join(map(change, split_paths(value)))
+        return ",".join(map(change, value.split(","))) if name.endswith(DATA_FIELDS) else change(value)
 
     return _with_values(config, changed)
 

@@ -179,8 +179,8 @@ def name_object(value: Any, field: str, is_data: bool = False) -> str:
                 for name in (name for name, member in vars(module).items() if member is value):
                     return f"{module.__name__ if _is_library(module) else file}:{name}"  # type: ignore[union-attr]
     # A datasets.Dataset has a hash of its own, and a list of rows is hashed as it prints.
-    content = getattr(value, "_fingerprint", value) if is_data else _describe(value, set())
-    digest = hashlib.sha256(f"{field}{content}".encode(errors="backslashreplace")).hexdigest()[:12]
+    content = getattr(value, "_fingerprint", value) if is_data else field + _describe(value, set())
+    digest = hashlib.sha256(f"{content}".encode(errors="backslashreplace")).hexdigest()[:12]
     name = re.sub(r"\W", "", getattr(value, "__name__", type(value).__name__))
     path = f"{IN_MEMORY}{digest}>:{name}"
     _objects[path] = value

@@ -55,6 +55,7 @@ def test_flags_take_their_fields_types():
         ("--config.pcsd.n_min=9", "n_min <= n_max"),
         ("--config.method=pscd", "Did you mean pcsd?"),
         ("--config.method=TMP/empty.py:mine", "defines no 'mine'"),
+        ("--config.env.name=\x1b[2Jabsent.py:Game", " [2Jabsent.py"),
         ("--config.advantage=step", "episode, dr_grpo, turn, gigpo"),
         ("--config.parallel=ddp", "pmap or fsdp"),
         ("--config.log.loggers=tensorboard", "always written"),
@@ -105,7 +106,7 @@ def test_a_loss_that_returns_one_number_is_a_mistake_with_status_2(tiny_model, t
     with pytest.raises(SystemExit) as stop:
         launch("train", [*flags, f"--workdir={tmp_path}/run"])
     assert stop.value.code == 2 and "one number for each token" in capsys.readouterr().err
-    assert "error: The loss of" in (tmp_path / "run/log.txt").read_text()
+    assert "one number for each token" in (tmp_path / "run/log.txt").read_text()
 
 
 def test_a_closed_pipe_ends_a_run_quietly_with_its_last_update_saved(tiny_model, tmp_path, monkeypatch, capsys):

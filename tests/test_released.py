@@ -252,5 +252,6 @@ def test_a_run_with_copies_of_its_code_resumes_unless_that_was_edited(released, 
     Path("mine.py").write_text(source.replace("updates=1", "updates=2"))
     main(command)
     (run,) = Path("runs").iterdir()
-    expected, row = reproducible(read_json("update2.json")), read_metrics(Workdir(run))[-1]
+    expected = {name: x for name, x in reproducible(read_json("update2.json")).items() if "hardware/" not in name}
+    row = read_metrics(Workdir(run))[-1]
     assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)

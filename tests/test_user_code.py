@@ -107,7 +107,7 @@ def test_rewards_may_share_a_file_with_the_config_and_are_found_from_another_fol
     Path("mine.py").write_text(source)
     Path("other.py").write_text("two = 2")
     Path("rows.csv").touch()
-    config, run = started(home / "run", "dataset", **{"env.reward": rewards, "env.train_data": "rows.csv"})
+    config, run = started(home / "run", "dataset", **{"env.reward": rewards, "env.train_data": "rows.csv,r*.csv"})
     Path("mine.py").write_text(source.replace("5", "50"))
     identity.check_unchanged(run, config, {})
     Path("mine.py").write_text(source.replace("1", "10"))
@@ -118,7 +118,7 @@ def test_rewards_may_share_a_file_with_the_config_and_are_found_from_another_fol
     Path("other.py").write_text("two = 22")  # The current folder comes first.
     found = identity.located(run, run.config())
     assert [import_object(path) for path in identity.code_paths(found).values() if ".py:" in path] == [22, 10]
-    assert found.env.train_data == str(home / "rows.csv")
+    assert found.env.train_data == f"{home}/rows.csv,{home}/r*.csv"
 
 
 def test_nothing_in_a_runs_folder_is_run(home):

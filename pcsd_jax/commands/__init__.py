@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from pcsd_jax.commands import analysis, fit, tpu_pod, training
-from pcsd_jax.console import Console, discard
+from pcsd_jax.console import Console, discard, show
 from pcsd_jax.errors import Stopped, as_user_error, command_line
 
 COMMANDS: dict[str, tuple[Callable, Callable]] = {
@@ -63,7 +63,7 @@ def launch(name: str, argv: Sequence[str] | None = None) -> None:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
         if problem := as_user_error(error):
-            print(f"error: {problem}", file=sys.stderr)
+            show(f"error: {problem}", sys.stderr)
             sys.exit(problem.exit_status)
         if isinstance(error, BrokenPipeError):  # The reader has left, as `head` does.
             sys.exit(128 + signal.SIGPIPE)

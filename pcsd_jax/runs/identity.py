@@ -6,11 +6,13 @@ tasks, the skills, the prompts, the model and the user's code.
 
 import ast
 import contextlib
+import glob
 import hashlib
 import importlib.metadata
 import json
 import os
 import platform
+import re
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
@@ -148,11 +150,14 @@ def located(workdir: Workdir, config: ConfigDict) -> ConfigDict:
     began_in = Path(workdir.read_json("config.json").get("began_in", "."))
     runs_own = code_paths(workdir.config()).values()
 
+    def exists(path: Path) -> bool:  # Data may be named by a pattern, and with a split after a colon.
+        return os.path.exists(path) or bool(glob.glob(re.sub(r":\w+$", "", str(path))))
+
     def locate(path: str) -> str:
         file, name = path.rpartition(":")[::2] if ".py:" in path else (path, "")
         if is_in_memory(path) or not file:
             return path
-        if not os.path.exists(user_path(file)) and os.path.exists(began_in / file):
+        if not exists(user_path(file)) and exists(began_in / file):
             file = str(began_in / file)
         # A folder may come from anyone, so nothing in it runs unless the user names it.
         if name and path in runs_own and user_path(file).resolve().is_relative_to(Path(workdir.path).resolve()):
