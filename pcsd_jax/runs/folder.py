@@ -52,7 +52,10 @@ class Workdir:
 
     def glob(self, pattern: str) -> list[epath.Path]:
         """Unlike `path.glob`, this does not read brackets in the folder's own name as a pattern."""
-        return list(epath.Path(glob.escape(str(self.path))).glob(pattern))
+        try:
+            return list(epath.Path(glob.escape(str(self.path))).glob(pattern))
+        except FileNotFoundError as error:  # Only a bucket that does not exist gives this.
+            raise bucket_error(error) from error
 
     def read_json(self, name: str) -> dict[str, Any]:
         file = self.path / name
