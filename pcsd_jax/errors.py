@@ -26,14 +26,14 @@ class DoesNotFit(UserError):
 
 
 class Stopped(Exception):
-    """Raised on all hosts at one point, after a signal to any of them."""
+    """All hosts raise this at the same point, after a signal to any of them."""
 
     def __init__(self, signal_number: int) -> None:
         self.signal_number = signal_number
 
 
 def as_user_error(error: BaseException) -> UserError | None:
-    """The message for an error that the user can fix, or None for a bug.
+    """Returns the message for an error that the user can fix, or None for a bug.
 
     Besides a UserError, these can come from almost any line: a full memory, a full disk, and a bucket that refuses.
     """
@@ -81,6 +81,6 @@ def cache_folder(name: str) -> Path:
 
 
 def command_line(name: str) -> str:
-    """How the user calls the command `name`: as a script in launch/ if this process began as one, or through `pcsd`."""
+    """Returns the command `name` as a script in launch/ if this process began as one, and else as `pcsd NAME`."""
     script = Path(sys.argv[0])
     return f"python {script.with_name(name + '.py')}" if script.parent.name == "launch" else f"pcsd {name}"
