@@ -1,4 +1,4 @@
-"""The whole loop on four CPU devices with an accelerator's choices, against float32 on one device with a CPU's.
+"""A whole update on four CPU devices with an accelerator's choices, against float32 on one device with a CPU's.
 
 Rounding would sooner or later make the two sample other tokens, so the plain run is given the other's episodes.
 """
@@ -17,8 +17,8 @@ from pcsd_jax.episodes import turns_of
 from pcsd_jax.hardware.devices import CHOICES
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.settings import load_config, override
-from pcsd_jax.training.loop import train
 from pcsd_jax.training.plan import Plan
+from pcsd_jax.training.programs import compile_ahead
 from pcsd_jax.training.trainer import Trainer
 
 pytestmark = [pytest.mark.slow, pytest.mark.accelerator]
@@ -63,31 +63,19 @@ def alfworld(tmp_path, real_data):
     return load_config("alfworld", SIZES | paths | {"env.actors": 1})
 
 
-def one_update(config, workdir, devices, episodes=None):
-    """Trains, and returns what the stages saw. `episodes` takes the place of playing."""
-    seen, play, step, validate = {}, Trainer.play, Trainer.step, Trainer.validate
-
-    def playing(trainer, snapshot):
-        seen["played"] = episodes or play(trainer, snapshot)
-        return seen["played"]
-
-    def stepping(trainer, snapshot, scored, *rest):
-        after, reports = step(trainer, snapshot, scored, *rest)
+def one_update(config, devices, episodes=None):
+    """Takes one update, and returns what its stages gave. `episodes` takes the place of playing."""
+    with Trainer(config, devices) as trainer:
+        compile_ahead(trainer.programs.calls, trainer.experiment.plan)
+        played = episodes or trainer.play()
+        scored = trainer.score(played)
+        metrics = trainer.step(scored)
+        if not episodes:  # The sampler must also take the weights that the step leaves.
+            trainer.validate()
         # After a single step, Adam's first moment is the gradient times a constant.
-        seen["gradient"] = jax.device_get(optax.tree.get(after.state.optimizer, "mu"))
-        seen.update(turns=turns_of(scored), programs=trainer.programs)
-        return after, reports
-
-    def validating(trainer, snapshot):
-        """Interpreted kernels decode slowly. Playing once more, with the stepped weights, shows all that is new."""
-        return validate(trainer, snapshot) if snapshot.update and not episodes else ([], {})
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Trainer, "play", playing)
-        patch.setattr(Trainer, "step", stepping)
-        patch.setattr(Trainer, "validate", validating)
-        seen["metrics"] = train(config, workdir, devices)[1]
-    return seen
+        gradient = jax.device_get(optax.tree.get(trainer.snapshot.state.optimizer, "mu"))
+    results = {"played": played, "turns": turns_of(scored), "metrics": metrics, "gradient": gradient}
+    return results | {"programs": trainer.programs}
 
 
 @pytest.mark.parametrize("games", ["corridor", "alfworld"])
@@ -97,9 +85,9 @@ def test_an_update_agrees_with_plain_float32(platform, kernel, games, tmp_path, 
     with pytest.MonkeyPatch.context() as patch, running_on_a_cpu(kernel):
         patch.setitem(CHOICES, "cpu", CHOICES[platform])
         patch.setattr(Plan, "scores_with_whole_weights", lambda *_: False)
-        found = one_update(config, tmp_path / "accelerator", jax.devices()[:4])
+        found = one_update(config, jax.devices()[:4])
     override(config, {"parallel": "pmap"})
-    plain = one_update(config, tmp_path / "plain", jax.devices()[:1], found["played"])
+    plain = one_update(config, jax.devices()[:1], found["played"])
 
     sampler, scorer = found["programs"].sampler, found["programs"].reference
     assert (scorer.model.compute.kernel, scorer.model.compute.dtype) == (kernel, "bfloat16")

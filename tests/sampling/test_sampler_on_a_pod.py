@@ -21,10 +21,12 @@ if hosts > 1:
 from tiny import noisy_params, sample, tiny_spec
 from pcsd_jax.hardware.layout import Layout
 from pcsd_jax.hardware.compiling import compile_all
+from pcsd_jax.hardware.devices import CHOICES
 from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.logprobs import LanguageModel
 from pcsd_jax.sampling.sampler import Request, Sampler, SamplerShape
 
+CHOICES["cpu"] = dataclasses.replace(CHOICES["cpu"], launch_blocks=hosts > 1)  # as on a pod of GPUs
 spec = dataclasses.replace(tiny_spec(), vocab=400)
 layout, variables = Layout(jax.devices(), "fsdp"), {"params": noisy_params(spec)}
 targets = layout.sharded_shapes(variables)
