@@ -117,8 +117,16 @@ class Environment(Protocol):
 
 
 def load_environment(name: str, options: Mapping[str, Any]) -> Environment:
-    """Calls the class or function at the import path `name` with `options` as keywords."""
+    """Calls the class or function at the import path `name` with `options` as keywords.
+
+    The name may also lead to an environment that is built already, if there are no options.
+    """
     factory = import_object(name)
+    if not callable(factory):
+        if options:
+            raise UserError(f"{name} is built already, so it cannot take env.{next(iter(options))}. Name its class.")
+        check_members(factory)
+        return factory
     try:
         inspect.signature(factory).bind(**options)
     except TypeError as error:

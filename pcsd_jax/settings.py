@@ -15,6 +15,7 @@ from ml_collections import ConfigDict, FieldReference
 from pcsd_jax import configs
 from pcsd_jax.configs import base
 from pcsd_jax.errors import UserError, user_path
+from pcsd_jax.mixtures import part_configs, part_weights, plain_name
 from pcsd_jax.user_code import import_file, name_object, share_with_actors, split_paths
 
 # The bundled environments add these fields themselves. They say where the games are and what runs them.
@@ -48,7 +49,7 @@ def fixed_fields(config: Mapping[str, Any] | ConfigDict) -> dict[str, Any]:
     return {
         name: value
         for name, value in flatten(config).items()
-        if name not in FREE_ON_RESUME and not (name in LATER_ENV_OPTIONS and value in ("", None, (), []))
+        if plain_name(name) not in FREE_ON_RESUME and not (name in LATER_ENV_OPTIONS and value in ("", None, (), []))
     }
 
 
@@ -166,7 +167,8 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
 def resolved(config: ConfigDict) -> ConfigDict:
     """Returns the checked copy of a config that a run uses and stores. It has a name in place of each object."""
     copy = _with_values(config, _named)
-    check_config(copy)
+    for name in part_weights(copy):
+        check_config(part_configs(copy)[name])
     return copy
 
 

@@ -13,15 +13,15 @@ import select
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, Self, TypeVar
 
-from pcsd_jax.envs.protocol import Environment, Observation, Reply, Task
+from pcsd_jax.envs.protocol import Observation, Reply, Task
 from pcsd_jax.episodes import EpisodeFailed
 from pcsd_jax.errors import Stopped, UserError
 from pcsd_jax.rollout import game_server
-from pcsd_jax.rollout.game_server import Key, Move
+from pcsd_jax.rollout.game_server import Factories, Key, Move
 from pcsd_jax.user_code import objects_for_actors
 
 PAUSES = (1.0, 3.0, 9.0)  # The seconds before each further try. They let a server that is away come back.
@@ -119,26 +119,19 @@ class _Actor:
             pipe.close()
 
 
-def check_threads(environment: Environment, name: str, threads: int) -> None:
-    if threads > 1 and not getattr(environment, "thread_safe", True):
-        raise UserError(
-            f"rollout.threads is {threads}, but the games of {name} are not safe in threads. "
-            "Set it to 1, and raise env.actors to play more games at once."
-        )
-
-
 class Actors:
-    """Processes that each load the environment `name` and step up to `threads` games at once.
+    """Processes that each load all the environments, and step up to `threads` games at once.
 
     The caller names each game. One that raises, crashes its actor or takes `timeout` seconds over a step is tried again
     after each of the PAUSES, and then fails. A try replays its moves, or starts again if they cannot be replayed.
     After a UserError or Stopped, only `close` is of use.
     """
 
-    def __init__(self, name: str, options: Mapping[str, Any], processes: int, timeout: float, threads: int = 1) -> None:
+    def __init__(self, factories: Factories, processes: int, timeout: float, threads: int = 1) -> None:
         self.processes, self.threads = processes, threads
-        self._name, self._options, self._timeout = name, dict(options), timeout
-        self._is_replayable, self._scores_groups = True, False  # An actor says so before it plays any game.
+        self._factories, self._timeout = factories, timeout
+        # An actor says which parts these are before it plays any game.
+        self._not_replayable, self._scoring_groups = set[str](), set[str]()
         self._games: dict[Hashable, _Game] = {}
         self._paused: dict[_Game, float] = {}  # when each is tried again
         self._numbers = itertools.count()
@@ -159,7 +152,7 @@ class Actors:
 
     def scores_groups(self, task: Task) -> bool:
         """Whether the environment of a task that has been played has `score_group`."""
-        return self._scores_groups
+        return task.source in self._scoring_groups
 
     def score_group(self, name: Hashable, task: Task, replies: Sequence[Reply]) -> None:
         """Does not wait. The result is a list of Observations, and `finish` frees the name."""
@@ -208,7 +201,7 @@ class Actors:
 
     def _launch(self, failures: int) -> _Actor:
         actor = _Actor(self.threads, failures)
-        actor.send(_LOADING, "load", self._name, self._options, objects_for_actors(), (0, *PAUSES)[failures])
+        actor.send(_LOADING, "load", self._factories, objects_for_actors(), (0, *PAUSES)[failures])
         return actor
 
     def _open(self, game: _Game) -> None:
@@ -270,7 +263,9 @@ class Actors:
             if kind == "error":
                 self._replace(actor, f"raised {value}")
             else:
-                actor.is_loaded, (self._is_replayable, self._scores_groups) = True, value
+                actor.is_loaded = True
+                self._not_replayable = {name for name, (is_replayable, _) in value.items() if not is_replayable}
+                self._scoring_groups = {name for name, (_, scores_groups) in value.items() if scores_groups}
         elif game := actor.games.get(key[0]):
             actor.failures = 0
             if kind == "result":
@@ -303,7 +298,7 @@ class Actors:
             return
         self._paused[game] = time.monotonic() + PAUSES[game.failures]
         game.failures += 1
-        if not self._is_replayable:
+        if game.task.source in self._not_replayable:
             game.restart()
 
     def _replace(self, actor: _Actor, cause: str) -> None:
@@ -315,7 +310,7 @@ class Actors:
         failures = 0 if suspects else actor.failures + 1
         if failures > len(PAUSES):
             raise UserError(
-                f"An actor for {self._name} failed {failures} times before it could play. Fix the environment or its "
+                f"An actor failed {failures} times before it could play. Fix the environment or its "
                 f"data. The last time, it {cause.splitlines()[0]}."
             )
         if not culprit:
@@ -328,7 +323,7 @@ class Actors:
             if game is culprit:
                 self._try_again(game, cause)
                 continue
-            if not self._is_replayable:
+            if game.task.source in self._not_replayable:
                 game.restart()
             self._open(game)
 

@@ -31,6 +31,7 @@ from pcsd_jax.files import printable
 from pcsd_jax.user_code import receive_objects
 
 Key = tuple[int, int]  # A game's number, and the request's place among that game's requests.
+Factories = Mapping[str, tuple[str, Mapping[str, Any]]]  # The import path and the options of each part's environment.
 
 _GRACE_SECONDS = 1.0  # An actor has this long to close its games before it is killed.
 _PR_SET_CHILD_SUBREAPER = 36
@@ -43,6 +44,11 @@ class Move(NamedTuple):
     reply: str = ""
     reply_ids: Sequence[int] = ()
     is_last: bool = False  # whether the turn limit allows no other
+
+
+def as_listed(task: Task) -> Task:
+    """Returns a mixture's task as its own environment listed it, without the part's name."""
+    return dataclasses.replace(task, id=task.id.removeprefix(f"{task.source}/"), source="") if task.source else task
 
 
 def make_move(game: Game, task: Task, move: Move) -> Observation:
@@ -65,21 +71,25 @@ class GameServer:
 
     def __init__(self, replies: Connection, threads: int) -> None:
         self._replies, self._threads = replies, threads
+        self._environments: dict[str, Any] = {}
         self._games: dict[int, tuple[Game, Task]] = {}
         # Each game keeps to one thread, as database connections and browsers require.
         self._workers: dict[int, concurrent.futures.ThreadPoolExecutor] = {}
         self._in_background: set[concurrent.futures.Future] = set()
         self._may_run, self._may_send = threading.Semaphore(threads), threading.Lock()
 
-    def load(self, name: str, options: Mapping[str, Any], objects: bytes, pause: float) -> tuple[bool, bool]:
-        """Returns whether the environment's games can be replayed, and whether it scores groups."""
+    def load(self, factories: Factories, objects: bytes, pause: float) -> dict[str, tuple[bool, bool]]:
+        """Says of each environment whether its games can be replayed, and whether it scores groups."""
         time.sleep(pause)
         receive_objects(objects)
-        self._environment: Any = load_environment(name, options)
-        return bool(getattr(self._environment, "replayable", True)), hasattr(self._environment, "score_group")
+        self._environments.update({name: load_environment(*factory) for name, factory in factories.items()})
+        return {
+            name: (bool(getattr(environment, "replayable", True)), hasattr(environment, "score_group"))
+            for name, environment in self._environments.items()
+        }
 
     def start(self, number: int, task: Task) -> Observation:
-        game = self._environment.open(task)
+        game = self._environments[task.source].open(as_listed(task))
         self._games[number] = game, task
         return plain_observation(game.reset(), task)
 
@@ -94,7 +104,7 @@ class GameServer:
         async def checked_later(seen: Awaitable) -> list[Observation]:
             return plain_scores(await seen, task, replies)
 
-        seen = self._environment.score_group(task, replies)
+        seen = self._environments[task.source].score_group(as_listed(task), replies)
         return checked_later(seen) if inspect.isawaitable(seen) else plain_scores(seen, task, replies)
 
     def serve(self, requests: BufferedReader) -> None:

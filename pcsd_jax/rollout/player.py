@@ -17,6 +17,7 @@ from pcsd_jax.episodes import Episode, EpisodeFailed, Turn, has_success
 from pcsd_jax.errors import Stopped, UserError
 from pcsd_jax.files import printable
 from pcsd_jax.hardware import pod
+from pcsd_jax.mixtures import part_configs
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.rollout.actors import Actors, GameRestarted
 from pcsd_jax.rollout.dialogue import Dialogue
@@ -35,7 +36,7 @@ log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True)
 class Player:
     config: ConfigDict
-    dialogue: Dialogue
+    dialogues: Mapping[str, Dialogue]  # by the name of the part that a task comes from
     sampler: Sampler
     actors: Actors
     stop: pod.StopRequest = dataclasses.field(default_factory=pod.StopRequest)
@@ -66,7 +67,7 @@ class _Rollout:
     def __init__(self, player: Player, stream: Stream, jobs: Mapping[int, Job], skills: Skills | None) -> None:
         self.ended: dict[int, Episode] = {}
         self.waiting_seconds, self.restarts = 0.0, 0
-        self._config, self._dialogue, self._actors = player.config, player.dialogue, player.actors
+        self._configs, self._dialogues, self._actors = part_configs(player.config), player.dialogues, player.actors
         self._stream, self._jobs, self._skills, self._stop = stream, jobs, skills, player.stop
         self._live: dict[int, Generator[None, Any, Episode]] = {}
         self._groups = collections.defaultdict[int, list[int]](list)
@@ -77,7 +78,8 @@ class _Rollout:
 
         # Spare episodes keep the slots full while others wait for their actors. But a spare chat would take over the
         # slot whose cache another chat needs for its next turn.
-        self._most_live = player.sampler.slots * (1 if player.dialogue.extends_prompts else 2)
+        has_chats = any(dialogue.extends_prompts for dialogue in player.dialogues.values())
+        self._most_live = player.sampler.slots * (1 if has_chats else 2)
         if player.actors.threads > 1:  # Episodes then spend most of their time with the actors.
             self._most_live = max(self._most_live, player.actors.processes * player.actors.threads)
 
@@ -109,19 +111,19 @@ class _Rollout:
 
     def _episode(self, index: int, job: Job) -> Generator[None, Any, Episode]:
         """Plays one episode. Each `yield` waits for what the line before it asked of the game or the sampler."""
-        dialogue, max_turns = self._dialogue, self._config.env.max_turns
+        config, dialogue = self._configs[job.task.source], self._dialogues[job.task.source]
         skills = self._skills(job.task) if self._skills else ""
         stop = dialogue.stop_length if dialogue.prompt_format.stop_strings else None
         seen: Observation = yield
         turns, metrics = list[Turn](), dict(seen.metrics)
         while True:
             prompt_ids, prompt_cut = dialogue.task_prompt(job.task, turns, seen, skills)
-            seed, max_tokens = (*job.seed, len(turns)), self._config.rollout.max_response_tokens
+            seed, max_tokens = (*job.seed, len(turns)), config.rollout.max_response_tokens
             self._stream.submit(Request(index, prompt_ids, seed, max_tokens, stop=stop))
             response: Response = yield
 
             text, action, valid_format = dialogue.read(response.ids)
-            is_last = len(turns) + 1 >= max_turns
+            is_last = len(turns) + 1 >= config.env.max_turns
             self._actors.act(index, Move(action, text, response.ids.tolist(), is_last))
             result: Observation = yield
 
@@ -149,7 +151,7 @@ class _Rollout:
 
     def _judged(self, episode: Episode, last: Observation) -> Episode:
         """Gives the episode the outcome of its last observation, and its reward."""
-        settings, score = self._config.reward, last.score or 0.0
+        settings, score = self._configs[episode.task.source].reward, last.score or 0.0
         outcome = score if settings.signal == "score" or last.won is None else last.won
         return dataclasses.replace(
             episode,

@@ -18,7 +18,7 @@ from pcsd_jax.episodes import Episode, Group, groups_of, turns_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware import pod
 from pcsd_jax.mixtures import part_weights
-from pcsd_jax.user_code import import_object
+from pcsd_jax.user_code import encode_state, import_object
 
 # Every seed tuple starts with one of these, so that different uses never draw the same numbers.
 TASK_ORDER, TRAINING, VALIDATION_ORDER, VALIDATION, ROW_ORDER, GENERATION, SPARE_ORDER, TASK_SOURCE = range(1, 9)
@@ -140,6 +140,7 @@ class CheckedSource:
 
     def __init__(self, config: ConfigDict, tasks: Sequence[Task]) -> None:
         self._name, self._seed = config.rollout.task_source, config.seed
+        self._parts = list(part_weights(config))
         kind = import_object(self._name)
         if not (isinstance(kind, type) and hasattr(kind, "choose") and hasattr(kind, "observe")):
             raise UserError(f"{self._name} is not a class with `choose` and `observe`. See docs/datasets.md.")
@@ -158,6 +159,8 @@ class CheckedSource:
         is_list = isinstance(tasks, Sequence | np.ndarray)
         if not (is_list and len(tasks) == count and all(isinstance(task, Task) for task in tasks)):
             raise UserError(f"{self._name} chose {tasks!r:.200}. Make `choose` return a list of {count} Tasks.")
+        if any(task.source not in self._parts for task in tasks):
+            raise UserError(f"{self._name} made a task for no part. Make its `source` one of {self._parts}.")
         return pod.exchange(list(tasks))[0]
 
     def observe(self, groups: Sequence[Group]) -> dict[str, float]:
@@ -171,25 +174,9 @@ class CheckedSource:
             ) from error
 
     def _encoded_state(self) -> str:
-        try:
-            _check_keys(self._source.state)
-            return json.dumps(self._source.state, default=lambda array: array.tolist())
-        except (AttributeError, TypeError, ValueError) as error:
-            raise UserError(
-                f"The state of {self._name} cannot be saved: {error}. Give it a `state` of dictionaries, lists, "
-                "strings and numbers, with strings as keys."
-            ) from error
-
-
-def _check_keys(state: Any) -> None:
-    """JSON makes a string of any key, so the source would silently miss what it had stored under a number."""
-    if isinstance(state, dict):
-        if others := [key for key in state if not isinstance(key, str)]:
-            raise TypeError(f"the key {others[0]!r} would come back as text")
-        state = list(state.values())
-    if isinstance(state, list | tuple):
-        for part in state:
-            _check_keys(part)
+        if not hasattr(self._source, "state"):
+            raise UserError(f"{self._name} cannot be saved. Give it a `state` that holds all that it remembers.")
+        return encode_state(self._source.state, self._name)
 
 
 Metrics = dict[str, float]

@@ -47,8 +47,8 @@ class Agent:
         """`splits` are those that it will play: all by default, and the validation splits if the list is empty."""
         show_progress()
         self.config = config = identity.located(run, resolved(config)) if run else resolved(config)
-        self.environments, self.shows_skills = Environments(config), shows_skills
-        validation = self.environments.environment.validation_splits
+        self.environments, self.shows_skills = Environments(config, run), shows_skills
+        validation = self.environments.validation_splits
         self.splits = ("train", *validation) if splits is None else splits or validation
         self.tasks = self.environments.tasks
 

@@ -21,7 +21,7 @@ from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import Choice
 from pcsd_jax.runs.scores import episode_record, format_result, result_name, summarise_records
 from pcsd_jax.sampling.draw import Truncation
-from pcsd_jax.settings import differing_keys, digest, fixed_fields, override, resolved
+from pcsd_jax.settings import differing_keys, digest, fixed_fields, flatten, override, resolved
 from pcsd_jax.training.agent import Agent, sees_skills
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,9 @@ def evaluate(
             episodes = agent.play_jobs(jobs, config.eval.temperature, shown)
             result: Result = {"update": agent.update, "split": name, "skills": shown, "repeats": repeats}
             fingerprints = agent.environments.split_fingerprints(name, shown) | _playing_code(agent.config)
-            result |= {"fingerprints": fingerprints, "truncation": truncation.changes()} | _outcome(agent, episodes)
+            result |= {"fingerprints": fingerprints, "truncation": truncation.changes()} | _outcome(
+                agent, name, episodes
+            )
             result["changes"] = _changes_from_run(config, agent, run, result) if run else []
             log.info("\n%s", format_result(result))
             _save(result, episodes, agent, _folder_for(result, config, run))
@@ -82,14 +84,15 @@ def evaluate(
     return results
 
 
-def _outcome(agent: Agent, episodes: Sequence[Episode]) -> Result:
-    config, labels = agent.config, dict(agent.environments.environment.type_labels)
+def _outcome(agent: Agent, split: str, episodes: Sequence[Episode]) -> Result:
+    config, parts = agent.config, [part for part, _ in agent.environments.parts_of(split)]
+    labels = {kind: label for part in parts for kind, label in part.environment.type_labels.items()}
     records = [episode_record(episode) for episode in episodes]
     means = summarise(episodes, labels)
     return {
         "model": config.model.path,
         "temperature": config.eval.temperature,
-        "max_turns": config.env.max_turns,
+        "max_turns": max(part.config.env.max_turns for part in parts),
         "type_labels": labels,
         "summary": summarise_records(records, labels, greedy=config.eval.temperature == 0),
         "turns": {name: means[name] for name in TURN_MEANS if name in means},
@@ -109,11 +112,11 @@ def _changes_from_run(config: ConfigDict, agent: Agent, run: Workdir, result: Re
     try:
         now = agent.environments.fingerprints(sees_skills(config, run))
     except UserError:  # A machine that only evaluates may lack the training tasks.
-        now = {"template": agent.environments.prompt_format.fingerprint}
+        now = agent.environments.template_fingerprint()
     now |= {"model": agent.tensors.fingerprint()} | _playing_code(agent.config)
     if not result["skills"]:
         now.pop("skills", None)
-    data_moved = config.env.get("data_dir") != run.config().env.get("data_dir")
+    data_moved = any(x.endswith("env.data_dir") for x in differing_keys([flatten(config), flatten(run.config())]))
 
     def differing(theirs: Mapping[str, str], ours: Mapping[str, str]) -> list[str]:
         # Task ids alone cannot show that another folder holds the same games.

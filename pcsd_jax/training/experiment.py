@@ -54,14 +54,14 @@ def set_up(config: ConfigDict, devices: Sequence[Any] | None = None, workdir: Wo
     """The cheap parts come first, so that a mistake shows before any large download."""
     config = resolved(config)
     method, advantage = load_method(config), load_advantage(config)
-    environments = Environments(config)
+    environments = Environments(config, workdir)
     if not (workdir and workdir.is_started):
         _check_teacher_reads_something(config, method, environments)
 
     start_jax()
     plan = make_plan(config, devices, method=method)
     environments.skill_texts(method.student_sees_skills)  # This fetches the data, and refuses a task without skills.
-    environments.check_splits(("train", environments.validation_split))
+    environments.check_splits(("train", *environments.validated_splits))
     _check_teacher_can_score(config, method, environments)
     task_source = CheckedSource(config, environments.tasks("train")) if config.rollout.task_source else None
 

@@ -10,7 +10,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from pcsd_jax.console import show_progress
-from pcsd_jax.episodes import Episode, ScoredTurn, TokenReport, Turn, summarise, turns_of
+from pcsd_jax.episodes import Episode, ScoredTurn, TokenReport, Turn, turns_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.pod import StopRequest
 from pcsd_jax.learning.samples import sample_of
@@ -19,7 +19,7 @@ from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.objective import methods
 from pcsd_jax.objective.advantages import with_advantages
 from pcsd_jax.rollout.environments import start_player
-from pcsd_jax.rollout.task_source import Job, play_update, validation_jobs
+from pcsd_jax.rollout.task_source import Job, play_update
 from pcsd_jax.runs.checkpoints import Snapshot, moved_average
 from pcsd_jax.training.experiment import Experiment, set_up
 from pcsd_jax.training.generation import Writer
@@ -119,10 +119,8 @@ class Trainer:
 
     def validate(self) -> tuple[list[Episode], Metrics]:
         """Plays the same validation tasks, with the same random keys, every time."""
-        tasks = self.environments.tasks(self.environments.validation_split)
-        jobs = validation_jobs(tasks, self.config.seed, self.config.eval.episodes)
         with self.stopwatch.phase("validation"):
-            return self._play(jobs, self.config.eval.temperature, "val")
+            return self._play(self.environments.validation_jobs(), self.config.eval.temperature, "val")
 
     def weights(self) -> Variables:
         """Returns a copy of the trained weights as NumPy arrays. Under LoRA those are the adapters."""
@@ -158,8 +156,8 @@ class Trainer:
     def _play(self, jobs: Sequence[Job], temperature: float, name: str) -> tuple[list[Episode], Metrics]:
         skills = self.environments.skills_for if self.method.student_sees_skills else None
         episodes, statistics = self.player.play(self.policy(), jobs, temperature, skills)
-        summary = summarise(episodes, self.environments.environment.type_labels)
-        summary["restarted_episodes"] = statistics["restarted_episodes"]
+        summarise = self.environments.summarise_training if name == "train" else self.environments.summarise_validation
+        summary = summarise(episodes) | {"restarted_episodes": statistics["restarted_episodes"]}
         speed = {f"speed/{key}": x for key, x in statistics.items() if key.endswith("_seconds") and name == "train"}
         return episodes, {f"{name}/{key}": value for key, value in summary.items()} | speed
 

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("short_pauses")
 
 
 def echo_actors(folder, processes=1, timeout=60.0, threads=1, **options):
-    return Actors(ECHO, {"folder": str(folder), **options}, processes, timeout, threads)
+    return Actors({"": (ECHO, {"folder": str(folder), **options})}, processes, timeout, threads)
 
 
 def start(actors, key, task_type="echo"):
@@ -223,7 +223,7 @@ def test_stuck_actors_and_their_children_die_with_a_killed_trainer(tmp_path):
 from pcsd_jax.envs.protocol import Observation, Task
 from pcsd_jax.rollout.actors import Actors, GameRestarted
 from pcsd_jax.rollout.game_server import Move
-actors = Actors({ECHO!r}, {{"folder": {str(tmp_path)!r}}}, 2, 60)
+actors = Actors({{"": ({ECHO!r}, {{"folder": {str(tmp_path)!r}}})}}, 2, 60)
 actors.start(0, Task("0", "echo"))
 actors.act(0, Move("leave a child"))
 actors.act(0, Move("hang once"))

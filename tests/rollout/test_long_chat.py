@@ -11,6 +11,8 @@ from pcsd_jax.learning.packing import Row
 from pcsd_jax.rollout.player import Player
 from pcsd_jax.rollout.task_source import training_jobs
 from pcsd_jax.training.experiment import set_up
+from pcsd_jax.training.programs import build_programs_for
+from pcsd_jax.training.state import load_frozen
 
 EPISODES = 6  # More than the sampler has slots.
 
@@ -43,10 +45,10 @@ def test_the_tokens_computed_grow_linearly_with_the_turns(tiny_model):
     fields = {"rollout__max_prompt_tokens": 1000, "rollout__max_response_tokens": 8, "train__micro_tokens": 2048}
     config = tiny_config(tiny_model, env__dialogue="chat", **fields)
     experiment = set_up(config, jax.devices()[:1])
-    weights = experiment.load_frozen()
-    programs = experiment.programs(weights)
-    scorer, jobs = programs.reference, training_jobs(experiment.tasks("train"), 0, 1, EPISODES, 1)
-    player = Player(config, experiment.dialogue, programs.sampler, EndlessGames())
+    environments, weights = experiment.environments, load_frozen(experiment.plan, experiment.tensors)
+    programs = build_programs_for(experiment, weights)
+    scorer, jobs = programs.reference, training_jobs(environments.tasks("train"), 0, 1, EPISODES, 1)
+    player = Player(config, {"": environments.parts[""].dialogue}, programs.sampler, EndlessGames())
 
     for length in (5, 10):
         config.env.max_turns = length

@@ -38,7 +38,7 @@ def player_of(model, script, actors, parser=None, **fields):
     dialogue = build_dialogue(config, load_environment(config.env.name, {}), chat)
     if parser:
         dialogue.prompt_format = dataclasses.replace(dialogue.prompt_format, parser=parser)
-    return Player(config, dialogue, ScriptedSampler(chat, script), actors)
+    return Player(config, {"": dialogue}, ScriptedSampler(chat, script), actors)
 
 
 def as_it_is(reply):
@@ -62,7 +62,7 @@ def test_the_example_calls_tools_by_exact_names_and_earns_a_fraction(model, sign
     name = f"{EXAMPLE}/environment.py:Stock"
     environment = load_environment(name, {})
     jobs = validation_jobs(environment.tasks("valid"), 0, 6)
-    with Actors(name, {}, 1, 60) as actors:
+    with Actors({"": (name, {})}, 1, 60) as actors:
         episodes, _ = player_of(model, half_right, actors, **{"reward.signal": signal_name}).play({}, jobs, 1.0)
     assert {(episode.score, episode.won, episode.reward) for episode in episodes} == {(0.5, False, reward)}
     assert any(turn.action != turn.action.lower() for episode in episodes for turn in episode.turns)
@@ -96,7 +96,7 @@ def test_a_lost_episode_is_played_again_and_counted(model, tmp_path):
         return "crash once" if "<tool_response>" in prompt else "pid"
 
     jobs = [Job(Task(name, "echo"), 0, (0,)) for name in "ab"]
-    with Actors(ECHO, {"folder": str(tmp_path), "replayable": False}, 1, 60) as actors:
+    with Actors({"": (ECHO, {"folder": str(tmp_path), "replayable": False})}, 1, 60) as actors:
         player = player_of(model, script, actors, as_it_is, **{"env.max_turns": 2})
         episodes, statistics = player.play({}, jobs, 1.0)
     assert statistics["restarted_episodes"] == 2 and statistics["waiting_seconds"] > 0
@@ -110,7 +110,7 @@ def test_a_signal_stops_play_while_an_actor_hangs(model, tmp_path, caplog):
         threading.Timer(0.2, setattr, (player.stop, "requested", signal.SIGTERM)).start()
         return "hang always"
 
-    with Actors(ECHO, {"folder": str(tmp_path)}, 1, 20) as actors, pytest.raises(Stopped):
+    with Actors({"": (ECHO, {"folder": str(tmp_path)})}, 1, 20) as actors, pytest.raises(Stopped):
         player = player_of(model, script, actors, as_it_is)
         player.play({}, [Job(Task("a", "echo"), 0, (0,))], 1.0)
     assert not caplog.records
@@ -123,7 +123,7 @@ def test_with_threads_an_episode_goes_on_while_others_wait(model, tmp_path):
         return "await go" if "waiter" in prompt else "go" if "|1|1" in prompt else "1"
 
     jobs = [Job(Task(name, "echo"), 0, (0,)) for name in [*(f"waiter{n}" for n in range(5)), "quick"]]
-    with Actors(ECHO, {"folder": str(tmp_path)}, 2, 10, threads=3) as actors:
+    with Actors({"": (ECHO, {"folder": str(tmp_path)})}, 2, 10, threads=3) as actors:
         episodes, _ = player_of(model, script, actors, as_it_is, **{"env.max_turns": 3}).play({}, jobs, 1.0)
     expected = [f"waiter{n}" + "|await go" * 3 for n in range(5)]
     assert [episode.last_observation for episode in episodes] == [*expected, "quick|1|1|go"]
@@ -134,7 +134,7 @@ def test_a_game_reads_replies_rewards_turns_and_hears_of_the_turn_limit(model, t
         return "stop" if "quitter" in prompt and "<tool_response>" in prompt else "on"
 
     jobs = [Job(Task(name, "judged"), 0, (0,)) for name in ("quitter", "stayer")]
-    with Actors(ECHO, {"folder": str(tmp_path)}, 1, 60) as actors:
+    with Actors({"": (ECHO, {"folder": str(tmp_path)})}, 1, 60) as actors:
         player = player_of(model, script, actors, as_it_is, **{"env.max_turns": 2, "reward.signal": "score"})
         ended, cut = episodes = player.play({}, jobs, 1.0)[0]
     last = ended.turns[-1]
@@ -149,7 +149,7 @@ def play_once(model, folder, environment, groups, threads=1):
     """`groups` maps a task's id to its episodes' replies. Each episode has one turn."""
     replies = iter([reply for group in groups.values() for reply in group])
     jobs = [Job(Task(name, "echo"), group, (0,)) for group, name in enumerate(groups) for _ in groups[name]]
-    with Actors(ECHO.replace("Echo", environment), {"folder": str(folder)}, 1, 20, threads) as actors:
+    with Actors({"": (ECHO.replace("Echo", environment), {"folder": str(folder)})}, 1, 20, threads) as actors:
         fields = {"env.max_turns": 1, "rollout.max_response_tokens": 20, "reward.signal": "won"}
         return player_of(model, lambda prompt: next(replies), actors, as_it_is, **fields).play({}, jobs, 1.0)[0]
 
