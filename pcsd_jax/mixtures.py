@@ -27,7 +27,7 @@ def mix(parts: Mapping[str, ConfigDict], weights: Mapping[str, float] | None = N
         raise UserError("mix takes names with a config each, none of them a mixture, and weights under the same names.")
     if len({part.dialogue.thinking for part in parts.values()}) > 1:
         raise UserError("The parts of a mixture share one chat template. Give them all the same dialogue.thinking.")
-    config, defaults = copy.deepcopy(next(iter(parts.values()))), base.get_config()
+    config, defaults = _copy(next(iter(parts.values()))), base.get_config()
     with config.unlocked():
         config.parts = ConfigDict()
         for name, part in parts.items():
@@ -59,11 +59,12 @@ def part_configs(config: ConfigDict) -> dict[str, ConfigDict]:
                 )
     alone = {}
     for name, part in config.parts.items():
-        alone[name] = copy.deepcopy(config)
+        alone[name] = _copy(config)
         with alone[name].unlocked():
             del alone[name].parts
             for section in defaults:
-                alone[name][section].update(part[section])
+                for field, value in part[section].items():
+                    alone[name][section][field] = value
     return alone
 
 
@@ -82,8 +83,17 @@ def plain_name(field: str) -> str:
 
 def _own_fields(config: ConfigDict) -> ConfigDict:
     """Returns a copy of the fields that a part keeps for itself."""
-    own = ConfigDict({section: copy.deepcopy(config[section]).unlock() for section in ("env", "dialogue")})
+    own = ConfigDict({section: _copy(config[section]).unlock() for section in ("env", "dialogue")})
     own.reward = ConfigDict({"signal": config.reward.signal, "win": config.reward.win})
     for field in _SHARED:
         del own[field]
     return own
+
+
+def _copy(config: ConfigDict) -> ConfigDict:
+    """Copies the sections and their fields, but not an object that a field holds, such as a data set or a reward."""
+
+    def values(section: ConfigDict) -> list:
+        return [x for value in section.values() for x in (values(value) if isinstance(value, ConfigDict) else [value])]
+
+    return copy.deepcopy(config, memo={id(value): value for value in values(config)})

@@ -204,7 +204,7 @@ class Environments:
         return _with_totals(summaries, episodes)
 
     def summarise_validation(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        """Takes the episodes of `validation_jobs`. The success and the score of several sets are means over the sets."""
+        """Takes the episodes of `validation_jobs`. The overall success and score are means over the sets."""
         count, summaries = self.config.eval.episodes, {}
         for number, split in enumerate(self.validated_splits):
             ((part, _),) = self.parts_of(split)

@@ -33,7 +33,7 @@ def corridor_and_coins(model):
             pass
 
     class Coins:
-        validation_splits, type_labels = ("valid",), {"coin": "Coin"}  # noqa: RUF012
+        validation_splits, type_labels = ("valid",), {"coin": "Coin"}
 
         def tasks(self, split):
             return [pcsd.Task(f"{split}/{number}", "coin", privileged="hint") for number in range(4)]
@@ -69,7 +69,7 @@ def test_each_part_plays_by_its_own_rules_and_is_reported_by_name(tiny_model):
     assert validated["val/score"] == pytest.approx((21.5 + validated["val/corridor/score"]) / 2)
 
 
-def test_a_mixture_of_one_plays_the_tasks_of_the_plain_run(tiny_model):
+def test_a_stored_mixture_gives_back_each_parts_config(tiny_model):
     plain = tiny_config(tiny_model)
     mixed = restore_config(json.loads(resolved(mix({"only": plain})).to_json()))
     assert part_configs(mixed)["only"].to_dict() == plain.to_dict()
