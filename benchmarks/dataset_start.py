@@ -16,6 +16,7 @@ import psutil
 
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.rollout.actors import Actors
+from pcsd_jax.rollout.environments import env_options
 from pcsd_jax.rollout.game_server import Move
 from pcsd_jax.rollout.task_source import training_tasks
 from pcsd_jax.settings import load_config
@@ -26,7 +27,7 @@ EXAMPLE = Path(__file__).parents[1] / "docs/examples/capitals.py"
 
 def actor_bytes(experiment: Experiment, tasks: list[Task]) -> int:
     env = experiment.config.env
-    with Actors(env.name, experiment.environments.options, 1, env.timeout) as actors:
+    with Actors({"": (env.name, env_options(experiment.config))}, 1, env.timeout) as actors:
         for task in tasks:
             actors.start(task.id, task)
             actors.result(task.id)

@@ -100,7 +100,7 @@ class Schedule:
             real,
             sampler=_Replacing(self._sampler, open=self._open),
             actors=_Replacing(real.actors, start=self._start, act=self._act, result=self._result),
-            dialogue=_Replacing(real.dialogue, read=self._read),
+            dialogues={"": _Replacing(real.dialogues[""], read=self._read)},
         )
 
     @contextlib.contextmanager
@@ -118,7 +118,7 @@ class Schedule:
             yield _Replacing(stream, submit=submit, collect=collect)
 
     def _read(self, ids: np.ndarray) -> tuple[str, str, bool]:
-        text, _, valid_format = self._player.dialogue.read(ids)
+        text, _, valid_format = self._player.dialogues[""].read(ids)
         episode = self._episode_of[id(ids)]
         return text, self._choosers[episode].choice(self._seen[episode][-1].admissible), valid_format
 

@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 _MODULES = {
     "settings": ["load_config"],
+    "mixtures": ["mix"],
     "training.loop": ["train"],
     "training.trainer": ["Trainer"],
     "training.evaluation": ["evaluate"],

@@ -76,6 +76,10 @@ def part_weights(config: ConfigDict) -> dict[str, float]:
     return weights
 
 
+def has_chats(config: ConfigDict) -> bool:
+    return any(own.env.dialogue != "rebuilt" for own in part_configs(config).values())
+
+
 def plain_name(field: str) -> str:
     """Turns "parts.webshop.env.data_dir" into "env.data_dir". Any other field's name stays as it is."""
     return re.sub(r"^parts\.[^.]+\.", "", field)

@@ -201,7 +201,10 @@ def map_paths(config: ConfigDict, change: Callable[[str], str]) -> ConfigDict:
 
 def restore_config(stored: Mapping[str, Any]) -> ConfigDict:
     """Makes a config of what was stored as JSON. Fields that were added since it was written take their defaults."""
-    return _with_values(stored, lambda name, value: value)
+    env = dict(stored.get("env", {}))
+    if env.get("name") == "pcsd_jax.envs.search_qa:SearchQA" and "turn_limit" in env:  # It once had its own limit.
+        env["max_turns"] = min(env["max_turns"], env.pop("turn_limit"))
+    return _with_values({**stored, "env": env}, lambda name, value: value)
 
 
 def _with_values(fields: Mapping[str, Any] | ConfigDict, change: Callable[[str, Any], Any]) -> ConfigDict:

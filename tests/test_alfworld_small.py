@@ -91,7 +91,7 @@ def test_the_notes_follow_what_the_agent_did():
 
 def test_the_game_under_the_notes_is_the_plain_one(environments):
     task, dice = environments.tasks("train")[0], random.Random(0)
-    noted, plain = environments.environment.open(task), AlfWorld(environments.config.env.data_dir).open(task)
+    noted, plain = environments.parts[""].environment.open(task), AlfWorld(environments.config.env.data_dir).open(task)
     shown, seen = noted.reset(), plain.reset()
     for _ in range(100):
         assert set(shown.admissible) <= set(seen.admissible)
@@ -101,7 +101,7 @@ def test_the_game_under_the_notes_is_the_plain_one(environments):
 
 
 def test_the_environment_keeps_the_protocol(environments):
-    check_environment(environments.environment, games_per_split=1)
+    check_environment(environments.parts[""].environment, games_per_split=1)
 
 
 def test_the_environment_loads_without_jax():
@@ -111,9 +111,9 @@ def test_the_environment_loads_without_jax():
 
 def test_the_script_wins_every_type_of_task_unless_it_is_careless(environments):
     tasks = environments.tasks("train")
-    assert {task.type for task in tasks} == set(environments.environment.type_labels)
-    assert all(script_wins(environments.environment, task, carelessness=0) for task in tasks)
-    assert np.mean([script_wins(environments.environment, task, WITHOUT_SKILLS) for task in tasks]) < 0.8
+    assert {task.type for task in tasks} == set(environments.parts[""].environment.type_labels)
+    assert all(script_wins(environments.parts[""].environment, task, carelessness=0) for task in tasks)
+    assert np.mean([script_wins(environments.parts[""].environment, task, WITHOUT_SKILLS) for task in tasks]) < 0.8
 
 
 @pytest.mark.parametrize(

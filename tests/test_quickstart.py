@@ -61,21 +61,21 @@ def test_the_base_model_plays_poorly_alone_and_better_with_skills_in_either_plac
 
         assert 0.1 < success(False) < 0.45
         assert success(True) > 0.6
-        own = agent.player.dialogue
+        own = agent.player.dialogues[""]
         teachers = SkillsFirst(own.chat, own.prompt_format, own.history, own.max_tokens)
-        agent.player = dataclasses.replace(agent.player, dialogue=teachers)
+        agent.player = dataclasses.replace(agent.player, dialogues={"": teachers})
         assert success(True) > 0.6
 
 
 def test_the_careful_script_wins_nearly_every_game_within_the_configs_limits(environments):
     """It has no memory, so its search can be unlucky."""
     dice, wins = random.Random(0), []
-    config, chat, environment = environments.config, environments.chat, environments.environment
+    config, chat, environment = environments.config, environments.chat, environments.parts[""].environment
     for task in environment.tasks("valid_unseen"):
         game = environment.open(task)
         seen = game.reset()
         for _ in range(config.env.max_turns):
-            assert not environments.dialogue.prompt([], seen)[1], "the prompt was cut"
+            assert not environments.parts[""].dialogue.prompt([], seen)[1], "the prompt was cut"
             moves = next_moves(seen, carelessness=0)
             reasoning, command = dice.choices(list(moves), list(moves.values()))[0]
             ids = chat.prompt(f"<think> {reasoning}</think><action>{command}</action>")[1:-1]
@@ -88,7 +88,7 @@ def test_the_careful_script_wins_nearly_every_game_within_the_configs_limits(env
 
 
 def test_the_environment_keeps_the_protocol(environments):
-    check_environment(environments.environment)
+    check_environment(environments.parts[""].environment)
 
 
 def test_a_folder_of_other_games_is_refused_and_kept(tmp_path):

@@ -19,6 +19,7 @@ from pcsd_jax.hardware.compiling import bytes_on_device
 from pcsd_jax.hardware.devices import Choices, Peak
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.learning.samples import minibatches
+from pcsd_jax.mixtures import part_configs
 from pcsd_jax.model.spec import ModelSpec, byte_count, memory_shapes
 from pcsd_jax.sampling.sampler import Stream
 from pcsd_jax.sampling.scheduler import Scheduler
@@ -64,7 +65,7 @@ def synthetic_workload(
     skills_tokens: int | None = None,
 ) -> Workload:
     """The three lengths are means. Those not given follow from the config's caps."""
-    rollout, max_turns = config.rollout, config.env.max_turns
+    rollout, max_turns = config.rollout, max(own.env.max_turns for own in part_configs(config).values())
     mean_prompt = prompt_tokens or PROMPT_SHARE * rollout.max_prompt_tokens
     mean_response = response_tokens or min(RESPONSE_TOKENS, rollout.max_response_tokens / 2)
     random = np.random.default_rng(0)

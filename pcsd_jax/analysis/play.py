@@ -14,9 +14,9 @@ from pcsd_jax.envs.protocol import Observation, Task, plain_observation
 from pcsd_jax.episodes import Episode, ScoredTurn
 from pcsd_jax.errors import UserError
 from pcsd_jax.objective.methods import Update, teacher_views
-from pcsd_jax.rollout.dialogue import Dialogue, load_prompt_format
+from pcsd_jax.rollout.dialogue import Dialogue
 from pcsd_jax.rollout.environments import Environments
-from pcsd_jax.rollout.game_server import Move, make_move
+from pcsd_jax.rollout.game_server import Move, as_listed, make_move
 from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.progress import printable
@@ -34,13 +34,14 @@ class _Played:
 
 def play_by_hand(environments: Environments, task: Task, workdir: Workdir | None = None) -> None:
     """With a `workdir`, the teacher's context comes from the method's state in that run's last checkpoint."""
-    parser = load_prompt_format(environments.config, environments.environment).parser
+    part = environments.parts[task.source]
+    parser = part.prompt_format.parser
     prompts = _Prompts(environments, task, workdir)
     moves: list[_Played] = []
-    with contextlib.closing(environments.environment.open(task)) as game, contextlib.suppress(EOFError):
+    with contextlib.closing(part.environment.open(as_listed(task))) as game, contextlib.suppress(EOFError):
         seen = plain_observation(game.reset(), task)
         _show(f"{task.id}\nTask: {seen.goal}\n\n{seen.text}")
-        while not seen.done and len(moves) < environments.config.env.max_turns:
+        while not seen.done and len(moves) < part.config.env.max_turns:
             if seen.admissible:
                 _show(f"Admissible: {' | '.join(seen.admissible)}")
             typed = input(f"\n{len(moves) + 1}> ").strip()
@@ -54,7 +55,7 @@ def play_by_hand(environments: Environments, task: Task, workdir: Workdir | None
                 continue
             reply, action = _read(typed, parser)
             ids = prompts.reply_ids(reply) if hasattr(game, "read_reply") else []
-            is_last = len(moves) + 1 == environments.config.env.max_turns
+            is_last = len(moves) + 1 == part.config.env.max_turns
             result = make_move(game, task, Move(action, reply, ids, is_last))
             moves.append(_Played(seen, reply, action, result))
             seen = result
@@ -125,7 +126,7 @@ class _Prompts:
 
     @functools.cached_property
     def _dialogue(self) -> Dialogue:
-        return self._environments.dialogue
+        return self._environments.parts[self._task.source].dialogue
 
     def _episode(self, moves: list[_Played], seen: Observation) -> Episode:
         """The game so far, as if a model had played it, with a last turn whose reply is still empty.

@@ -19,6 +19,7 @@ from pcsd_jax.analysis.probe_findings import MISMATCHED, POLICY, STUDENT, WHOLE,
 from pcsd_jax.episodes import TEACHER, Context, Episode, groups_of, turns_of
 from pcsd_jax.learning.samples import Sample, minibatches, padded_columns, sample_of, why_no_gradient
 from pcsd_jax.learning.step import Learner, token_values, tokens_of
+from pcsd_jax.mixtures import part_weights
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.objective.controls import other_contexts
 from pcsd_jax.objective.losses import Loss, Sum, Tokens, base_loss
@@ -45,7 +46,7 @@ def probe(config: ConfigDict, tasks: int | None = None, devices: Sequence[Any] |
     experiment = set_up(config, devices)
     config, rollout, environments = experiment.config, config.rollout, experiment.environments
     tasks = tasks or max(rollout.tasks, LEAST_TASKS, math.ceil(LEAST_EPISODES / rollout.group_size))
-    jobs = training_jobs(environments.tasks("train"), config.seed, 1, tasks, rollout.group_size)
+    jobs = training_jobs(environments.tasks("train"), config.seed, 1, tasks, rollout.group_size, part_weights(config))
     snapshot = initial_snapshot(experiment.plan, experiment.method, experiment.tensors, experiment.start)
     # No step is taken, so the optimiser's memory is free for gradients and for the teacher's longer prompts.
     snapshot = dataclasses.replace(snapshot, state=snapshot.state._replace(optimizer=None))

@@ -136,7 +136,7 @@ def _checked_inputs(run: PlannedRun) -> dict[str, str]:
             TensorFiles(find_folder(config.model.path), read_spec(config.model.path)),
         )
         fingerprints = environments.fingerprints(sees_skills) | {"model": tensors.fingerprint()}
-    for split in run.sweep.splits or environments.environment.validation_splits:
+    for split in run.sweep.splits or environments.validation_splits:
         environments.split_fingerprints(split, run.sweep.untrained.get(run.name, sees_skills))
     return fingerprints
 

@@ -98,7 +98,7 @@ def play(flags: argparse.Namespace) -> None:
     from pcsd_jax.runs.identity import located
 
     workdir = Workdir(flags.workdir) if flags.workdir else None
-    environments = Environments(located(workdir, config) if workdir else config)
+    environments = Environments(located(workdir, config) if workdir else config, workdir)
     tasks = environments.tasks(flags.split)
     matches = tasks[int(flags.task) :] if flags.task.isdecimal() else [x for x in tasks if flags.task in x.id]
     if not matches:

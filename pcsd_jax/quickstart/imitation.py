@@ -50,12 +50,12 @@ def demonstrations(
         task = dice.choice(environments.tasks("train"))
         own = environments.skills_for(task)
         skills = dice.choices(["", own, dice.choice(all_skills)], [0.4, 0.4, 0.2])[0]
-        with contextlib.closing(environments.environment.open(task)) as game:
+        with contextlib.closing(environments.parts[""].environment.open(task)) as game:
             seen = game.reset()
             for _ in range(turns):
                 reasoning, command = script(seen, skills == own, dice)
                 reply = f"<think> {reasoning}</think><action>{command}</action>"
-                message = environments.prompt_format.message(0, [], seen)
+                message = environments.parts[""].prompt_format.message(0, [], seen)
                 if skills and dice.random() < 0.5:  # where a student reads skills
                     prefix, message = "", f"{skills.lstrip()}\n\n{message}"
                 else:  # where a teacher does

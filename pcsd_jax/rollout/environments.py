@@ -66,12 +66,9 @@ class Part:
 
     def split_as_in(self, run: Workdir) -> None:
         if hasattr(self.environment, "split_as_in"):
-            trained, stored = (
-                part_configs(identity.located(run, run.config())).get(self.name),
-                run.read_json("config.json"),
-            )
+            trained = part_configs(identity.located(run, run.config())).get(self.name)
             if trained and trained.env.name == self.config.env.name:
-                self.environment.split_as_in(env_options(trained), stored.get("is_old", "began_in" not in stored))
+                self.environment.split_as_in(env_options(trained), identity.is_old(run))
 
     def played_tasks(self) -> list[Task]:
         return [task for split in ("train", *self.validated_splits) for task in self.tasks(split)]
@@ -169,6 +166,11 @@ class Environments:
         """Hashes what a resumed run must find unchanged, though the config would not show the change."""
         return _joined([part.fingerprints(student_sees_skills) for part in self.parts.values()])
 
+    def prompt_records(self) -> dict[str, Any]:
+        """Returns the texts of the prompts, which a run stores for its exports. A mixture has them under each part."""
+        records = {name: part.prompt_format.record() for name, part in self.parts.items()}
+        return records.get("", records)
+
     def template_fingerprint(self) -> dict[str, str]:
         """This one of the `fingerprints` needs no data."""
         return _joined([{"template": part.prompt_format.fingerprint} for part in self.parts.values()])
@@ -217,11 +219,6 @@ class Environments:
 
     def _tasks(self, split: str) -> Sequence[Task]:
         return [task for part, own in self.parts_of(split) for task in part.tasks(own)]
-
-    environment = property(lambda self: next(iter(self.parts.values())).environment)
-    dialogue = property(lambda self: next(iter(self.parts.values())).dialogue)
-    prompt_format = property(lambda self: next(iter(self.parts.values())).prompt_format)
-    library = property(lambda self: self.parts[""].library if "" in self.parts else None)
 
 
 def env_options(config: ConfigDict) -> dict:

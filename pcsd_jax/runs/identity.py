@@ -142,7 +142,14 @@ def record(workdir: Workdir, config: ConfigDict, fingerprints: Mapping[str, str]
     earlier = stored.get("earlier", []) + ([before] if before != now else [])
     content = {"config": config.to_dict(), "fingerprints": {**fingerprints, **code_fingerprints(config)}}
     history = {"earlier": earlier, "began_in": stored.get("began_in", os.getcwd())}
+    history["is_old"] = workdir.is_started and is_old(workdir)
     workdir.write_json("config.json", content | now | history | facts)
+
+
+def is_old(workdir: Workdir) -> bool:
+    """Says whether a run began before held-out questions were left out of training. It keeps the tasks that it had."""
+    stored = workdir.read_json("config.json")
+    return stored.get("is_old", "began_in" not in stored)
 
 
 def located(workdir: Workdir, config: ConfigDict) -> ConfigDict:

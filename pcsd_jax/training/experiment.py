@@ -60,6 +60,7 @@ def set_up(config: ConfigDict, devices: Sequence[Any] | None = None, workdir: Wo
 
     start_jax()
     plan = make_plan(config, devices, method=method)
+    environments.max_prompt()  # This builds the dialogues, and refuses a token limit that is too low for them.
     environments.skill_texts(method.student_sees_skills)  # This fetches the data, and refuses a task without skills.
     environments.check_splits(("train", *environments.validated_splits))
     _check_teacher_can_score(config, method, environments)

@@ -62,13 +62,15 @@ def _set_up_trainer(run: Run, devices: Sequence[Any] | None) -> Trainer:
     """Builds the trainer from the run's newest checkpoint, or from the initial weights if there is none."""
     experiment = set_up(run.config, devices, run.workdir)
     plan, method, environments = experiment.plan, experiment.method, experiment.environments
-    facts = {"student_sees_skills": method.student_sees_skills, "prompts": environments.prompt_format.record()}
+    facts = {"student_sees_skills": method.student_sees_skills, "prompts": environments.prompt_records()}
     shapes = snapshot_shapes(plan, method)
     snapshot = run.resume(shapes, experiment.fingerprints(), plan.describe(), experiment.start, **facts)
     log.info("The method is %s.", run.config.method)
-    if environments.library:
-        served = environments.library.tasks_per_skill(environments.tasks("train"))
-        log.info("Training tasks for each skill: %s", ", ".join(f"{printable(x)} {n:,}" for x, n in served.items()))
+    for part in environments.parts.values():
+        if part.library:
+            served = part.library.tasks_per_skill(part.tasks("train"))
+            counts = ", ".join(f"{part.prefix}{printable(skill)} {count:,}" for skill, count in served.items())
+            log.info("Training tasks for each skill: %s", counts)
     return Trainer(experiment, snapshot=snapshot, stop=run.stop, check_stop=run.check_stop)
 
 

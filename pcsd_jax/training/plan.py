@@ -20,6 +20,7 @@ from pcsd_jax.hardware.compiling import bytes_on_device
 from pcsd_jax.hardware.devices import GPU_SHARE, gpu_share
 from pcsd_jax.hardware.layout import Layout
 from pcsd_jax.learning.packing import Packer, bin_shapes, chat_shapes
+from pcsd_jax.mixtures import has_chats
 from pcsd_jax.model.attention import TILE
 from pcsd_jax.model.folder import read_spec
 from pcsd_jax.model.layers import Compute
@@ -68,7 +69,7 @@ class Plan:
 
     def packer(self, longest_row: int) -> Packer:
         multiple = math.lcm(self.config.train.length_step or TILE, PAGE if self.compute.kernel == "xla" else TILE)
-        if self.config.env.dialogue != "rebuilt":
+        if has_chats(self.config):
             return Packer(len(self.layout.devices), chat_shapes(self.micro_tokens, longest_row, multiple), True)
         several = parameter_count(self.spec) >= self.layout.choices.tiny_model
         pads_rows = self.compute.kernel == "cudnn"
@@ -275,7 +276,7 @@ class Footprint:
             throughout += (teacher.vocab + tokens) * teacher.width * itemsize
             at_the_tables += table * 4 + _logit_bytes(spec, choices.logit_chunk)
         in_a_layer = table * 4 + 4 * tokens * projections * itemsize
-        if self.copies_rows and self.config.env.dialogue != "rebuilt":
+        if self.copies_rows and has_chats(self.config):
             # A chat's bin is one row under a mask. cuDNN's workspace then holds a block's scores, for every head.
             in_a_layer += spec.heads * min(tokens, MOST_MASKED_TOKENS) * tokens * itemsize
         if spec.is_recurrent:  # Every page has a state and its gradient, and the rule's inputs are in float32.

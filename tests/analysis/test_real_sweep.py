@@ -197,7 +197,7 @@ def test_mixed_settings_and_changed_skills_are_refused(swept, tmp_path):
     run, own = Workdir(swept[1] / "pcsd-seed0"), Workdir(swept[1] / "own-seed0")
     with pytest.raises(UserError, match="Give seeds of one setting"):
         robustness.write_analyses([run, own], Workdir(tmp_path))
-    skills = shutil.copytree(Environments(run.config()).environment.skills_dir, tmp_path / "skills")
+    skills = shutil.copytree(Environments(run.config()).parts[""].environment.skills_dir, tmp_path / "skills")
     (skills / "far.md").write_text("left")
     config = override(run.config(), {"env.skills_dir": str(skills)})
     with pytest.raises(UserError, match="skills have changed"):

@@ -194,7 +194,7 @@ def test_a_prompt_has_the_ids_that_transformers_gives(model, tmp_path):
     environments, tokenizer = environments_of(model, tmp_path, [*chats, text]), AutoTokenizer.from_pretrained(model)
     texts = [tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True) for chat in chats]
     for task, expected in zip(environments.tasks("train"), [*texts, text], strict=True):
-        ids, _ = environments.dialogue.task_prompt(task, [], Observation("", "", ()), "")
+        ids, _ = environments.parts[""].dialogue.task_prompt(task, [], Observation("", "", ()), "")
         assert ids.tolist() == tokenizer(expected)["input_ids"]
 
 
@@ -206,7 +206,7 @@ def test_plain_text_gets_the_start_token_that_transformers_adds_but_never_two(tm
     backend.save(file)
     environments = environments_of(tmp_path, tmp_path, ["Hello", "<|start|>Hello"])
     for task in environments.tasks("train"):
-        ids, _ = environments.dialogue.task_prompt(task, [], Observation("", "", ()), "")
+        ids, _ = environments.parts[""].dialogue.task_prompt(task, [], Observation("", "", ()), "")
         assert ids.tolist() == AutoTokenizer.from_pretrained(tmp_path)("Hello")["input_ids"]
 
 
@@ -260,7 +260,7 @@ def test_the_teacher_reads_the_tasks_own_text_or_else_the_librarys_or_else_nothi
 
 def test_without_a_template_the_agent_sees_everything(model):
     environments = bare(**{"model.path": str(model)})
-    message = environments.dialogue.prompt_format.message(
+    message = environments.parts[""].dialogue.prompt_format.message(
         1, [("A door.", "knock")], Observation("Enter.", "Ajar.", ("push",))
     )
     assert all(part in message for part in ("Enter.", "A door.", "knock", "Ajar.", "push", "<action>"))
