@@ -78,7 +78,7 @@ def test_a_stored_quickstart_may_resume(private_cache):
     identity.check_unchanged(run, experiment.config, experiment.fingerprints())
 
     # That release did not hash the games, so they are held to the hash of its files.
-    folder, digest = experiment.environments.environment.folder, hashlib.sha256()
+    folder, digest = experiment.environments.parts[""].environment.folder, hashlib.sha256()
     for file in sorted(file for file in folder.rglob("*") if file.is_file()):
         digest.update(file.relative_to(folder).as_posix().encode() + file.read_bytes())
     assert digest.hexdigest() == "1e6da78879bcf23c9cc98df74bde4982674b7da3242fdb9ced8a9fad92812668"
