@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -21,6 +22,7 @@ from pcsd_jax.objective.advantages import with_advantages
 from pcsd_jax.rollout.environments import start_player
 from pcsd_jax.rollout.task_source import Job, play_update
 from pcsd_jax.runs.checkpoints import Snapshot, moved_average
+from pcsd_jax.runs.export import write_export
 from pcsd_jax.training.experiment import Experiment, set_up
 from pcsd_jax.training.generation import Writer
 from pcsd_jax.training.programs import build_programs_for
@@ -32,7 +34,7 @@ Metrics = dict[str, float]
 
 
 class Trainer:
-    """Holds a run's weights, optimiser state and actors. It writes no files.
+    """Holds a run's weights, optimiser state and actors. It keeps no run folder.
 
     with Trainer(config) as trainer:
         for _ in range(20):
@@ -125,6 +127,11 @@ class Trainer:
     def weights(self) -> Variables:
         """Returns a copy of the trained weights as NumPy arrays. Under LoRA those are the adapters."""
         return jax.tree.map(np.array, self.snapshot.state.trained)
+
+    def export(self, out: str | Path, dtype: str = "float32") -> None:
+        """Writes the policy as it is now into a new Hugging Face folder."""
+        prompts, sees_skills = self.environments.prompt_records(), self.method.student_sees_skills
+        write_export(out, self.config, self.experiment.tensors, self.weights(), prompts, sees_skills, dtype)
 
     def close(self) -> None:
         self.player.actors.close()

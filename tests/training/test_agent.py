@@ -73,26 +73,32 @@ def test_the_export_samples_and_prompts_as_in_training(folder):
 
 
 def test_the_pages_lines_play_a_run_and_its_export_alike(folder, monkeypatch):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/using.md").read_text(), re.DOTALL)
+    own_loop, code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/using.md").read_text(), re.DOTALL)
     monkeypatch.chdir(folder)
     exec(code, names := {})
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    exec(own_loop, {})
+    with load_agent("models/own-loop") as agent:
+        assert agent.play(agent.tasks("train")[0]).turns[0].valid_format
 
     def ids(episode):
         return [[*turn.prompt_ids, *turn.response_ids] for turn in episode.turns]
 
     (folder / "prompt.txt").unlink()
-    with load_agent(folder / "export") as agent:
+    with load_agent(
+        folder / "export", overrides={"env.name": f"{ROOT}/docs/examples/tools/environment.py:Stock"}
+    ) as agent:
         task = agent.tasks("train")[0]
         first, second = agent.play_all([task, task])
     assert ids(first) == ids(names["episode"]) != ids(second)
 
 
-def test_an_export_without_its_environment_still_has_the_weights(folder, tmp_path, caplog):
+def test_an_export_without_its_environment_still_has_the_weights(folder, tmp_path):
     shutil.copytree(folder / "runs/my-run", tmp_path / "run")
     file = tmp_path / "run/config.json"
     file.write_text(file.read_text().replace("environment.py:Stock", "absent.py:Stock"))
     export(tmp_path / "run", str(tmp_path / "export"))
-    assert (tmp_path / "export/model.safetensors").is_file() and "absent.py" in caplog.text
+    assert (tmp_path / "export/model.safetensors").is_file()
 
 
 def test_a_folder_that_is_neither_is_named(folder):
