@@ -6,7 +6,6 @@ run on the host. The weighting and the loss run inside the compiled step, in `le
 
 import dataclasses
 import inspect
-import json
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -302,19 +301,3 @@ def _checked_contexts(contexts: Any, name: str) -> dict[str, Context]:
                 'turns, as in (("user", question), ("assistant", answer)).'
             )
     return dict(sorted(contexts.items()))
-
-
-def encode_state(state: Any, config: ConfigDict) -> str:
-    """A method's host state as JSON. It is kept so between all updates, so that a resume changes nothing."""
-
-    def plain(value: Any) -> Any:
-        if not hasattr(value, "tolist"):
-            raise TypeError(f"it holds a {type(value).__name__}")
-        return value.tolist()
-
-    try:
-        return json.dumps(state, default=plain)
-    except (TypeError, ValueError) as error:
-        raise UserError(
-            f"The state of {config.method} cannot be saved: {error}. Use dictionaries, lists, strings and numbers."
-        ) from error

@@ -17,6 +17,7 @@ from pcsd_jax.objective import methods
 from pcsd_jax.objective.methods import Context, Credit, Method
 from pcsd_jax.runs.progress import obstacles
 from pcsd_jax.training.experiment import set_up
+from pcsd_jax.training.loop import train
 from pcsd_jax.training.plan import KEPT_SKILL_TEXTS
 from pcsd_jax.training.trainer import Trainer
 
@@ -274,3 +275,29 @@ def test_a_methods_mistakes_are_named(trainer, episodes, parts, words):
     with pytest.raises(UserError, match=words):
         methods.teacher_views(Method(**parts), episodes, trainer.next_update())
         methods.checked_credit(Method(**parts), episodes, trainer.next_update())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"method": "sdft", "rollout__max_response_tokens": 3}, "sdft leaves out a reply's first 3 tokens"),
+        ({"method": "grpo", "reward__win": 0.0, "loss__kl_coef": 0.0, "loss__entropy_coef": 0.0}, "teaches nothing"),
+    ],
+)
+def test_a_run_without_a_gradient_goes_on_and_says_why(tiny_model, tmp_path, fields, words):
+    rows = train(tiny_config(tiny_model, **fields), str(tmp_path), jax.devices()[:1])
+    assert [row["grad_norm"] for row in rows[1:]] == [0, 0] and words in (tmp_path / "log.txt").read_text()
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_when_every_reply_is_cut_and_left_out(tiny_model, tmp_path, monkeypatch):
+    play = Trainer.play
+
+    def all_cut(self):
+        return [x.map_turns(lambda turn: dataclasses.replace(turn, response_cut=True)) for x in play(self)]
+
+    monkeypatch.setattr(Trainer, "play", all_cut)
+    rows = train(tiny_config(tiny_model, loss__skip_cut_replies=True), str(tmp_path), jax.devices()[:1])
+    assert [row["steps/taken"] for row in rows[1:]] == [0, 0]
+    assert "every reply was cut off" in (tmp_path / "log.txt").read_text()
