@@ -34,6 +34,7 @@ DETAILS = {
 }
 FIRST_DETAILS = {"val/valid_format": "format {:.0%}", "val/response_tokens": "length {:.0f}"}
 HIDDEN_AT_ZERO = ("train/failed", "steps/skipped")
+MANY_PROMPTS, NEARLY_ALL_REPLIES = 0.2, 0.95  # A run warns if these shares are cut.
 
 
 def line(rows: Sequence[Metrics], updates: int, measure: str = "success") -> str:
@@ -58,12 +59,12 @@ def obstacles(row: Metrics, episodes: Sequence[Episode], config: ConfigDict) -> 
             "No turn of this update had a valid format. Read the saved episodes, and check the model, the template "
             "and rollout.max_response_tokens."
         )
-    if row.get("train/response_cut", 0) >= 0.95:
+    if row.get("train/response_cut", 0) >= NEARLY_ALL_REPLIES:
         warnings.append(
             "Nearly all replies of this update were cut off. Unless they should learn to be shorter, raise "
             "rollout.max_response_tokens."
         )
-    if row.get("train/prompt_cut", 0) > 0.2:
+    if row.get("train/prompt_cut", 0) > MANY_PROMPTS:
         warnings.append(
             "Over a fifth of this update's prompts were shortened to fit, so the model saw less history or only part "
             "of an observation. Raise rollout.max_prompt_tokens."
@@ -93,7 +94,7 @@ def _why_rewards_are_equal(row: Metrics, config: ConfigDict) -> str:
         return "No episode got a score. Check why the rewards give None."
     if config.reward.signal == "won" and row.get("train/success") == 0 and row["train/score"] > 0:
         return "No episode was won, but some scored: try --config.reward.signal=score."
-    if max(row.get("train/prompt_cut", 0), row.get("train/response_cut", 0)) > 0.2:
+    if row.get("train/prompt_cut", 0) > MANY_PROMPTS or row.get("train/response_cut", 0) >= NEARLY_ALL_REPLIES:
         return "Many prompts or replies were cut, so first raise the token limits of `rollout`."
     return (
         f"All episodes of a task had the same {main_measure([row], config)}. The tasks are too hard or too easy for "

@@ -217,7 +217,7 @@ def test_an_error_between_checkpoints_keeps_the_last_finished_update(tiny_model,
 def test_slow_and_crashing_actors_change_nothing(tiny_model, finished, tmp_path, monkeypatch, warnings):
     monkeypatch.setenv("CORRIDOR_CRASH_MARKER", str(tmp_path / "crashed"))
     train(tiny_model, tmp_path, env__actors=3)
-    assert "Replacing an actor" in warnings.text
+    assert "'train/7' crashed" in warnings.text
     assert_same_run(tmp_path, finished[0])
 
 
