@@ -127,7 +127,7 @@ def as_episode(record: dict[str, Any]) -> Episode:
 
 
 def _as_turn(record: dict[str, Any]) -> SavedTurn:
-    fields = {"old_logp": record["sampler_logp"], "ref_logp": None} | _fields_of(SavedTurn, record)
+    fields: dict[str, Any] = {"old_logp": record["sampler_logp"], "ref_logp": None} | _fields_of(SavedTurn, record)
     fields |= {name: np.array(fields[name], np.int32) for name in ID_ARRAYS}
     fields |= {name: np.array(fields[name], np.float32) for name in FLOAT_ARRAYS if fields.get(name) is not None}
     if "contexts" in record:

@@ -136,7 +136,7 @@ def record(workdir: Workdir, config: ConfigDict, fingerprints: Mapping[str, str]
     for name in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # TextWorld is not built for every machine.
             versions[name] = importlib.metadata.version(name)
-    now = {"versions": versions, "commit": source_commit(), "hardware": hardware}
+    now: dict[str, Any] = {"versions": versions, "commit": source_commit(), "hardware": hardware}
     stored = workdir.read_json("config.json") if workdir.is_started else now
     before = {name: stored[name] for name in now}
     earlier = stored.get("earlier", []) + ([before] if before != now else [])

@@ -112,7 +112,6 @@ class WandbLogger:
     def __init__(self, config: ConfigDict, workdir: str, run_id: str) -> None:
         import wandb
 
-        private = {"x_disable_meta": True, "x_save_requirements": False, "disable_git": True, "save_code": False}
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "pcsd-jax"),
             name=os.environ.get("WANDB_NAME", PurePath(workdir).name),
@@ -122,7 +121,9 @@ class WandbLogger:
             reinit="create_new",  # A sweep trains many runs in one process.
             config=shareable(config.to_dict()),
             allow_val_change=True,  # A resume may change some fields.
-            settings=wandb.Settings(console="off", **private),
+            settings=wandb.Settings(
+                console="off", x_disable_meta=True, x_save_requirements=False, disable_git=True, save_code=False
+            ),
         )
 
     def log(self, metrics: dict[str, float], update: int) -> None:
