@@ -324,8 +324,9 @@ class Learner:
     ) -> tuple[Sums, TokenValues]:
         """Returns a mini-batch's summed gradients, and each sample's `token_values`."""
         method, config, sums = self.step.method, self.step.config, self._zero_sums()
-        values = {}
+        values: dict[Any, Any] = {}
         if method.skips_idle_rows(config):
+            # A row without an advantage is not computed. Its tokens still count in the divisor, shared by the devices.
             values = {x: idle_values(x, method, config) for x in samples if not np.any(x.columns["advantage"])}
             share = sum(x["count"].sum() for x in values.values()) / len(sums.divisor)
             sums = sums._replace(divisor=self.collator.distribute([np.float32(share)] * len(sums.divisor)))
@@ -345,7 +346,8 @@ class Learner:
     ) -> tuple[Variables, jax.Array, TokenValues]:
         """Returns a mini-batch's gradient before clipping, its norm and the `token_values`. It takes no step."""
         sums, values = self.accumulate(state, samples, update, self._head(teacher))
-        return *self._mean_gradient(sums), values
+        grads, norm = self._mean_gradient(sums)
+        return grads, norm, values
 
     def calls(self) -> list[Call]:
         """Lists the programs to compile ahead. Those named "accumulate" are in the order of `packer.shapes`."""
