@@ -17,7 +17,8 @@ from pcsd_jax.envs.search_qa import server as client
 from pcsd_jax.envs.skills import SkillLibrary
 from pcsd_jax.errors import UserError
 from pcsd_jax.rollout.dialogue import load_prompt_format
-from pcsd_jax.settings import load_config
+from pcsd_jax.rollout.environments import Environments
+from pcsd_jax.settings import load_config, override, restore_config
 from pcsd_jax.user_code import import_file
 
 serving = import_file(Path(__file__).with_name("retrieval_server.py")).serving
@@ -104,6 +105,17 @@ def test_the_prompt_shows_each_action_with_its_result(folder):
     message = load_prompt_format(load_config("search_qa"), environment).message(2, history, second)
     assert f"Step 1:<search>tides</search> {first.text}\n\nStep 2:<search>harbour</search> {second.text}" in message
     assert message.count(second.text) == 1
+
+
+def test_a_run_that_was_stored_with_the_games_own_limit_has_one_limit(folder):
+    config = load_config("search_qa", {"env.data_dir": str(folder)})
+    stored = json.loads(json.dumps(config.to_dict()))
+    stored["env"]["turn_limit"] = 4
+    assert restore_config(stored).env.to_dict() == config.env.to_dict()
+    game = start(Environments(override(restore_config(stored), {"env.max_turns": 8})).parts[""].environment)
+    assert not any(game.step("<search>tides</search>").done for _ in range(7))
+    stored["env"]["max_turns"] = 8
+    assert restore_config(stored).env.max_turns == 4
 
 
 def test_it_conforms_with_either_retriever(folder, server):
