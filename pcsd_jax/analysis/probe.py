@@ -168,7 +168,7 @@ def _term_gradients(trainer: Trainer, batches: Sequence[Sequence[Sample]]) -> tu
             squares[name] += 0.0 if float(norm) < ROUNDING else float(norm) ** 2
             products[name] += float(_dot(grads, of_policy)) if of_policy else 0.0
             del grads
-        counted += sum(np.count_nonzero(x["count"]) for x in values.values())
+        counted += sum(int(np.count_nonzero(x["count"])) for x in values.values())
 
     def cosine(name: str) -> float | None:
         scale = math.sqrt(squares[name] * squares.get(POLICY, 0.0))

@@ -83,19 +83,19 @@ def read_run(workdir: Workdir, choice: Choice = None) -> StoredRun:
 
 def read_results(workdir: Workdir, update: int | str = "*") -> list[Result]:
     # Earlier releases made a folder for each slash in a split's name. Those come first, so that a newer result wins.
-    files = _find(workdir.path / "evaluations", f"*-update{update}-x*.json", depths=range(5, -1, -1))
+    files = _find(Workdir(workdir.path / "evaluations"), f"*-update{update}-x*.json", depths=range(5, -1, -1))
     return [Workdir(file.parent).read_json(file.name) for file in files]
 
 
 def loose_results(path: str) -> list[tuple[str, Result]]:
     """The evaluations that are no run's own, such as those of a plain model, each with its folder's name."""
-    folders = [Workdir(found.parent) for found in _find(Workdir(path).path, "evaluations")]
+    folders = [Workdir(found.parent) for found in _find(Workdir(path), "evaluations")]
     return [(x.path.name, result) for x in folders if not x.is_started for result in read_results(x)]
 
 
 def runs_in(path: str) -> list[Workdir]:
     """The folder itself if it is a run, and the runs up to two folders below it."""
-    candidates = [file.parent for file in _find(Workdir(path).path, "config.json")]
+    candidates = [file.parent for file in _find(Workdir(path), "config.json")]
     # A model's folder has a config.json too.
     runs = [Workdir(run) for run in candidates if (run / METRICS_FILE).exists() or (run / SWEEP_FILE).exists()]
     return [run for run in runs if not run.config().sft.data]  # A supervised run has no results to compare.
@@ -124,7 +124,7 @@ def output_folder(paths: Sequence[str], out: str | None) -> Workdir:
     return Workdir(out or (first if len(paths) == 1 else first.parent) / "report")
 
 
-def _find(folder: epath.Path, pattern: str, depths: Sequence[int] = range(3)) -> list[epath.Path]:
+def _find(folder: Workdir, pattern: str, depths: Sequence[int] = range(3)) -> list[epath.Path]:
     return [file for depth in depths for file in sorted(folder.glob("*/" * depth + pattern))]
 
 

@@ -17,7 +17,8 @@ from pcsd_jax.model.folder import find_folder, read_spec
 from pcsd_jax.model.weights import TensorFiles
 from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.runs import identity
-from pcsd_jax.runs.folder import Busy, Workdir
+from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.runs.lease import Busy
 from pcsd_jax.runs.metrics import last_update
 from pcsd_jax.training.evaluation import evaluate
 from pcsd_jax.training.experiment import load_advantage, load_method, set_up
@@ -103,7 +104,7 @@ def conclude(runs: Sequence[PlannedRun]) -> None:
     all_finished = pod.is_leader() and all(is_finished(run) for run in runs)
     with _claimed(out) if all_finished else contextlib.nullcontext(False) as claimed:
         if not pod.exchange(claimed)[0]:
-            log.info("Other processes have work left in %s. The one that ends last reports.", folder)
+            log.info("Others have work left in %s. The last reports; if one was killed, run this again.", folder)
             return
         if pod.is_leader():
             for run in runs:  # The sweep's order or baselines may have been edited since a run finished.

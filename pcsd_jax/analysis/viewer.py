@@ -45,7 +45,7 @@ def records_page(records: Sequence[Record], title: str, config: ConfigDict | Non
     texts: dict[str, int] = {}  # Many turns share a teacher's context, so the page holds each text once, by number.
 
     def shown(turn: Record) -> Record:
-        fields = {name: turn.get(name) for name in TURN_FIELDS}
+        fields: Record = {name: turn.get(name) for name in TURN_FIELDS}
         if config is not None:
             fields |= {name: turn[name] for name in TRAINING_FIELDS if turn.get(name) is not None}
             # Logs without contexts are the first release's, which saved SDAR's weights for these two methods.
@@ -61,7 +61,7 @@ def records_page(records: Sequence[Record], title: str, config: ConfigDict | Non
                     fields["contexts"].append((f"{view} view, {PLACES[place]}", number))
         return fields
 
-    episodes = [
+    episodes: list[Record] = [
         {name: record.get(name) for name in EPISODE_FIELDS}
         | {"goal": record["goal"] or record["task"]["id"], "turns": list(map(shown, record["turns"]))}
         for record in records

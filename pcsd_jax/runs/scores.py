@@ -36,7 +36,7 @@ def outcomes_by_type(records: Records, labels: Mapping[str, str]) -> dict[str, d
     parts = {labels.get(kind, kind): [x for x in records if x["type"] == kind] for kind in kinds} | {OVERALL: records}
 
     def values(part: Records, field: str) -> np.ma.MaskedArray:
-        flat = np.ma.array([x[field] or 0 for x in part], float, mask=[x["score"] is None for x in part])
+        flat: Any = np.ma.array([x[field] or 0 for x in part], float, mask=[x["score"] is None for x in part])
         return flat.reshape(len({record["task"] for record in part}), -1)
 
     return {label: {name: values(x, field) for name, field in fields.items()} for label, x in parts.items() if x}

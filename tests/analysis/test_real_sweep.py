@@ -89,7 +89,7 @@ def test_every_run_is_evaluated_on_every_split_and_reported(swept):
     }
     assert not (folder / "skill_prompt-seed0/checkpoints").exists()
     report = (folder / "report/report.md").read_text()
-    assert "Differences from pcsd" in report and "| skill_prompt |      0 |" in report
+    assert "Differences from pcsd" in report and "|skill_prompt|0|" in report.replace(" ", "")
     assert json.loads((folder / "report/robustness.json").read_text())["runs"] == [str(folder / "pcsd-seed0")]
 
 

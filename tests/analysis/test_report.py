@@ -271,7 +271,7 @@ def test_seeds_with_different_best_checkpoints_share_a_row_only_on_request(tmp_p
     last, best = (number(report_of(tmp_path, update), "pcsd") for update in (None, "best"))
     assert (last["update"], last["mean"], best["update"], best["mean"]) == ("15", "0.1", "best", "0.5")
     (tmp_path / "0/checkpoints/15").mkdir(parents=True)
-    with pytest.raises(UserError, match="keep_best"):
+    with pytest.raises(UserError, match="only the checkpoints"):
         report_of(tmp_path, "best")
 
 
@@ -456,6 +456,11 @@ def test_a_split_with_a_slash_is_found(tmp_path, stored_as):
     target.parent.mkdir(exist_ok=True)
     file.rename(target)
     assert report_of(tmp_path).splits == ["a/b"]
+
+
+def test_runs_and_evaluations_are_found_in_a_folder_named_with_brackets(tmp_path):
+    write_run(tmp_path / "[2027] agents/[a]", 5)
+    assert number(report_of(tmp_path / "[2027] agents"), "pcsd")["mean"] == "0.25"
 
 
 def test_escape_codes_in_names_reach_no_terminal_and_no_file(tmp_path, panels, capsys):

@@ -14,6 +14,8 @@ from bucket_server import BUCKET, BucketServer, use_server
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import ROOT, reproducible
 
+from pcsd_jax.analysis import sweep_runner
+from pcsd_jax.analysis.sweeps import Sweep, plan
 from pcsd_jax.commands import main, quieten_orbax
 from pcsd_jax.errors import UserError, as_user_error
 from pcsd_jax.runs import lease
@@ -209,3 +211,21 @@ def test_a_save_that_was_killed_is_no_checkpoint_and_is_cleared(bucket, two_chec
     assert resume().update == 1
     Checkpoints(Workdir(RUN)).delete_all_but([1])
     assert {name.split("/")[2] for name in bucket.objects if "/checkpoints/" in name} == {"1"}
+
+
+def test_sweeps_that_share_a_bucket_train_each_run_once(bucket, monkeypatch):
+    trained, starting = [], threading.Barrier(3)
+    monkeypatch.setattr(sweep_runner, "train", lambda config, workdir: trained.append(workdir))
+    for name in ("evaluate", "_free_memory"):
+        monkeypatch.setattr(sweep_runner, name, lambda *args, **options: None)
+    sweep = Sweep([f"{ROOT}/tests/corridor/config.py"], {"a": {}, "b": {"method": "grpo"}}, seeds=2)
+    copies = [plan(sweep, RUN, {})[0] for _ in range(starting.parties)]
+
+    def work(runs):
+        starting.wait()
+        return sweep_runner.work_through(runs)
+
+    with concurrent.futures.ThreadPoolExecutor(starting.parties) as pool:
+        assert not any(list(pool.map(work, copies)))
+    assert sorted(trained) == sorted(str(run.workdir.path) for run in copies[0])
+    assert all(map(sweep_runner.is_finished, copies[0]))
