@@ -219,7 +219,8 @@ def play_update(
         new_groups, _ = draw(rounds, [groups[place][0].task for place in uniform])
         for place, group in zip(uniform, new_groups, strict=True):
             extra += group
-            groups[place] = [dataclasses.replace(episode, group=place) for episode in group]
+            if not all(episode.failure for episode in group):
+                groups[place] = [dataclasses.replace(episode, group=place) for episode in group]
     if rollout.refill_rounds:
         metrics |= {
             "refill/rounds": rounds,

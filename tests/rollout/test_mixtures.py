@@ -11,7 +11,7 @@ from tiny import ROOT, reproducible, tiny_config, tiny_spec, write_model
 
 import pcsd_jax as pcsd
 from pcsd_jax.episodes import Episode
-from pcsd_jax.mixtures import mix, part_configs
+from pcsd_jax.mixtures import part_configs
 from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.settings import fixed_fields, override, resolved, restore_config
 
@@ -43,7 +43,7 @@ def corridor_and_coins(model):
 
     coins = tiny_config(model, env__max_turns=2, env__dialogue="chat", reward__win=2.0)
     coins.env.name, coins.dialogue.parser = Coins(), lambda reply: ("heads", True)
-    config = mix({"corridor": tiny_config(model), "coins": coins}, weights={"corridor": 2})
+    config = pcsd.mix({"corridor": tiny_config(model), "coins": coins}, weights={"corridor": 2})
     return override(config, {"rollout.max_prompt_tokens": 200})
 
 
@@ -71,7 +71,7 @@ def test_each_part_plays_by_its_own_rules_and_is_reported_by_name(tiny_model):
 
 def test_a_stored_mixture_gives_back_each_parts_config(tiny_model):
     plain = tiny_config(tiny_model)
-    mixed = restore_config(json.loads(resolved(mix({"only": plain})).to_json()))
+    mixed = restore_config(json.loads(resolved(pcsd.mix({"only": plain})).to_json()))
     assert part_configs(mixed)["only"].to_dict() == plain.to_dict()
     assert [task.id for task in Environments(mixed).tasks("only/unseen")] == [f"only/unseen/{n}" for n in range(3)]
 
@@ -105,7 +105,24 @@ def test_several_validation_sets_each_have_a_curve_and_count_equally(tiny_model,
 
 
 @pytest.mark.slow
-def test_alfworld_and_webshop_train_together_resume_exactly_and_get_a_table_each(real_data, tmp_path, capfd):
+def test_a_task_that_always_raises_is_left_out_and_the_run_resumes(tiny_model, tmp_path, warnings, short_pauses):
+    corridor = type(Environments(tiny_config(tiny_model)).parts[""].environment)
+
+    class Broken(corridor):
+        def open(self, task):
+            return 1 / 0 if task.id.endswith("/0") else super().open(task)
+
+    config = tiny_config(tiny_model, rollout__tasks=10, rollout__group_size=2, eval__episodes=6, eval__every=1)
+    config.env.name = Broken
+    for config.train.updates in (1, 2):
+        rows = pcsd.train(config, str(tmp_path), jax.devices()[:1])
+    assert [(row.get("train/failed"), row["val/failed"]) for row in rows] == [(None, 1), (2, 1), (2, 1)]
+    assert all(row["val/success"] <= 5 / 6 for row in rows) and np.isfinite(rows[2]["loss/total"])
+    assert "'train/0'. The first: In the last of 4 tries, it raised ZeroDivisionError" in warnings.text
+
+
+@pytest.mark.slow
+def test_alfworld_and_webshop_train_together_resume_exactly_and_get_a_table_each(real_data, tmp_path, warnings):
     model = write_model(tmp_path / "model", dataclasses.replace(tiny_spec("qwen2"), vocab=452))
     for file in (ROOT / "pcsd_jax/alfworld_small/base").glob("tokenizer*"):
         shutil.copy(file, model)
@@ -133,11 +150,9 @@ def test_alfworld_and_webshop_train_together_resume_exactly_and_get_a_table_each
             weights.append(jax.device_get(agent.policy))
     jax.tree.map(np.testing.assert_array_equal, *weights)
 
-    capfd.readouterr()
     results = pcsd.evaluate(tmp_path / "whole")
     splits = [result["split"] for result in results]
     assert splits[:2] == ["alfworld/valid_seen", "alfworld/valid_unseen"] and splits[2].startswith("webshop/")
     assert "Heat" in results[0]["summary"] and "Heat" not in results[2]["summary"]
     assert len(list((tmp_path / "whole/evaluations").glob("*.json"))) == len(splits)
-    printed = "".join(capfd.readouterr())
-    assert all(f"{split}, without skills" in printed for split in splits)
+    assert all(f"{split}, without skills" in warnings.text for split in splits)
