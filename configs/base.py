@@ -37,7 +37,7 @@ def fields() -> list[Field]:
         Field("env.template", "", "A prompt file, in place of the environment's own."),
         Field("env.skills_dir", "", "A skill library, in place of the environment's own."),
         Field("env.actors", 0, "Processes that run games on each host. 0 is one for each core, up to 32.", NOT_NEGATIVE, free_on_resume=True, limit=1_000),
-        Field("env.timeout", 120.0, "Seconds until a silent actor is replaced.", POSITIVE, free_on_resume=True),
+        Field("env.timeout", 120.0, "Seconds that a game's step, or the scoring of a group, may take before it is tried again.", POSITIVE, free_on_resume=True),
         # The dialogue. An empty field leaves the choice to the environment.
         Field("dialogue.layout", "standard", "`standard`, or `reference` for the prompts and parser of SDAR's code.", one_of("standard", "reference")),
         Field("dialogue.first_template", "", "A prompt file for an episode's first turn."),

@@ -93,7 +93,7 @@ class Environment(Protocol):
         tools: Sequence[Mapping]                       JSON schemas, shown by the model's chat template
         follow_up_template: Path                       the messages after the first, when env.dialogue is chat
         reference_layout: ReferenceLayout              what dialogue.layout=reference selects
-        replayable: bool                               if False, an episode whose actor fails is started again
+        replayable: bool                               if False, a game that fails is started again, not replayed
         thread_safe: bool                              if False, rollout.threads above 1 is refused
         check_splits(splits: Sequence[str]) -> None    raises or warns, before these splits' tasks are played
         forgives_nonsense: bool                        if False, a meaningless action may change the game
@@ -111,7 +111,7 @@ class Environment(Protocol):
     type_labels: Mapping[str, str]  # task type → its name in tables, in their order
 
     def tasks(self, split: str) -> Sequence[Task]:
-        """The tasks of "train" or of a validation split, in an order that never changes."""
+        """Returns the tasks of "train" or of a validation split, in an order that never changes."""
 
     def open(self, task: Task) -> Game: ...
 

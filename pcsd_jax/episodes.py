@@ -102,7 +102,7 @@ class Episode:
     failure: str = ""  # Why the episode could not be played. It is then not trained on, and is lost in validation.
 
     def map_turns(self, change: Callable[[Any], Turn]) -> Self:
-        """The same episode with `change(turn)` in place of each turn."""
+        """Returns the same episode with `change(turn)` in place of each turn."""
         return dataclasses.replace(self, turns=tuple(map(change, self.turns)))
 
 

@@ -242,7 +242,7 @@ def _with_failures_lost(episodes: list[Episode]) -> list[Episode]:
     if not failed:
         return episodes
     log.warning("%d of %d episodes failed, and count as lost. %s", len(failed), len(episodes), _causes(failed))
-    worst = {}
+    worst: dict[str, dict[str, Any]] = {}
     for source in {episode.task.source for episode in failed}:
         peers = [episode for episode in episodes if episode.task.source == source]
         worst[source] = {
