@@ -85,7 +85,7 @@ def curves(
                     _curve(panel, np.array(lines[metric, name]), colour, spread)
             panel.set(title=printable(title), xlabel=x_label)
             if x_axis == "updates":
-                panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+                panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             elif x_axis == "tokens":
                 panel.xaxis.set_major_formatter(EngFormatter())
             if metric.endswith(("/success", "/gate_ratio")) and "/env/" not in metric:

@@ -173,11 +173,11 @@ class Report:
                 if any(updates) and not set.intersection(*updates):
                     self.notes.append(f"{name} has no curve of {metric}, since its seeds never logged it together.")
 
-        has_score = any(column.measure == "score" for column in self.columns)
+        has_both = any(x.measure == "score" and x._replace(measure="success") in self.columns for x in self.columns)
         outcomes = {
             metric_name(stage, name, measure): f"{label} {measure}" + f": {name}" * bool(name)
             for name, main_measure in self.comparison.curves.items()
-            for measure in (main_measure, *["score"] * has_score)
+            for measure in (main_measure, *["score"] * has_both)
             for stage, label in (("train", "Training"), ("val", "Validation"))
             if metric_name(stage, name, measure) in logged
         }

@@ -45,16 +45,17 @@ def run_all(by_config: Sequence[Sequence[PlannedRun]], seeds: Sequence[int] = ()
 
 def check(runs: Sequence[PlannedRun], in_full: bool) -> None:
     """Finds now what would stop a later run. Only `in_full` needs the data, the model and the hardware."""
-    fingerprints: dict[str, dict[str, str]] = {}
+    fingerprints: dict[tuple[str, bool], dict[str, str]] = {}
     for run in runs:
         try:
             identity.check_unchanged(run.workdir, run.config, {})
             if run.trains and (reached := last_update(run.workdir)) > run.update:
                 raise UserError(f"{run.workdir.path} has reached update {reached}. Raise train.updates to that.")
-            if run.name not in fingerprints:  # These checks are the same for all seeds.
+            # These checks are the same for all seeds, except that an earlier release may have held out other tasks.
+            if (key := (run.name, run.workdir.is_started and identity.is_old(run.workdir))) not in fingerprints:
                 _check_method(run)
-                fingerprints[run.name] = _checked_inputs(run) if in_full else {}
-            identity.check_unchanged(run.workdir, run.config, fingerprints[run.name])
+                fingerprints[key] = _checked_inputs(run) if in_full else {}
+            identity.check_unchanged(run.workdir, run.config, fingerprints[key])
         except UserError as error:
             raise type(error)(f"In the setting {run.name!r}: {error}") from error
 
@@ -132,10 +133,8 @@ def _checked_inputs(run: PlannedRun) -> dict[str, str]:
         experiment = set_up(config, workdir=run.workdir)
         environments, fingerprints = experiment.environments, experiment.fingerprints()
     else:
-        environments, tensors = (
-            Environments(config),
-            TensorFiles(find_folder(config.model.path), read_spec(config.model.path)),
-        )
+        environments = Environments(config, run.workdir)
+        tensors = TensorFiles(find_folder(config.model.path), read_spec(config.model.path))
         fingerprints = environments.fingerprints(sees_skills) | {"model": tensors.fingerprint()}
     for split in run.sweep.splits or environments.validation_splits:
         environments.split_fingerprints(split, run.sweep.untrained.get(run.name, sees_skills))

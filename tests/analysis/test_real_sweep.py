@@ -1,5 +1,6 @@
 """Everything that needs a sweep that really ran. It is all in one file, so that only one test process runs it."""
 
+import csv
 import dataclasses
 import json
 import shutil
@@ -215,3 +216,44 @@ def test_a_seed_that_reuses_the_programs_of_another_is_the_same_as_alone(tiny_mo
         return [reproducible(row) for row in read_metrics(run.workdir)], evaluation["episodes"]
 
     assert results(shared[1]) == results(alone[1]) != results(shared[0])
+
+
+def test_a_mixture_with_a_part_that_has_only_a_score_is_swept_reported_and_analysed(tiny_model, tmp_path):
+    source = f"""
+        import pcsd_jax as pcsd
+
+        class Essay:
+            def __init__(self, task):
+                self.score = 5.0 + 30 * int(task.id[-1])
+
+            def reset(self):
+                return pcsd.Observation("wait", "left", ())
+
+            def step(self, action):
+                return pcsd.Observation("wait", "left", (), done=True, won=None, score=self.score)
+
+            def close(self):
+                pass
+
+        class Essays:
+            validation_splits, type_labels, open = ("valid",), dict(essay="Essay"), Essay
+
+            def tasks(self, split):
+                return [pcsd.Task(split + str(number), "essay", privileged="right") for number in range(4)]
+
+        def get_config():
+            corridor, essays = (pcsd.load_config("{ROOT}/tests/corridor/config.py") for _ in range(2))
+            essays.env.name = __file__ + ":Essays"
+            return pcsd.mix(dict(corridor=corridor, essays=essays))
+    """
+    (tmp_path / "mixed.py").write_text(textwrap.dedent(source))
+    sweep = Sweep([str(tmp_path / "mixed.py")], {"pcsd": {"train.updates": 1}}, seeds=1, analyze="pcsd")
+    assert sweep_runner.run_all(plan(sweep, str(tmp_path), {"model.path": str(tiny_model)})) == []
+
+    report = tmp_path / "mixed/report"
+    lines = list(csv.DictReader((report / "report.csv").read_text().splitlines()))
+    means = {(x["split"], x["measure"]): float(x["mean"]) for x in lines if x["type"] == "Overall"}
+    assert means["essays/valid", "score"] == means["essays in training", "score area"] == 50
+    assert {("corridor/valid", "success"), ("corridor/unseen", "success"), ("corridor in training", "area")} < {*means}
+    assert ("essays/valid", "success") not in means and "5000" not in (report / "report.md").read_text()
+    assert "skills removed" in json.loads((report / "robustness.json").read_text())["teacher_quality"]
