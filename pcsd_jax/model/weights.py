@@ -177,7 +177,7 @@ def save_model(folder: Path, config: Mapping[str, Any], params: dict, spare: Ten
     `spare` is what the original holds beside them, which is written unchanged.
     """
     embedding = params["embed_tokens"]["weight"]
-    facts = {"tie_word_embeddings": "lm_head" not in params, "vocab_size": len(embedding)}
+    facts: dict[str, Any] = {"tie_word_embeddings": "lm_head" not in params, "vocab_size": len(embedding)}
     # Older versions of transformers read torch_dtype, and newer ones dtype.
     facts |= dict.fromkeys(("dtype", "torch_dtype"), embedding.dtype.name)
     config = without_private_keys(config) | facts

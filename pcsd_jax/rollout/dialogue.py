@@ -309,11 +309,9 @@ class Dialogue:
             return self.prompt_format.message(steps, history, shorter)
 
         for cuts_actions in (False, True):
-            longest = max(len(now.text), len("\n".join(now.admissible)) * cuts_actions)
-            lengths, write = range(longest // 2, 0, -1), functools.partial(with_ends, cuts_actions=cuts_actions)
-            index = bisect.bisect_left(lengths, True, key=lambda length, write=write: fits(write(length)))
-            if index < len(lengths):
-                return write(lengths[index])
+            longest = max(len(now.text), len("\n".join(now.admissible)) if cuts_actions else 0)
+            if message := _longest_fitting(functools.partial(with_ends, cuts_actions=cuts_actions), longest // 2, fits):
+                return message
         raise EpisodeFailed(
             f"The goal {now.goal[:60]!r} and the instructions leave no room for the observation within "
             f"rollout.max_prompt_tokens, which is {self.max_tokens}. Raise that."
@@ -353,6 +351,13 @@ def build_dialogue(config: ConfigDict, environment: object, chat: Chat) -> Dialo
 
 def _own_system_prompt(messages: Sequence[tuple[str, str]]) -> str:
     return messages[0][1] if len(messages) > 1 and messages[0][0] == "system" and messages[0][1].strip() else ""
+
+
+def _longest_fitting(write: Callable[[int], str], most: int, fits: Callable[[str], bool]) -> str:
+    """Bisects for the largest length from 1 to `most` whose message fits, and returns that message, or else ""."""
+    lengths = range(most, 0, -1)
+    index = bisect.bisect_left(lengths, True, key=lambda length: fits(write(length)))
+    return write(lengths[index]) if index < len(lengths) else ""
 
 
 def _ends(text: str, length: int) -> str:

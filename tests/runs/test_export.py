@@ -41,11 +41,11 @@ def weights(tmp_path_factory):
     """A base model, and a run's checkpoints of updates 1 and 2, in which every weight is that number."""
     folder = tmp_path_factory.mktemp("weights")
     spec = read_spec(str(write_chat_model(folder / "base", THINKING_TEMPLATE)))
-    checkpoints = Checkpoints(Workdir(folder / "run"), 2)
+    checkpoints = Checkpoints(Workdir(folder / "run"))
     for update in (1, 2):
         params = jax.tree.map(lambda x, update=update: np.full_like(x, update), noisy_params(spec))
         checkpoints.save(update, {"weights": {"params": params}}, {})
-    checkpoints.close()
+    checkpoints.wait()
     rows = [{"update": 1, "val/success": 0.9, "val/score": 0.9}, {"update": 2, "val/success": 0.1, "val/score": 0.1}]
     (folder / "run/metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder

@@ -10,6 +10,7 @@ from chat_models import write_chat_model
 from tiny import ROOT
 
 from pcsd_jax.commands import main
+from pcsd_jax.runs import identity
 from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.settings import load_config
@@ -50,15 +51,25 @@ def test_a_tagged_action_is_played_though_the_parser_also_wants_reasoning(play, 
     assert '{"Nut-X": ' in play(f"<action>{CALL}</action>\n", f"--config={CONFIG}", parser)
 
 
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_a_data_sets_reply_is_scored_by_its_reward(play, tmp_path, kind):
+    (tmp_path / "rows.csv").write_text("question\nOne?\nTwo?\n")
+    (tmp_path / "own.py").write_text(f"{kind} polite(completions, **_): return [float('please' in str(completions))]")
+    fields = {"env.train_data": tmp_path / "rows.csv", "env.reward": f"{tmp_path}/own.py:polite"}
+    fields |= {"env.prompt": "{question}", "model.path": write_chat_model(tmp_path / "model")}
+    flags = ["--config=dataset", *(f"--config.{name}={value}" for name, value in fields.items())]
+    assert "Won in 1 steps, with a score of 1.00" in play("please\n", *flags)
+    assert "Lost in 1 steps, with a score of 0.00" in play("no\n", *flags)
+
+
 def test_the_teacher_reads_what_the_runs_own_method_gives_it(play, tmp_path):
     (tmp_path / "own.py").write_text(METHOD)
     fields = {"method": f"{tmp_path}/own.py:method", "model.path": str(write_chat_model(tmp_path / "model"))}
     workdir = Workdir(tmp_path / "run")
-    workdir.record(load_config(str(CONFIG), fields | {"rollout.max_prompt_tokens": 2048}), {}, "")
+    identity.record(workdir, load_config(str(CONFIG), fields | {"rollout.max_prompt_tokens": 2048}), {}, "")
     checkpoints = Checkpoints(workdir)
     checkpoints.save(3, {"weights": {"w": np.ones(1)}}, {"method_state": {"json": json.dumps("Evolved.")}})
     checkpoints.wait()
-    (tmp_path / "own.py").unlink()
 
     before, _, after = play(f"/teacher\n{CALL}\n/teacher\n", f"--workdir={workdir.path}").partition("Turn 1, view")
     assert "no turn of this game so far" in before
