@@ -11,9 +11,8 @@ from tiny import plain_scores, tiny_config, tiny_spec, write_model
 
 from pcsd_jax.episodes import turns_of
 from pcsd_jax.hardware.devices import CHOICES
-from pcsd_jax.training.experiment import set_up
-from pcsd_jax.training.programs import initial_snapshot
-from pcsd_jax.training.trainer import open_trainer
+from pcsd_jax.objective.methods import Method
+from pcsd_jax.training.trainer import Trainer
 
 pytestmark = pytest.mark.slow
 
@@ -23,18 +22,16 @@ def test_sampler_teacher_and_step_on_two_devices(tmp_path, monkeypatch, parallel
     monkeypatch.setitem(CHOICES, "cpu", dataclasses.replace(CHOICES[choices], dtype="float32"))
     folder = write_model(tmp_path, dataclasses.replace(tiny_spec("qwen3_5"), layers=2))
     config = tiny_config(folder, parallel=parallel, model__lora_rank=lora_rank, train__minibatch_rows=1000)
-    experiment = set_up(config, jax.devices()[:2])
-    # With this loss, the gradient is that of the mean log-prob.
-    experiment.method = dataclasses.replace(experiment.method, loss=lambda tokens, _: -tokens.logp)
-    now, model = initial_snapshot(experiment.plan, experiment.method, experiment.tensors), experiment.plan.model(14)
-    frozen, trained = jax.tree.map(np.array, (experiment.load_frozen(), now.state.trained))
-    with open_trainer(experiment) as trainer:
-        episodes = trainer.score(now, trainer.play(now)[0], trainer.begin(now))
-        metrics = trainer.step(now, episodes, trainer.credit(episodes, trainer.begin(now)))[0].metrics
+    config.method = Method(loss=lambda tokens, _: -tokens.logp)  # The gradient is then that of the mean log-prob.
+    with Trainer(config, jax.devices()[:2]) as trainer:
+        model, environments = trainer.experiment.plan.model(14), trainer.environments
+        frozen, trained = jax.tree.map(np.array, trainer.frozen), trainer.weights()
+        episodes = trainer.score(trainer.play())
+        metrics = trainer.step(episodes)
 
     turns = turns_of(episodes)
     rows = [(turn.prompt_ids, turn.response_ids) for turn in turns]
-    skills = [experiment.chat.prefix(experiment.skills_for(x.task)) for x in episodes for _ in x.turns]
+    skills = [environments.chat.prefix(environments.skills_for(x.task)) for x in episodes for _ in x.turns]
     taught = [(np.r_[prefix, prompt], response) for prefix, (prompt, response) in zip(skills, rows, strict=True)]
     plain = np.split(np.asarray(plain_scores(model, frozen, rows + taught)[0]), 2)
     for turn, student, teacher in zip(turns, *plain, strict=True):
