@@ -19,13 +19,14 @@ from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.logprobs import LanguageModel
 from pcsd_jax.model.tensors import plain_name
 from pcsd_jax.model.weights import TensorFiles, param_shapes, tensor_names
+from pcsd_jax.runs import identity
 from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.export import export
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.sampling import cache as states
 from pcsd_jax.sampling.sampler import Request, Sampler, SamplerShape
 from pcsd_jax.training.experiment import set_up
-from pcsd_jax.training.programs import initial_snapshot
+from pcsd_jax.training.state import initial_snapshot, load_frozen
 
 pytestmark = pytest.mark.slow
 
@@ -244,7 +245,7 @@ def test_an_export_loads_as_the_originals_class_with_our_logp(request, tmp_path,
     experiment, random = set_up(config, jax.devices()[:1]), np.random.default_rng(0)
     trained = initial_snapshot(experiment.plan, experiment.method, experiment.tensors).state.trained
     moved = jax.tree.map(lambda x: np.asarray(x) + 0.03 * random.standard_normal(x.shape, np.float32), trained)
-    workdir.record(config, experiment.fingerprints(), "")
+    identity.record(workdir, config, experiment.fingerprints(), "")
     checkpoints = Checkpoints(workdir)
     checkpoints.save(1, {"weights": jax.device_put(moved)}, {})
     checkpoints.wait()
@@ -254,7 +255,7 @@ def test_an_export_loads_as_the_originals_class_with_our_logp(request, tmp_path,
     assert not any(report.values()) and theirs.config.architectures == [type(original).__name__]
     model, (rows, batch) = LanguageModel(experiment.plan.spec, experiment.plan.compute, VOCAB), packed_rows()
     score = jax.jit(lambda variables, batch: model.score(model.forward(variables, batch[0]), *batch)[0])
-    assert_same_logp(theirs, rows, score(experiment.load_frozen() | moved, batch))
+    assert_same_logp(theirs, rows, score(load_frozen(experiment.plan, experiment.tensors) | moved, batch))
     if checkpoint == "published":
         before, after = (safetensors.numpy.load_file(x / "model.safetensors") for x in (base, out))
         assert before.keys() == after.keys()
