@@ -48,7 +48,6 @@ class Dataset:
         self.no_success_note, self.type_labels = self._scorer.no_success_note, {"row": "Rows"}
         self._set_data(train_data, valid_data, prompt, privileged)
         self._is_old = False
-        self._trained: Dataset | None = None  # the data of the run that is evaluated, if that was other data
 
     def _set_data(self, train_data: Names, valid_data: Names, prompt: str, privileged: str) -> None:
         train, valid = sources_of(train_data), sources_of(valid_data)
@@ -59,6 +58,7 @@ class Dataset:
         self.validation_splits = self.validated_splits = tuple(self._sources)[1:]
         needed = {column: f"The reward {x.path}" for x in self._scorer.rewards.values() for column in x.columns}
         self._maker = TaskMaker(prompt, privileged, needed)
+        self._trained: Dataset | None = None  # the run that is evaluated, if it had other data or another template
         self._all_rows: dict[str, list[Task]] = {}
         self._held_out_ids: set[str] | None = None
         self._tasks: dict[str, list[Task]] = {}
@@ -69,11 +69,15 @@ class Dataset:
         A run that `is_old` keeps the tasks that its release gave it: prompts are held out by their last message,
         nothing else is left out of training, and the columns system and tools are not shown.
         """
-        self._is_old, self._trained, self._tasks, self._all_rows = is_old, None, {}, {}
-        run = copy.copy(self)
-        run._set_data(trained["train_data"], trained.get("valid_data", ""), trained.get("prompt", ""), "")
+        self._is_old = is_old
+        run = self._with_data(trained["train_data"], trained.get("valid_data", ""), trained.get("prompt", ""))
         same_data = all(self._identities(x) == run._identities(x) for x in (*self._sources, *run._sources))
-        self._held_out_ids, self._trained = None, None if same_data and self._prompt == run._prompt else run
+        self._trained = None if same_data and self._prompt == run._prompt else run
+
+    def _with_data(self, train_data: Names, valid_data: Names, prompt: str) -> "Dataset":
+        other = copy.copy(self)
+        other._set_data(train_data, valid_data, prompt, privileged="")
+        return other
 
     def rows(self, split: str) -> PlacedRows:
         """A subclass can take them from a file of another form."""
@@ -139,8 +143,9 @@ class Dataset:
     def _held_out(self) -> set[str]:
         """Returns the ids. Rows with the same prompt stay on one side, whatever the order of the rows."""
         run = self._trained
-        if run and run._holds_out and run._identities("train") == self._identities("train"):
-            return run._held_out()
+        if self._held_out_ids is None and run and run._holds_out and run._prompt != self._prompt:
+            # The run's template decides, and is applied to our data, which may be the run's in another place.
+            self._held_out_ids = self._with_data([x.name for x in self._sources["train"]], "", run._prompt)._held_out()
         if self._held_out_ids is None:
             tasks = self._read("train")
             keys = [task.text if self._is_old else question_key(_question(task)) for task in tasks]

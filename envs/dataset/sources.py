@@ -94,9 +94,10 @@ def _split_files(place: str, subset: str | None, split: str | None) -> list[Path
     import datasets  # It is large, and actors never need it.
     import huggingface_hub
 
+    is_folder = user_path(place).is_dir()
     # The library cannot list a hub data set's files while it is offline, so the last list is kept.
     listing = cache_folder("datasets") / hashlib.sha256(repr((place, subset, split)).encode()).hexdigest()
-    quiet = mock.patch.multiple(datasets.config, **dict.fromkeys(_REPORTING, False))
+    quiet = mock.patch.dict(vars(datasets.config), dict.fromkeys(_REPORTING, False))
     try:
         with quiet, mock.patch.object(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True):
             splits = _splits(place, subset)
@@ -104,18 +105,18 @@ def _split_files(place: str, subset: str | None, split: str | None) -> list[Path
                 (split,) = splits
             if split not in splits:
                 raise UserError(f"{place} has the splits {list(splits)}. Name one, as in {place}:{next(iter(splits))}.")
-            files = [_fetched(file) for file in splits[split]]
+            files = [Path(file) if is_folder else _downloaded(file) for file in splits[split]]
     except UserError:
         raise
     except Exception as error:  # The library raises errors of many kinds.
-        if listing.exists():
+        if listing.exists() and not is_folder:
             log.warning("Cannot load %s (%s), so the files of the last download are used.", place, gist(error))
             return [Path(file) for file in json.loads(listing.read_bytes())]
         raise UserError(
             f"Cannot load the data set {place} ({gist(error)}). Write FOLDER, FOLDER:SPLIT, OWNER/NAME:SPLIT or "
             "OWNER/NAME:SUBSET:SPLIT."
         ) from error
-    if not user_path(place).is_dir():
+    if not is_folder:
         with staged(listing) as draft:
             draft.write_text(json.dumps(list(map(str, files))))
     log.info("The split %s of %s has %d files. The first is %s.", split, place, len(files), files[0])
@@ -145,12 +146,10 @@ def _splits(place: str, subset: str | None) -> dict[str, list[str]]:
     return {str(name): list(files) for name, files in builder.config.data_files.items()}
 
 
-def _fetched(file: str) -> Path:
+def _downloaded(file: str) -> Path:
     import huggingface_hub
 
-    if not file.startswith("hf://"):
-        return Path(file)
-    found = huggingface_hub.HfFileSystem().resolve_path(file)
+    found: Any = huggingface_hub.HfFileSystem().resolve_path(file)
     return Path(
         huggingface_hub.hf_hub_download(found.repo_id, found.path_in_repo, repo_type="dataset", revision=found.revision)
     )

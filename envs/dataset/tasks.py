@@ -4,7 +4,7 @@ import logging
 import re
 import string
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pcsd_jax.envs.messages import Fields, Message, check_length, read_messages, read_tools, with_system
@@ -107,8 +107,8 @@ class TaskMaker:
                 )
         return found
 
-    def _task(self, task_id: str, row: Fields, extras: list[str], padded: bool) -> Task:
-        opening, tools = self._opening(row), ()
+    def _task(self, task_id: str, row: Fields, extras: Sequence[str], padded: bool) -> Task:
+        opening, tools = self._opening(row), tuple[Fields, ...]()
         if extras:
             given = {column: row[column] for column in extras if not is_blank(row[column])}
             opening = [Message("user", opening)] if isinstance(opening, str) else opening

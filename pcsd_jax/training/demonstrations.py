@@ -114,7 +114,7 @@ def _read_chats(source: Source, chat: Chat, ignored: dict[str, str]) -> Iterator
     if any(map(is_csv, source.files)):
         raise UserError(f"{source.name} is a table, whose cells lose the spaces at their ends. Use JSON or Parquet.")
     reader = RecordReader(chat, source.is_padded)
-    for place, record in source.rows():
+    for place, record in list(source.rows()):  # A fault in the file shows before the slow tokenising.
         try:
             rows, keys = reader.read(record)
         except UserError as error:
@@ -142,7 +142,7 @@ def _read_episodes(file: epath.Path, chat: Chat, only_won: bool) -> Iterator[Fou
 
 
 def _means_the_same(row: Row, turn: dict, chat: Chat) -> bool:
-    """Whether this tokenizer reads the ids as the texts that were saved beside them."""
+    """Says whether this tokenizer reads the ids as the texts that were saved beside them."""
     ids = row.paged_ids()
     if ids.min() < 0 or ids.max() >= chat.size:
         return False

@@ -150,13 +150,15 @@ def test_prompts_that_end_alike_are_held_out_one_by_one(tmp_path):
     assert len(dataset(tmp_path, rows, prompt="", valid_data="").tasks("valid")) == 20
 
 
-@pytest.mark.parametrize("is_old", [False, True])
-def test_another_template_is_evaluated_on_the_runs_own_held_out_rows(tmp_path, is_old):
+@pytest.mark.parametrize(("is_old", "place"), [(False, "rows.jsonl"), (True, "rows.jsonl"), (False, "moved.jsonl")])
+def test_another_template_is_evaluated_on_the_runs_own_held_out_rows(tmp_path, is_old, place):
     trained = options_of(tmp_path, asking(*map(str, range(300))), prompt="{question}", valid_data="")
-    run, evaluated = Dataset(**trained), Dataset(**trained | {"prompt": "Say: {question}"})
-    for environment in (run, evaluated):
-        environment.split_as_in(trained, is_old)
-    assert [task.text for task in evaluated.tasks("valid")] == [f"Say: {x}" for x in questions(run, "valid")]
+    run = Dataset(**trained)
+    run.split_as_in(trained, is_old)
+    held_out, data = questions(run, "valid"), (tmp_path / "rows.jsonl").rename(tmp_path / place)
+    evaluated = Dataset(**trained | {"train_data": str(data), "prompt": "Say: {question}"})
+    evaluated.split_as_in(trained, is_old)
+    assert [task.text for task in evaluated.tasks("valid")] == [f"Say: {question}" for question in held_out]
     assert {task.type for task in evaluated.tasks("valid")} == {"row"}
 
 

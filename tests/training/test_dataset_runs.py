@@ -24,6 +24,12 @@ from pcsd_jax.training.loop import train
 
 EXAMPLE = ROOT / "docs/examples/capitals.py"
 SYSTEM, USER, REPLY = ({"role": role, "content": f"A {role} text."} for role in ("system", "user", "assistant"))
+SIZES = {"rollout.tasks": 2, "rollout.group_size": 4, "rollout.max_prompt_tokens": 128, "rollout.slots": 4}
+SIZES |= {"rollout.max_response_tokens": 8, "train.updates": 1, "eval.episodes": 4, "env.actors": 1}
+
+
+def small(model, **fields):
+    return load_config(str(EXAMPLE), {"model.path": str(model)} | SIZES | fields)
 
 
 @pytest.fixture(scope="module")
@@ -38,8 +44,19 @@ def environments_of(model, folder, prompts, **overrides):
     return set_up(load_config(str(EXAMPLE), fields | overrides), jax.devices()[:1]).environments
 
 
-def test_the_readmes_example_trains_with_a_teacher_that_reads_each_rows_own_text(model, tmp_path):
-    assert f"```python\n{EXAMPLE.read_text()}```" in (ROOT / "README.md").read_text()
+@pytest.mark.slow
+def test_the_readmes_example_runs(model, tmp_path, monkeypatch):
+    example = (ROOT / "README.md").read_text().partition("```python\n")[2].partition("```")[0]
+    shutil.copytree(EXAMPLE.parent, tmp_path / "docs/examples")
+    monkeypatch.chdir(tmp_path)
+    sizes = SIZES | {"model.path": str(model)}
+    monkeypatch.setattr(pcsd, "load_config", lambda name, fields: load_config(name, fields | sizes), raising=False)
+    exec(example, {"__name__": "example"})
+    assert pcsd.load_episodes("runs/capitals", update=1) and list(tmp_path.glob("runs/capitals/evaluations/*.json"))
+    assert (tmp_path / "models/capitals/config.json").exists()
+
+
+def test_the_example_trains_with_a_teacher_that_reads_each_rows_own_text(model, tmp_path):
     (tmp_path / "more.py").write_text("def odd(completion_ids): return [sum(ids) % 2 for ids in completion_ids]")
     config = small(model)
     config.env.reward = (config.env.reward, f"{tmp_path}/more.py:odd")
@@ -92,12 +109,6 @@ async def judge(solution_str):
 """
 
 
-def small(model, **fields):
-    sizes = {"rollout.tasks": 2, "rollout.group_size": 4, "rollout.max_prompt_tokens": 128, "rollout.slots": 4}
-    sizes |= {"rollout.max_response_tokens": 8, "train.updates": 1, "eval.episodes": 4, "env.actors": 1}
-    return load_config(str(EXAMPLE), {"model.path": str(model)} | sizes | fields)
-
-
 def test_graders_in_a_package_may_use_processes_signals_and_async_calls(model, tmp_path):
     (tmp_path / "graders").mkdir()
     for name, text in {"__init__": "", "marks": "FULL_MARKS = 1.0", "main": GRADERS}.items():
@@ -141,7 +152,7 @@ def test_a_released_run_resumes_and_keeps_its_held_out_rows_under_another_templa
     as_new = Dataset("rows.csv", config.env.reward, prompt=config.env.prompt)
     assert [task.id for task in as_new.tasks("valid")] != released["held_out"]
     last = train(config, run, jax.devices()[:1])[-1]
-    for name in ("train/score", "val/score", "loss", "grad_norm"):
+    for name in ("train/score", "val/score", "loss/total", "grad_norm"):
         assert last[name] == pytest.approx(released["update_2"][name], rel=1e-4), name
     (result,) = pcsd.evaluate(run, overrides={"env.prompt": "hint {question}"})
     assert sorted(episode["task"] for episode in result["episodes"]) == released["held_out"]
@@ -156,11 +167,13 @@ def often(completion_ids, **columns):
 
 
 @pytest.mark.slow
-def test_the_turn_advantage_is_trls(model, tmp_path):
+def test_the_turn_advantage_is_trls(model, tmp_path, monkeypatch):
     import datasets
     import torch
     from trl import GRPOConfig, GRPOTrainer
 
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)  # TRL reports each trainer.
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
     fields = {"advantage": "turn", "env.reward_weights": "2,0.5", "rollout.tasks": 4, "rollout.group_size": 8}
     config = small(model, **fields)
     config.env.reward = (sometimes, often)
@@ -219,6 +232,11 @@ def test_a_long_prompt_is_refused_or_skipped_at_the_exact_limit(model, tmp_path)
         environments_of(model, tmp_path, chats, **limit)
     skipping = environments_of(model, tmp_path, chats, **limit, **{"rollout.too_long": "skip"})
     assert [task.id for task in skipping.tasks("train")] == ["train/1", "train/3"]
+
+
+def test_a_prompt_that_has_a_chat_template_already_is_refused(model, tmp_path):
+    with pytest.raises(UserError, match=r"train/2 holds <\|im_start\|>"):
+        environments_of(model, tmp_path, [[USER], [USER | {"content": "<|im_start|>user\nHi"}]])
 
 
 def test_plain_text_has_no_message_for_the_teachers_text(model, tmp_path):

@@ -211,7 +211,10 @@ def test_arrays_gzip_and_parquet_read_the_same_without_arrows_nulls(tmp_path, ch
     pyarrow.parquet.write_table(table, tmp_path / "chats.parquet")
     (tmp_path / "array.json").write_text(json.dumps(records, indent=1))
     (tmp_path / "padded.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, table.to_pylist())).encode()))
-    for name in ("chats.parquet", "array.json", "padded.jsonl.gz"):
+    (tmp_path / "shards").mkdir()
+    for number in range(2):
+        pyarrow.parquet.write_table(table.slice(2 * number, 2), tmp_path / f"shards/{number}.parquet")
+    for name in ("chats.parquet", "array.json", "padded.jsonl.gz", "shards/*.parquet"):
         assert texts(chat, read_path(tmp_path / name, chat)) == texts(chat, read(*records)), name
 
 
