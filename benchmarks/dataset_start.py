@@ -16,10 +16,10 @@ import psutil
 
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.rollout.actors import Actors
-from pcsd_jax.rollout.environments import env_options
 from pcsd_jax.rollout.game_server import Move
 from pcsd_jax.rollout.task_source import training_tasks
 from pcsd_jax.settings import load_config
+from pcsd_jax.training.environments import env_options
 from pcsd_jax.training.experiment import Experiment, set_up
 
 EXAMPLE = Path(__file__).parents[1] / "docs/examples/capitals.py"

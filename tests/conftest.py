@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["TPU_SKIP_MDS_QUERY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # tiny models take longer to compile than to run
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).resolve().parents[1] / ".pytest_cache/compiled"))

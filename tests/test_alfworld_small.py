@@ -14,9 +14,9 @@ from pcsd_jax.envs.alfworld.generate import Household, generate_games
 from pcsd_jax.envs.conformance import check_environment
 from pcsd_jax.envs.protocol import Observation
 from pcsd_jax.model.folder import find_folder, read_spec
-from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.rollout.task_source import validation_jobs
 from pcsd_jax.training.agent import Agent
+from pcsd_jax.training.environments import Environments
 
 
 @pytest.fixture(scope="module")

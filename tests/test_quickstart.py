@@ -15,9 +15,9 @@ from pcsd_jax.quickstart.build import build, next_moves
 from pcsd_jax.quickstart.environment import Quickstart
 from pcsd_jax.quickstart.imitation import build_from_flags
 from pcsd_jax.rollout.dialogue import Dialogue
-from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.rollout.task_source import validation_jobs
 from pcsd_jax.training.agent import Agent
+from pcsd_jax.training.environments import Environments
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -19,7 +19,7 @@ from pcsd_jax.envs.protocol import Observation
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.quickstart.environment import ADJECTIVES
 from pcsd_jax.quickstart.imitation import BATCH_ROWS, build_from_flags, demonstrations, train_from_scratch
-from pcsd_jax.rollout.environments import Environments
+from pcsd_jax.training.environments import Environments
 
 SPEC = ModelSpec("qwen3", layers=3, width=64, mlp_width=128, heads=4, kv_heads=2, head_size=16, rope_base=1e5)
 STEPS = 3000

@@ -16,11 +16,11 @@ from pcsd_jax.episodes import Episode, ScoredTurn
 from pcsd_jax.errors import UserError
 from pcsd_jax.files import printable
 from pcsd_jax.objective.methods import Update, teacher_views
-from pcsd_jax.rollout.environments import Environments, Part
 from pcsd_jax.rollout.game_server import Move, as_listed, make_move
 from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import checkpoint_updates
+from pcsd_jax.training.environments import Environments, Part
 from pcsd_jax.training.experiment import load_method
 from pcsd_jax.user_code import encode_state
 

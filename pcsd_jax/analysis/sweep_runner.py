@@ -15,11 +15,11 @@ from pcsd_jax.errors import UserError
 from pcsd_jax.hardware import pod
 from pcsd_jax.model.folder import find_folder, read_spec
 from pcsd_jax.model.weights import TensorFiles
-from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.runs import identity
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.lease import Busy
 from pcsd_jax.runs.metrics import last_update
+from pcsd_jax.training.environments import Environments
 from pcsd_jax.training.evaluation import evaluate
 from pcsd_jax.training.experiment import load_advantage, load_method, set_up
 from pcsd_jax.training.loop import train

@@ -93,9 +93,9 @@ def play(flags: argparse.Namespace) -> None:
     config = config_from(flags)
 
     from pcsd_jax.analysis.play import play_by_hand
-    from pcsd_jax.rollout.environments import Environments
     from pcsd_jax.runs.folder import Workdir
     from pcsd_jax.runs.identity import located
+    from pcsd_jax.training.environments import Environments
 
     workdir = Workdir(flags.workdir) if flags.workdir else None
     environments = Environments(located(workdir, config) if workdir else config, workdir)

@@ -24,8 +24,8 @@ from pcsd_jax.hardware.devices import start_jax
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.spec import ModelSpec
 from pcsd_jax.model.weights import hf_config, random_params, save_model
-from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.runs.export import export
+from pcsd_jax.training.environments import Environments
 from pcsd_jax.training.sft import train
 
 BATCH_ROWS = 32

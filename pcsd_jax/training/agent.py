@@ -17,7 +17,6 @@ from pcsd_jax.hardware.devices import start_jax
 from pcsd_jax.model.folder import find_folder
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.model.weights import TensorFiles
-from pcsd_jax.rollout.environments import Environments, start_player
 from pcsd_jax.rollout.task_source import Job, validation_job
 from pcsd_jax.runs import identity
 from pcsd_jax.runs.checkpoints import Checkpoints
@@ -26,6 +25,7 @@ from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import Choice, best_checkpoint
 from pcsd_jax.sampling.draw import NO_TRUNCATION, Truncation
 from pcsd_jax.settings import override, resolved
+from pcsd_jax.training.environments import Environments, start_player
 from pcsd_jax.training.experiment import load_method
 from pcsd_jax.training.kernel_check import check_kernels
 from pcsd_jax.training.plan import Plan, make_plan

@@ -15,10 +15,10 @@ from pcsd_jax.model.weights import TensorFiles
 from pcsd_jax.objective.advantages import ADVANTAGES, Advantage
 from pcsd_jax.objective.builtin import METHODS
 from pcsd_jax.objective.methods import Method, pcsd_config, skills_context
-from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.rollout.task_source import CheckedSource
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.settings import resolved, suggestion
+from pcsd_jax.training.environments import Environments
 from pcsd_jax.training.kernel_check import check_kernels
 from pcsd_jax.training.plan import Plan, make_plan
 from pcsd_jax.training.state import Start, find_start

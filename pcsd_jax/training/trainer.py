@@ -19,10 +19,10 @@ from pcsd_jax.learning.scoring import Teacher
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.objective import methods
 from pcsd_jax.objective.advantages import with_advantages
-from pcsd_jax.rollout.environments import start_player
 from pcsd_jax.rollout.task_source import Job, play_update
 from pcsd_jax.runs.checkpoints import Snapshot, moved_average
 from pcsd_jax.runs.export import write_export
+from pcsd_jax.training.environments import start_player
 from pcsd_jax.training.experiment import Experiment, set_up
 from pcsd_jax.training.generation import Writer
 from pcsd_jax.training.programs import build_programs_for

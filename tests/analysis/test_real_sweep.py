@@ -20,11 +20,11 @@ from pcsd_jax.commands import launch
 from pcsd_jax.errors import UserError
 from pcsd_jax.objective.builtin import METHODS
 from pcsd_jax.objective.methods import Context, Method
-from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.runs.episode_log import read_records
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import read_metrics
 from pcsd_jax.settings import override
+from pcsd_jax.training.environments import Environments
 
 pytestmark = pytest.mark.slow
 

@@ -11,8 +11,8 @@ from pcsd_jax.envs.alfworld import AlfWorld, open_game
 from pcsd_jax.envs.alfworld.games import read_game
 from pcsd_jax.envs.alfworld.generate import generate_games
 from pcsd_jax.errors import UserError
-from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.settings import load_config
+from pcsd_jax.training.environments import Environments
 
 NONSENSE = ["", " ", "look\nlook", "go to nowhere 9", "{r.name} #intro# [", "\0\ud800", "x" * 1_000_000]
 

@@ -17,8 +17,8 @@ from pcsd_jax.envs.search_qa import server as client
 from pcsd_jax.envs.skills import SkillLibrary
 from pcsd_jax.errors import UserError
 from pcsd_jax.rollout.dialogue import load_prompt_format
-from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.settings import load_config, override, restore_config
+from pcsd_jax.training.environments import Environments
 from pcsd_jax.user_code import import_file
 
 serving = import_file(Path(__file__).with_name("retrieval_server.py")).serving

@@ -12,8 +12,8 @@ from tiny import ROOT, reproducible, tiny_config, tiny_spec, write_model
 import pcsd_jax as pcsd
 from pcsd_jax.episodes import Episode
 from pcsd_jax.mixtures import part_configs
-from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.settings import fixed_fields, override, resolved, restore_config
+from pcsd_jax.training.environments import Environments
 
 
 def corridor_and_coins(model):

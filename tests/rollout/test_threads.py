@@ -6,9 +6,9 @@ from pcsd_jax.configs import base
 from pcsd_jax.envs.alfworld.games import package_folder
 from pcsd_jax.errors import UserError
 from pcsd_jax.rollout.actors import Actors
-from pcsd_jax.rollout.environments import Environments, env_options
 from pcsd_jax.rollout.game_server import Move
 from pcsd_jax.settings import load_config
+from pcsd_jax.training.environments import Environments, env_options
 
 GAME = """
 class Game:

@@ -16,9 +16,9 @@ from pcsd_jax.envs.dataset import Dataset
 from pcsd_jax.envs.protocol import Observation, Task
 from pcsd_jax.episodes import Context
 from pcsd_jax.errors import UserError
-from pcsd_jax.rollout.environments import Environments
 from pcsd_jax.runs.identity import default_workdir
 from pcsd_jax.settings import load_config
+from pcsd_jax.training.environments import Environments
 from pcsd_jax.training.experiment import set_up
 from pcsd_jax.training.loop import train
 
