@@ -23,7 +23,6 @@ DIFFERENCE = "PCSD minus SDAR"
 SPIKE = 3.0  # what is added to a gap
 SHARES = (0.01, 0.05, 0.1)  # of the tokens that get a spike
 DRAWS = 100
-NO_SKILLS, OTHER_SKILLS = "skills removed", "another type's skills"  # These are ways to make the teacher worse.
 
 # From gaps and their mask, both [turns, T], to each weighting's weights [turns, T], which are 0 in the padding.
 Weigh = Callable[[np.ndarray, np.ndarray], dict[str, np.ndarray]]

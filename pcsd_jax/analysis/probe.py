@@ -1,7 +1,6 @@
 """Plays, scores and takes gradients as a run's first update would, but changes no weights and writes nothing."""
 
 import contextlib
-import copy
 import dataclasses
 import logging
 import math
@@ -15,10 +14,10 @@ from jax import Array
 from ml_collections import ConfigDict
 from tqdm.auto import tqdm
 
-from pcsd_jax.analysis.probe_findings import MISMATCHED, POLICY, STUDENT, WHOLE, Findings, Gradient, Reading
+from pcsd_jax.analysis.probe_findings import MISMATCHED, POLICY, STUDENT, Findings, Gradient, Reading
 from pcsd_jax.episodes import TEACHER, Context, Episode, groups_of, turns_of
-from pcsd_jax.learning.samples import Sample, minibatches, padded_columns, sample_of, why_no_gradient
-from pcsd_jax.learning.step import Learner, token_values, tokens_of
+from pcsd_jax.learning.samples import Sample, minibatches, sample_of, why_no_gradient
+from pcsd_jax.learning.step import Learner, token_values
 from pcsd_jax.mixtures import part_weights
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.objective.controls import other_contexts
@@ -59,11 +58,9 @@ def probe(config: ConfigDict, tasks: int | None = None, devices: Sequence[Any] |
 
         log.info("Taking the gradient of each term of the loss.")
         scored = [episode for episode in student if not episode.failure]
-        batches, term = _first_minibatches(trainer, scored), distillation_term(trainer.method.loss)
-        gradients, counted_tokens = _term_gradients(trainer, batches)
-        follows_coef = term is not None and _is_proportional_to_coef(trainer, scored, term)
-    cause = why_no_gradient(scored, config, counted_tokens)
-    return Findings(config, reading, {STUDENT: student} | taught, gradients, len(batches), term, follows_coef, cause)
+        gradients, counted_tokens = _term_gradients(trainer, _first_minibatches(trainer, scored))
+    term, cause = distillation_term(trainer.method.loss), why_no_gradient(scored, config, counted_tokens)
+    return Findings(config, reading, {STUDENT: student} | taught, gradients, term, cause)
 
 
 def distillation_term(loss: Loss) -> str | None:
@@ -94,10 +91,8 @@ def _play_with_contexts(
         copies = 2 if context.earlier_reply else 1  # The student's last message is then sent twice.
         return sum(map(len, chat.in_context(chat.prompt("?"), context))) + copies * student.max_prompt + _SPARE_TOKENS
 
-    plan, max_prompt = (
-        dataclasses.replace(plan, spec=plan.teacher_spec or plan.spec),
-        max(map(longest_prompt, own + others)),
-    )
+    max_prompt = max(map(longest_prompt, own + others))
+    plan = dataclasses.replace(plan, spec=plan.teacher_spec or plan.spec)
     sampler = plan.sampler(plan.model(chat.size), chat.end_ids, max_prompt, student.max_response)
 
     def play(contexts: Sequence[Context]) -> list[Episode]:
@@ -195,33 +190,8 @@ def _choosing_learner(trainer: Trainer) -> Learner:
     return Learner(step, learner.collator, state, base, columns, learner.targets)
 
 
-def _is_proportional_to_coef(trainer: Trainer, scored: Sequence[Episode], name: str) -> bool:
-    """Whether doubling `pcsd.coef` doubles the term. The method's credit may apply the coefficient, as in `opd`."""
-    method, turns = trainer.method, sorted(turns_of(scored), key=lambda turn: not turn.views)[:64]
-    lengths = np.array([[len(turn.response_ids)] for turn in turns])
-    mask = np.arange(trainer.config.rollout.max_response_tokens) < lengths
-
-    def term(coef: float) -> np.ndarray:
-        config = copy.deepcopy(trainer.config)
-        config.pcsd.coef = coef
-        credit = checked_credit(method, scored, dataclasses.replace(trainer.next_update(), config=config))
-        padded = padded_columns([sample_of(x, credit) for x in turns], trainer.programs.learner.columns, len(turns))
-
-        @jax.jit
-        def values(padded: dict, learned: object) -> Array:
-            ones = jnp.ones(mask.shape)  # This stands for what only the model could give.
-            tokens = tokens_of(jnp.asarray(mask), padded["old_logp"] - 0.1, ones, padded, learned)
-            return _terms_of(method.loss)[name](method.weighted(tokens._replace(divergence=ones), config), config)
-
-        learned = jax.device_get(trainer.snapshot.state.learned)
-        return np.asarray(values(padded | {"update": np.int32(1)}, learned))[mask]
-
-    once, twice = term(1.0), term(2.0)
-    return bool(np.linalg.norm(twice - 2 * once) < 1e-3 * np.linalg.norm(once))
-
-
 def _terms_of(loss: Loss) -> Mapping[str, Loss]:
-    return loss.terms if isinstance(loss, Sum) else {WHOLE: loss}
+    return loss.terms if isinstance(loss, Sum) else {"total": loss}
 
 
 @jax.jit

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from pcsd_jax.analysis import figures
 from pcsd_jax.analysis.results import AREAS, Column, Comparison, Setting, compare, metric_name
-from pcsd_jax.analysis.tables import SPREADS, Estimate, Table, cell, csv_text, latex_text, markdown_text, mean_interval
+from pcsd_jax.analysis.tables import Estimate, Table, cell, csv_text, latex_text, markdown_text, mean_interval
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import Choice
@@ -17,6 +18,10 @@ from pcsd_jax.settings import suggestion
 
 Line = tuple[Setting, Setting | None]  # A row of a table gives the first setting, minus the second if there is one.
 GATES = {"distill/gap_mean": "Mean gap, teacher minus student", "distill/gate_ratio": "Share of weights > 0.5"}
+LEGEND = (
+    "Headings give the episodes of one run. ± is the 95% t interval of the mean over seeds. With one seed, the 95% "
+    "interval is over the tasks: it leaves out how training varies by seed."
+)
 
 
 def write_report(
@@ -24,13 +29,11 @@ def write_report(
     out: Workdir,
     update: Choice = None,
     against: Sequence[str] = (),
-    spread: str = "interval",
-    each_seed: bool = False,
     metrics: Sequence[str] = (),
     x_axis: str = "updates",
 ) -> str:
     """Writes report.md, .tex and .csv and the figures, and returns the Markdown. The options are the command's."""
-    report = Report(compare(paths, update), update, against, spread, each_seed)
+    report = Report(compare(paths, update), update, against)
     tables, pictures = report.tables(), report.pictures(metrics, x_axis)
     text = "\n".join([*(x.markdown() for x in tables), *(f"Note: {markdown_text(x)}\n" for x in report.notes)])
     latex = "\n".join([*(x.latex() for x in tables), *(f"Note: {latex_text(x)}\n" for x in report.notes)])
@@ -53,11 +56,11 @@ def seed_means(column: Column, setting: Setting, minus: Setting | None = None) -
     return {seed: float(outcomes.mean()) for seed, outcomes in values(column, setting, minus).items()}
 
 
-def estimate(column: Column, setting: Setting, minus: Setting | None = None, spread: str = "interval") -> Estimate:
-    """The mean and its spread over the seeds. One seed gets an interval over its tasks instead."""
-    first, *others = values(column, setting, minus).values()
-    if others or first.ndim == 0:
-        return SPREADS[spread](list(seed_means(column, setting, minus).values()))
+def estimate(column: Column, setting: Setting, minus: Setting | None = None) -> Estimate:
+    """The mean and its interval over the seeds. One seed gets an interval over its tasks instead."""
+    seeds = list(values(column, setting, minus).values())
+    if len(seeds) != 1 or (first := seeds[0]).ndim == 0:
+        return mean_interval([outcomes.mean() for outcomes in seeds])
     if column.measure == "success" and not minus:
         return Estimate(float(first.mean()), *success_interval(first))
     return mean_interval(np.ma.compressed(first.mean(axis=1)))
@@ -68,16 +71,8 @@ def shared_seeds(setting: Setting, minus: Setting | None) -> list[int]:
 
 
 class Report:
-    def __init__(
-        self,
-        comparison: Comparison,
-        update: Choice,
-        against: Sequence[str],
-        spread: str = "interval",
-        each_seed: bool = False,
-    ) -> None:
+    def __init__(self, comparison: Comparison, update: Choice, against: Sequence[str]) -> None:
         self.comparison, self.settings, self.notes = comparison, comparison.settings, list(comparison.notes)
-        self.spread, self.each_seed = spread, each_seed
         checkpoints: dict[Choice, str] = {None: "each run's last checkpoint", "best": "each run's best checkpoint"}
         self.checkpoint = checkpoints.get(update, "the checkpoint asked for")
         if update == "best":
@@ -161,17 +156,13 @@ class Report:
                     "by_seed": " ".join(f"{seed}:{mean:.6g}" for seed, mean in means.items()),
                 }
 
-    def pictures(self, metrics: Sequence[str] = (), x_axis: str = "updates") -> dict[str, figures.Picture | None]:
-        """`metrics` are the names of any further ones to draw. A note names those that have no curve."""
+    def pictures(self, metrics: Sequence[str] = (), x_axis: str = "updates") -> dict[str, Figure | None]:
+        """`metrics` are the names of any further ones to draw."""
         logs = {setting.name: list(setting.metrics.values()) for setting in self.settings}
         logged = sorted({name for seeds in logs.values() for rows in seeds for row in rows for name in row})
         for metric in metrics:
             if metric not in logged:
                 raise UserError(f"No run logged {metric!r}.{suggestion(metric, logged)} metrics.jsonl has the names.")
-            for name, seeds in logs.items():
-                updates = [{row["update"] for row in rows if metric in row} for rows in seeds]
-                if any(updates) and not set.intersection(*updates):
-                    self.notes.append(f"{name} has no curve of {metric}, since its seeds never logged it together.")
 
         has_both = any(x.measure == "score" and x._replace(measure="success") in self.columns for x in self.columns)
         outcomes = {
@@ -183,10 +174,10 @@ class Report:
         }
         panels = list(map(self._panel, self.splits))
         return {
-            "curves": figures.curves(logs, outcomes, self.spread, x_axis),
-            "distillation": figures.curves(logs, GATES, self.spread, x_axis),
-            "metrics": figures.curves(logs, {name: name for name in metrics}, self.spread, x_axis),
-            "bars": figures.bars(panels, self.spread),
+            "curves": figures.curves(logs, outcomes, x_axis),
+            "distillation": figures.curves(logs, GATES, x_axis),
+            "metrics": figures.curves(logs, {name: name for name in metrics}, x_axis),
+            "bars": figures.bars(panels),
             "radar": figures.radar(panels),
         }
 
@@ -216,56 +207,35 @@ class Report:
         labels: dict[Column, str] | None = None,
         names_both: bool = False,
     ) -> Table:
-        """A row for each line, and on request for each of its seeds. `labels` are the columns, by default overall."""
+        """A row for each line. `labels` are the columns, by default overall."""
         kinds = {"success": "", "score": " score", "area": " curve area", "score area": " score curve area"}
         labels = labels or {
             x: (x.split.removesuffix(" in training") if x in self.areas else x.split) + kinds[x.measure]
             for x in self.overall_columns
         }
         header = [f"{label} ({count})" if (count := self._episodes(x)) else label for x, label in labels.items()]
-        formats, rows = {column: self._format(column) for column in labels}, []
+        rows = []
         for setting, minus in lines:
             name = f"{setting.name} minus {minus.name}" if minus and names_both else setting.name
-            seeds = shared_seeds(setting, minus)
-            row, seed_rows = (
-                [name, str(setting.update), str(len(seeds))],
-                [[f"{name}, seed {x}", "", ""] for x in seeds],
-            )
-            for column, (scale, digits) in formats.items():
-                means, form = seed_means(column, setting, minus), f"{'+' if minus else ''}z.{digits}f"
-                row.append(
-                    cell(estimate(column, setting, minus, self.spread), scale, form, len(means)) if means else ""
-                )
-                for seed, seed_row in zip(seeds, seed_rows, strict=True):
-                    seed_row.append(cell(Estimate(means[seed]), scale, form) if seed in means else "")
-            rows += [row, *seed_rows] if self.each_seed and len(seeds) > 1 else [row]
+            cells = [self._cell(column, setting, minus) for column in labels]
+            rows.append([name, str(setting.update), str(len(shared_seeds(setting, minus))), *cells])
 
-        measures, units = {column.measure for column in labels}, []
+        parts, measures = [f"Results are those of {self.checkpoint}.", caption], {column.measure for column in labels}
         if measures & {"success", "area"}:
-            units.append("Success is in percent.")
+            parts.append("Success is in percent.")
         if measures & {"score", "score area"}:
-            units.append("Scores are out of 100." if self._scores_are_shares else "Scores are on their own scale.")
-        parts = [f"Results are those of {self.checkpoint}.", caption, *units, "Headings give the episodes of one run."]
-        parts += self._explain_spread({len(shared_seeds(*line)) for line in lines})
-        return Table(title, " ".join(parts), ["Setting", "Update", "Seeds", *header], rows)
+            parts.append("Scores are out of 100." if self._scores_are_shares else "Scores are on their own scale.")
+        return Table(title, " ".join([*parts, LEGEND]), ["Setting", "Update", "Seeds", *header], rows)
 
-    def _explain_spread(self, seed_counts: set[int]) -> Iterator[str]:
-        if seed_counts - {1} and self.spread == "sd":
-            yield "± is the standard deviation over seeds."
-        elif seed_counts - {1}:
-            yield "± is the 95% t interval of the mean over seeds."
-            if 2 in seed_counts:
-                yield "With two seeds it is 9 standard deviations: see --spread=sd and --each-seed."
-        if 1 in seed_counts and self.comparison.played:
-            yield "With one seed, the 95% interval is over the tasks: it leaves out how training varies by seed."
-
-    def _format(self, column: Column) -> tuple[float, int]:
-        """The factor and the decimals of a column's cells. A score on its own scale gets at least three digits."""
-        if self._scores_are_shares or not column.measure.startswith("score"):
-            return 100, 1
-        overall = column._replace(type=OVERALL)
-        largest = max((abs(x) for setting in self.settings for x in seed_means(overall, setting).values()), default=0)
-        return 1, max(1, 2 - math.floor(math.log10(largest or 1)))
+    def _cell(self, column: Column, setting: Setting, minus: Setting | None) -> str:
+        """A score on its own scale gets at least three digits."""
+        if not (seeds := len(values(column, setting, minus))):
+            return ""
+        scale, digits = 100, 1
+        if column.measure.startswith("score") and not self._scores_are_shares:
+            means = [mean for x in self.settings for mean in seed_means(column._replace(type=OVERALL), x).values()]
+            scale, digits = 1, max(1, 2 - math.floor(math.log10(max(map(abs, means)) or 1)))
+        return cell(estimate(column, setting, minus), scale, f"{'+' if minus else ''}z.{digits}f", seeds)
 
     def _episodes(self, column: Column) -> int | None:
         """The episodes of one run behind a column, if that is known."""
@@ -279,12 +249,7 @@ class Report:
         own = [column for column in self.columns if column.split == split and column.type != TYPE_MEAN]
         columns = [column for column in own if column.measure == own[0].measure]
         bars = {
-            setting.name: [
-                figures.Bar(estimate(x, setting, spread=self.spread), list(seed_means(x, setting).values()))
-                if values(x, setting)
-                else figures.Bar(Estimate(np.nan), [])
-                for x in columns
-            ]
+            setting.name: [(estimate(x, setting), list(seed_means(x, setting).values())) for x in columns]
             for setting in self.settings
             if values(columns[-1], setting)
         }

@@ -73,9 +73,8 @@ def _add_runs(comparison: Comparison, found: list[StoredRun], choice: Choice) ->
     evaluated = [run for run in found if run.evaluations]
     runs = evaluated or [run for run in found if run.update in run.curve("val/score")]
     left_out = ", ".join(f"{run.workdir.path.name} (update {run.update})" for run in found if run not in runs)
-    advice = f"Evaluate one with: {command_line('evaluate')} --workdir=RUN" + f" --update={choice}" * (
-        choice is not None
-    )
+    flags = "" if choice is None else f" --update={choice}"
+    advice = f"Evaluate one with: {command_line('evaluate')} --workdir=RUN{flags}"
     if not runs:
         raise UserError(f"No run has a result at that checkpoint: {left_out}. {advice}")
     if left_out:
@@ -108,16 +107,9 @@ def _add_runs(comparison: Comparison, found: list[StoredRun], choice: Choice) ->
             setting.outcomes = {seed: {x: run[x] for x in run if x in shared} for seed, run in by_seed.items()}
             comparison.settings.append(setting)
 
-    for fact in ("commit", "hardware"):
-        if len({run.stored[fact] for run in runs if run.trains}) > 1:
-            comparison.notes.append(f"The runs differ in their {fact}, which each one's config.json gives.")
-    differing = _differing_inputs(runs)
-    if "model" in differing:
-        comparison.notes.append("The runs start from different models.")
-    if "games" in differing:
-        comparison.notes.append(
-            "The runs' tasks have the same ids but other contents, as two releases of a benchmark do."
-        )
+    differing = [x for x in ("commit", "hardware") if len({run.stored[x] for run in runs if run.trains}) > 1]
+    if differing := differing + [name for name in _differing_inputs(runs) if name in ("model", "games")]:
+        comparison.notes.append(f"The runs differ in their {', '.join(differing)}. See each one's config.json.")
     validated = {run: [row["update"] for row in run.metrics if "val/score" in row] for run in runs if areas[run]}
     if len({(run.fields["eval.episodes"], *updates) for run, updates in validated.items()}) > 1:
         comparison.notes.append("The runs validated at different updates or on different tasks, so their areas differ.")
@@ -210,31 +202,29 @@ def _add_loose_results(comparison: Comparison, found: Sequence[tuple[str, Result
 def _named_settings(runs: Sequence[StoredRun], choice: Choice) -> list[tuple[str, list[StoredRun]]]:
     """Each setting's name and seeds. A name is the sweep's or the method's, and as much else as makes it unique."""
     groups: dict[str, dict[int, StoredRun]] = collections.defaultdict(dict)
-    facts = {}  # for each setting, what its seeds share, in the order in which its name draws on it
+    facts = {}  # for each setting, what its seeds share
     for run in runs:
         # A run from an earlier release lacks the newer fingerprints. It joins the other seeds if those all agree.
         differing = _differing_inputs([other for other in runs if other.fields == run.fields])
-        inputs = {name: run.fingerprints.get(name, "unknown")[:7] for name in differing}
-        checkpoint = {"update": _shown_update(run, choice), "start": run.start_update}
-        own = [run.fields, checkpoint, inputs, {"sweep": run.sweep.get("name")}]
+        own = run.fields | {f"{name}_hash": run.fingerprints.get(name, "unknown")[:7] for name in differing}
+        own |= {"update": _shown_update(run, choice), "start": run.start_update, "sweep": run.sweep.get("name")}
         key = json.dumps(own, sort_keys=True)
         if twin := groups[key].get(run.seed):
             raise UserError(f"{twin.workdir.path} and {run.workdir.path} share settings and seed. Give only one.")
         groups[key][run.seed], facts[key] = run, own
 
     varied, names = differing_keys([run.fields for run in runs]), {}
-    for key, (fields, _, _, sweep) in facts.items():
+    for key, own in facts.items():
         # Nobody has named a run outside a sweep, so its name gives every field that varies in the report.
-        method = fields["method"].rpartition(":")[2]
-        shown = [f"{x}={fields.get(x)}" for x in varied if (x, fields.get(x)) != ("method", method)]
-        names[key] = sweep["sweep"] or " ".join([method, *shown])
-    for layer in zip(*facts.values(), strict=True):
-        rivals = collections.defaultdict(list)
-        for name, own_facts in zip(names.values(), layer, strict=True):
-            rivals[name].append(own_facts)
-        for (key, name), own_facts in zip(list(names.items()), layer, strict=True):
-            names[key] = " ".join([name, *(f"{x}={own_facts.get(x)}" for x in differing_keys(rivals[name]))])
-    return [(names[key], [seeds[seed] for seed in sorted(seeds)]) for key, seeds in groups.items()]
+        method = own["method"].rpartition(":")[2]
+        shown = [f"{x}={own.get(x)}" for x in varied if (x, own.get(x)) != ("method", method)]
+        names[key] = own["sweep"] or " ".join([method, *shown])
+    settings = []
+    for key, seeds in groups.items():
+        apart = differing_keys([facts[other] for other in names if names[other] == names[key]])
+        name = " ".join([names[key], *(f"{x}={facts[key].get(x)}" for x in apart)])
+        settings.append((name, [seeds[seed] for seed in sorted(seeds)]))
+    return settings
 
 
 def _shown_update(run: StoredRun, choice: Choice) -> int | str:

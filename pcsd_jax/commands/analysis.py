@@ -31,14 +31,15 @@ def probe(flags: argparse.Namespace) -> None:
     config = config_from(flags)
 
     from pcsd_jax.analysis.probe import probe
-    from pcsd_jax.analysis.probe_findings import format_findings
+    from pcsd_jax.analysis.probe_findings import format_summary, summarise
+    from pcsd_jax.analysis.tables import as_json
     from pcsd_jax.hardware.devices import running_jax
 
     with running_jax():
-        found = probe(config, flags.tasks)
-    print(f"\n{format_findings(found)}")
+        summary = summarise(probe(config, flags.tasks))
+    print(f"\n{format_summary(summary)}")
     if flags.json:
-        print(json.dumps(found.as_json()))
+        print(json.dumps(as_json(summary)))
 
 
 def sweep_flags(parser: argparse.ArgumentParser) -> None:
@@ -66,10 +67,8 @@ def sweep(flags: argparse.Namespace) -> None:
     sweep = dataclasses.replace(sweep, configs=configs, seeds=flags.seeds or sweep.seeds)
     folder = flags.workdir or f"runs/{Path(flags.sweep).stem}"
     by_config = plan(sweep, folder, parse_overrides(flags.overrides), flags.only, is_bundled_sweep(flags.sweep))
-    for seed in flags.only_seed:
-        if seed not in sweep.seed_range:
-            first, last = sweep.seed_range[0], sweep.seed_range[-1]
-            raise UserError(f"The sweep has seeds {first} to {last}, not {seed}. Choose one, or raise --seeds.")
+    if unknown := set(flags.only_seed) - set(sweep.seed_range):
+        raise UserError(f"The sweep has seeds {sweep.seed_range[0]} to {sweep.seed_range[-1]}, not {min(unknown)}.")
 
     from pcsd_jax.analysis import sweep_runner
     from pcsd_jax.hardware.devices import running_jax
@@ -92,13 +91,6 @@ def report_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", help="default: report/ in the one RUN, or beside the first of many")
     parser.add_argument("--update", type=update_or_best, help="a checkpoint's number, or best (default: the last)")
     parser.add_argument("--against", action="append", default=[], metavar="NAME", help="a row to subtract; repeatable")
-    parser.add_argument(
-        "--spread",
-        choices=("interval", "sd"),
-        default="interval",
-        help="what ± is over seeds: the 95%% t interval (default), or the standard deviation",
-    )
-    parser.add_argument("--each-seed", action="store_true", help="add a row for each seed to the tables")
     parser.add_argument("--metric", action="append", default=[], metavar="NAME", help="one to draw too; repeatable")
     parser.add_argument(
         "--x-axis", choices=("updates", "tokens", "hours"), default="updates", help="what curves are drawn against"
@@ -111,8 +103,7 @@ def report(flags: argparse.Namespace) -> None:
     from pcsd_jax.analysis.stored_runs import output_folder
 
     out = output_folder(flags.runs, flags.out)
-    options = flags.update, flags.against, flags.spread, flags.each_seed, flags.metric, flags.x_axis
-    print(write_report(flags.runs, out, *options))
+    print(write_report(flags.runs, out, flags.update, flags.against, flags.metric, flags.x_axis))
     print(f"The tables and figures are in {out.path}")
 
 

@@ -10,7 +10,8 @@ from chat_models import write_chat_model
 from tiny import ROOT, launch, plain_scores, tiny_config, tiny_spec, write_model
 
 from pcsd_jax.analysis.probe import distillation_term, probe
-from pcsd_jax.analysis.probe_findings import Findings, Gradient, format_findings, verdict
+from pcsd_jax.analysis.probe_findings import Findings, Gradient, format_summary, summarise
+from pcsd_jax.analysis.tables import as_json
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import TEACHER, Context, Episode, ScoredTurn, View, turns_of
 from pcsd_jax.errors import UserError
@@ -89,7 +90,7 @@ def test_norms_cosine_and_coefficient_are_those_of_plain_gradients(probed):
     assert found.gradients["policy"].norm == pytest.approx(norms[0], rel=1e-3)
     cosine = float(optax.tree.vdot(policy, distillation)) / (norms[0] * norms[1])
     assert found.gradients["distillation"] == pytest.approx((norms[1], cosine), rel=1e-3)
-    assert found.equalising_coef() == pytest.approx(0.01 * norms[0] / norms[1], rel=1e-3)
+    assert summarise(found)["equalising_coef"] == pytest.approx(0.01 * norms[0] / norms[1], rel=1e-3)
 
 
 def episode(group, won, gap=(0.0, 0.0)):
@@ -112,7 +113,7 @@ def test_a_context_that_needs_the_episode_is_not_played(tiny_model):
 @pytest.mark.slow
 def test_a_teacher_whose_loss_has_no_gradient_is_not_called_worth_a_run(tiny_model):
     found = probe(tiny_config(tiny_model, method="sdft", rollout__max_response_tokens=3), 6, jax.devices()[:1])
-    words = " ".join(verdict(found))
+    words = summarise(found)["verdict"]
     assert "would learn nothing" in words and "first 3 tokens" in words and "worth a run" not in words
 
 
@@ -130,21 +131,21 @@ def findings(student=1, teacher=3, mismatched=1, tasks=8, config=(), **changes):
     players = {"student": student, "teacher": teacher, "mismatched": mismatched}
     by_player = {name: episodes(wins) for name, wins in players.items() if wins is not None}
     gradients = {"policy": Gradient(2.0, 1.0), "distillation": Gradient(0.1, 0.3)}
-    found = Findings(tiny_config("unused", **dict(config)), "by task", by_player, gradients, 1, "distillation", True)
-    return dataclasses.replace(found, **changes)
+    found = Findings(tiny_config("unused", **dict(config)), "by task", by_player, gradients, "distillation")
+    return found._replace(**changes)
 
 
 def test_differences_are_paired_by_task():
     """Half of the tasks are easy for everyone. The teacher wins one more episode of each."""
     wins = {"student": [0, 3] * 4, "teacher": [1, 4] * 4}
     episodes = {name: [episode(x, k < n) for x, n in enumerate(ns) for k in range(4)] for name, ns in wins.items()}
-    found = findings(episodes=episodes)
-    assert found.success("teacher").low < found.success("student").high
-    assert found.differences() == {("teacher", "student"): (0.25, 0.25, 0.25)}
+    summary = summarise(findings(episodes=episodes | {"mismatched": episodes["student"]}))
+    assert summary["intervals"]["teacher"][0] < summary["intervals"]["student"][1]
+    assert summary["differences"]["teacher - student"] == (0.25, 0.25, 0.25)
 
 
 def test_the_gap_is_split_by_outcome():
-    content = findings().as_json()
+    content = as_json(summarise(findings()))
     assert {name: x["tokens"] for name, x in content["gap"].items()} == {"won": 32, "lost": 96, "all": 128}
     assert [content["gap"][name]["mean"] for name in ("won", "lost")] == pytest.approx([0.675, 0.175])
     assert content["gap_difference"]["mean"] == pytest.approx(0.5)
@@ -167,17 +168,15 @@ NO_GRADIENT = Gradient(0.0, None)
         ({"mismatched": 3}, ["is worth a run", "not shown to do better"]),
         ({"mismatched": 3, "reading": "the same for every task"}, ["Every task has the same context"]),
         ({"teacher": 0}, ["not worth a run", "worse"]),
-        ({"teacher": 1}, ["just as well as the student"]),
+        ({"teacher": 1}, ["Nothing shows"]),
         ({"episodes": LUCKY}, ["could be chance"]),
         ({"tasks": 1}, ["too few tasks"]),
-        ({"reading": "nothing"}, ["not worth a run", "no coefficient"]),
-        ({"reading": "nothing", "config": {"teacher_path": "larger"}}, ["is worth a run", "from its weights"]),
-        ({"reading": "no teacher", "distillation": None} | ALONE, ["has no teacher", "no coefficient"]),
+        ({"reading": "nothing"}, ["not worth a run"]),
+        ({"reading": "nothing", "config": {"teacher_path": "larger"}}, ["is worth a run"]),
+        ({"reading": "no teacher", "distillation": None} | ALONE, ["has no teacher"]),
         ({"reading": "after the episode"} | ALONE, ["cannot play", "a good sign", "pcsd.coef=0.2 "]),
-        ({"reading": "after the episode", "student": 0} | ALONE, ["cannot judge"]),
-        ({"follows_coef": False}, ["multiplied by 20"]),
-        ({"gradients": {"distillation": Gradient(1.0, None)}}, ["no coefficient"]),
-        ({"gradients": {"total": Gradient(1.0, None)}, "distillation": None}, ["Write it as a Sum"]),
+        ({"reading": "after the episode", "student": 0} | ALONE, ["not shown to tell"]),
+        ({"gradients": {"total": Gradient(1.0, None)}, "distillation": None}, ["is worth a run"]),
         ({"student": 0, "gradients": {"policy": NO_GRADIENT, "distillation": Gradient(1.0, None)}}, ["rewards differ"]),
         (
             {"config": {"pcsd__coef": 0.0}, "gradients": {"policy": Gradient(1.0, 1.0), "distillation": NO_GRADIENT}},
@@ -189,22 +188,22 @@ NO_GRADIENT = Gradient(0.0, None)
 )
 def test_every_outcome_ends_in_words_and_in_valid_json(case, expected):
     found = findings(**case)
-    assert [part for part in expected if part not in " ".join(verdict(found))] == []
-    assert format_findings(found).split()[-1] == verdict(found)[-1].split()[-1]
-    content = json.loads(json.dumps(found.as_json(), allow_nan=False))
+    assert [part for part in expected if part not in summarise(found)["verdict"]] == []
+    assert format_summary(summarise(found)).split()[-1] == summarise(found)["verdict"].split()[-1]
+    content = json.loads(json.dumps(as_json(summarise(found)), allow_nan=False))
     assert list(content["success"]) == ["student", "teacher", "mismatched"]
 
 
 @pytest.mark.parametrize("policy", [NO_GRADIENT, Gradient(1.0, 1.0)])
 def test_a_teacher_that_leads_is_not_worth_a_run_without_a_gradient(policy):
     found = findings(gradients={"policy": policy, "distillation": NO_GRADIENT}, why_no_gradient="This is why.")
-    assert "This is why." in verdict(found)[0] and "worth a run" not in format_findings(found)
+    assert "This is why." in summarise(found)["verdict"] and "worth a run" not in format_summary(summarise(found))
 
 
 def test_without_a_success_the_probe_goes_by_the_score_and_passes_over_failed_and_unscored_episodes():
     first, second, *others = UNJUDGED["student"]
     student = [dataclasses.replace(first, unscored=True), dataclasses.replace(second, failure="x", turns=()), *others]
-    content = findings(episodes=UNJUDGED | {"student": student}).as_json()
+    content = summarise(findings(episodes=UNJUDGED | {"student": student}))
     assert set(content["success"].values()) == {None} and content["score"]["teacher"] == 40
     assert content["gap"]["won"]["tokens"] == content["gap"]["lost"]["tokens"] == 7 * 4
 
@@ -242,7 +241,7 @@ def test_a_chats_teacher_reads_its_text_once_in_each_prompt(tmp_path):
         prompts += [experiment.environments.chat.in_context(turn.prompt_ids, context)[1] for turn in played.turns]
     assert len(turns) > len(found.episodes["teacher"])
     assert_sampled_by(plain_model(experiment), load_frozen(experiment.plan, experiment.tensors), turns, prompts)
-    assert found.follows_coef and found.gradients["distillation"].norm > 0
+    assert found.gradients["distillation"].norm > 0
 
 
 @pytest.mark.slow

@@ -14,12 +14,11 @@ from viewer_run import data_of
 
 from pcsd_jax.analysis import robustness, sweep_runner
 from pcsd_jax.analysis.gaps import weigher
-from pcsd_jax.analysis.robustness import Rescorer, saved_contexts
+from pcsd_jax.analysis.robustness import Rescorer
 from pcsd_jax.analysis.sweeps import Sweep, load_sweep, plan
 from pcsd_jax.commands import launch
 from pcsd_jax.errors import UserError
 from pcsd_jax.objective.builtin import METHODS
-from pcsd_jax.objective.methods import Context, Method
 from pcsd_jax.runs.episode_log import read_records
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import read_metrics
@@ -139,10 +138,10 @@ def test_the_page_of_a_real_run_shows_the_weights_that_trained(swept, tmp_path):
 def test_without_skills_the_teacher_is_the_model_that_sampled_the_first_update(rescoring):
     rescorer, saved = rescoring
     changes = rescorer.changes(saved)
-    turns = [item.turn for item in saved]
+    turns = list(saved)
     # Whole sequences, skills first, in place of the cached prefix.
     chat = rescorer.experiment.environments.chat
-    skills = [chat.prefix(rescorer.experiment.environments.skills_for(item.episode.task)) for item in saved]
+    skills = [chat.prefix(rescorer.experiment.environments.skills_for(task)) for task in saved.values()]
     whole = [(np.r_[ids, x.prompt_ids], x.response_ids) for x, ids in zip(turns, skills, strict=True)]
     teacher = plain_scores(rescorer.experiment.plan.model(chat.size), jax.device_get(rescorer.weights), whole)[0]
     shifts = [turn.sampler_logp - row[: len(turn.gap)] for turn, row in zip(turns, np.array(teacher), strict=True)]
@@ -164,10 +163,7 @@ def test_a_method_with_views_is_rescored_from_its_saved_contexts(rescoring, monk
     monkeypatch.setattr(rescorer, "experiment", dataclasses.replace(rescorer.experiment, method=METHODS["ocsd"]))
     changes = rescorer.changes(saved)
     np.testing.assert_allclose(changes["context removed"]["PCSD"], expected, atol=1e-6)
-    own, worse = saved_contexts(saved)
-    assert all(x not in (own[turn], Context()) for turn, x in worse["another task's context"].items())
-    note = robustness.note_on_own_weights(METHODS["ocsd"], "ocsd", saved)
-    assert "ocsd depend on more than the gaps" in note and not robustness.note_on_own_weights(Method(), "", saved)
+    assert np.abs(changes["another task's context"]["PCSD"][0]).min() > 0
 
 
 def test_the_runs_own_weighting_is_analysed_from_the_users_file_and_never_from_the_runs_copy(swept, tmp_path):

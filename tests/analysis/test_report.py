@@ -243,23 +243,16 @@ def test_standard_deviations_and_each_seeds_value(tmp_path):
     for seed, wins in enumerate((4, 10)):
         write_run(tmp_path / f"grpo{seed}", wins, {"method": "grpo", "seed": seed})
         write_run(tmp_path / f"pcsd{seed}", wins + 1 + 2 * seed, {"seed": seed})
-    report = Report(compare([str(tmp_path)]), None, (), spread="sd", each_seed=True)
-    table = report.split_table("seen")
-    rows = [(row[0], row[-1]) for row in table.rows[:3]]
-    assert rows == [("grpo", "35.0 ± 21.2"), ("grpo, seed 0", "20.0"), ("grpo, seed 1", "50.0")]
-    assert "standard deviation" in table.caption and "t interval" not in table.caption
-    assert [row[3] for row in report.tables()[-1].rows] == ["+10.0 ± 7.1", "+5.0", "+15.0"]
+    report = report_of(tmp_path)
     row = number(report, "grpo")
     assert (float(row["sd"]), row["by_seed"]) == (pytest.approx(0.3 / np.sqrt(2)), "0:0.2 1:0.5")
-    assert "--spread=sd" in report_of(tmp_path).split_table("seen").caption
 
 
-@pytest.mark.parametrize(("spread", "lines"), [("interval", []), ("sd", [[0.1, 0.6]])])
-def test_bars_show_each_seed_and_no_interval_of_two(monkeypatch, spread, lines):
-    monkeypatch.setattr(figures, "_finish", lambda figure, *_: figure)
-    split = figures.Panel("seen", "success", ["Overall"], {"grpo": [figures.Bar(Estimate(0.35, 0.1, 0.6), [0.2, 0.5])]})
-    (panel,) = figures.bars([split], spread).axes
-    assert list(panel.lines[0].get_ydata()) == [0.2, 0.5]
+@pytest.mark.parametrize(("seeds", "lines"), [([0.2, 0.5], []), ([0.2, 0.35, 0.5], [[0.1, 0.6]])])
+def test_bars_show_each_seed_and_no_interval_of_two(seeds, lines):
+    split = figures.Panel("seen", "success", ["Overall"], {"grpo": [(Estimate(0.35, 0.1, 0.6), seeds)]})
+    (panel,) = figures.bars([split]).axes
+    assert list(panel.lines[0].get_ydata()) == seeds
     assert [drawn.get_segments()[0][:, 1].tolist() for drawn in panel.collections] == lines
 
 
@@ -281,8 +274,12 @@ def test_a_fingerprint_that_an_older_run_lacks_neither_splits_seeds_nor_joins_ot
     assert number(report_of(tmp_path), "pcsd")["seeds"] == "2"
     write_run(tmp_path / "other", 1, {"seed": 2}, fingerprints={"games": "bbb"})
     report = report_of(tmp_path)
-    assert [setting.name for setting in report.settings] == ["pcsd games=aaa", "pcsd games=unknown", "pcsd games=bbb"]
-    assert any("other contents" in note for note in report.notes)
+    assert [setting.name for setting in report.settings] == [
+        "pcsd games_hash=aaa",
+        "pcsd games_hash=unknown",
+        "pcsd games_hash=bbb",
+    ]
+    assert any("differ in their games" in note for note in report.notes)
 
 
 def test_an_earlier_validation_never_stands_in_for_a_missing_row(tmp_path):
@@ -343,16 +340,6 @@ def test_any_metric_is_drawn_against_what_was_spent(tmp_path, monkeypatch, x_axi
     (panel,) = (x for x in drawn if x.get_title() == "train/env/odd")
     assert panel.lines[0].get_xdata() == pytest.approx(expected)
     assert panel.lines[0].get_ydata() == pytest.approx([1.5, 3.5])
-
-
-def test_a_curve_that_cannot_be_drawn_is_named(tmp_path, monkeypatch):
-    for seed in (0, 1):
-        write_run(tmp_path / str(seed), 5, {"seed": seed}, update=3)
-        rows = [{"update": 1 + seed, "rare": 1}, {"update": 3, "usual": 1}]
-        Workdir(tmp_path / str(seed)).write("metrics.jsonl", "".join(json.dumps(x) + "\n" for x in rows).encode())
-    monkeypatch.setattr(figures, "_finish", lambda *_: None)
-    text = write_report([str(tmp_path)], Workdir(tmp_path / "out"), metrics=["rare", "usual"])
-    assert "no curve of rare" in text and "usual" not in text
 
 
 def test_a_metric_that_no_run_logged_is_refused_before_anything_is_written(tmp_path):
