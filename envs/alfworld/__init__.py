@@ -103,19 +103,10 @@ class AlfWorld:
 
     def check_splits(self, splits: Sequence[str]) -> None:
         """Loads every game, so that one that the fast engine refuses is named now and not when it is drawn."""
-        if self.engine != "fast":
-            return
-        refusals = {}
-        for file in (file for split in splits for file in self._game_files(split)):
-            try:
-                FastGame(file)
-            except UserError as error:
-                refusals[file] = error
-        if refusals:
-            first, *others = refusals
-            named = "".join(f"\n  {file}" for file in others[:20])
-            more = f" It refuses {len(others)} more, among them:{named}" if others else ""
-            raise UserError(f"{refusals[first]} To do without a game, delete its file.{more}")
+        if self.engine == "fast":
+            for split in splits:
+                for file in self._game_files(split):
+                    FastGame(file)
 
     def fingerprint(self, split: str) -> str:
         """Hashes each game's rules, wording, task and room, since ALFWorld's releases share their task ids."""

@@ -91,7 +91,7 @@ class FastGame:
             problem = read_problem(game["pddl_problem"])
             self._goal = Goal(problem)
             self._lay_out(problem)
-        except Refused as reason:
+        except (Refused, RecursionError) as reason:
             raise UserError(
                 f"The fast engine cannot play {path}: {reason}. "
                 "Replace the file if it is damaged; otherwise set env.engine=official."

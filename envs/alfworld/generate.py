@@ -109,8 +109,6 @@ def generate_games(
     valid_seen has tasks that training lacks, in training's rooms; valid_unseen has other rooms.
     Games already written with the same settings are kept. Nothing else is ever overwritten.
     """
-    if not isinstance(seed, int):
-        raise UserError(f"Cannot generate games from the seed {seed!r}. Give a Python int.")
     if not set(counts) <= set(SPLITS) or not all(isinstance(n, int) and n >= 0 for n in counts.values()):
         raise UserError(f"Cannot generate {dict(counts)}. Give a whole number of games for any of {SPLITS}.")
     if counts.get("valid_seen") and not counts.get("train"):

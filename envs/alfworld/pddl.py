@@ -1,19 +1,16 @@
 """Reads a game's PDDL problem for the fast engine: the syntax, then the room, then the goal."""
 
 import collections
-import dataclasses
 import re
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import NamedTuple, TypeAlias
 
 Expression: TypeAlias = "str | list[Expression]"
 Fact: TypeAlias = tuple[str, ...]  # A predicate, followed by its arguments.
 _Choice: TypeAlias = dict[str, str]  # An id for each of some variables.
+_Condition: TypeAlias = tuple[Fact, bool]  # A fact whose arguments may be variables, and whether it must hold.
 
-MAX_DEPTH = 50  # Real games reach a depth of 10.
-MAX_IDS = 2_000  # The largest real game has 363.
-MAX_TERMS = 50  # The most variables and conditions that a goal may have in all.
-MAX_CHECKS = 1_000_000  # The most times that a condition may be checked while a goal is worked out.
+MAX_CHOICES = 100_000  # The most values of its variables that are tried while a goal is worked out.
 
 _OF_AN_OBJECT = (
     *("pickupable", "moveable", "cleanable", "heatable", "coolable", "sliceable", "toggleable"),
@@ -57,23 +54,17 @@ def tokenize(text: str) -> list[str]:
 
 def parse(text: str) -> list[Expression]:
     """Returns the nested lists in `text`, which must have exactly one pair of outermost brackets."""
-    current: list[Expression] = []
-    enclosing: list[list[Expression]] = []
+    open_lists: list[list[Expression]] = [[]]
     for token in tokenize(text):
         if token == "(":
-            if len(enclosing) == MAX_DEPTH:
-                raise Refused(f"its PDDL is nested more than {MAX_DEPTH} deep")
-            enclosing.append(current)
-            current = []
-        elif token != ")":
-            current.append(token)
-        elif enclosing:
-            enclosing[-1].append(current)
-            current = enclosing.pop()
+            open_lists.append([])
+        elif token == ")" and len(open_lists) > 1:
+            closed = open_lists.pop()
+            open_lists[-1].append(closed)
         else:
-            raise Refused("its PDDL closes a bracket that is not open")
-    match current:
-        case [list(whole)] if not enclosing:
+            open_lists[-1].append(token)
+    match open_lists:
+        case [[list(whole)]]:
             return whole
     raise Refused("its PDDL is not one complete list")
 
@@ -84,7 +75,7 @@ def words(expression: Expression) -> tuple[str, ...]:
         flat = tuple([item for item in expression if isinstance(item, str)])
         if flat and len(flat) == len(expression):
             return flat
-    raise Refused(f"{quote(expression)} is not a list of words")
+    raise Refused(f"{expression!r:.100} is not a list of words")
 
 
 def typed_names(expression: Expression) -> dict[str, str]:
@@ -93,28 +84,17 @@ def typed_names(expression: Expression) -> dict[str, str]:
     pending: list[str] = []
     tokens = iter(words(expression))
     for token in tokens:
-        if token != "-":
+        if token == "-":
+            kinds |= dict.fromkeys(pending, next(tokens, ""))
+            pending = []
+        elif token in kinds or token in pending:
+            raise Refused(f"it declares {token!r:.100} twice")
+        else:
             pending.append(token)
-            continue
-        kind = next(tokens, "")
-        for name in pending:
-            if name in kinds:
-                raise Refused(f"it declares {quote(name)} twice")
-            kinds[name] = kind
-        pending = []
-    if pending:
-        raise Refused(f"it declares {quote(pending[0])} without a type")
-    return kinds
+    return kinds | dict.fromkeys(pending, "object")  # In PDDL, this is the kind of a name without one.
 
 
-def quote(value: object) -> str:
-    """Shortens a piece of the file for a message."""
-    text = repr(value)
-    return text if len(text) <= 100 else f"{text[:100]}..."
-
-
-@dataclasses.dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     kinds: Mapping[str, str]  # Each id's kind: "object", "receptacle", "location", "agent", "otype" or "rtype".
     names: Mapping[str, str]  # What the player calls each id that a fact mentions, such as "mug 2".
     facts: frozenset[Fact]  # What is true at the start.
@@ -138,16 +118,15 @@ def read_problem(text: str) -> Problem:
             facts = frozenset(words(fact) for fact in init if not _is_cost(fact))
         case _:
             raise Refused("its problem is not a name, :domain, :objects, :init and :goal, in that order")
-    if len(kinds) > MAX_IDS:
-        raise Refused(f"its problem declares over {MAX_IDS:,} ids")
     for fact in facts:
         predicate, argument_kinds = fact[0], tuple(map(kinds.get, fact[1:]))
         if argument_kinds != SIGNATURES.get(predicate) and (predicate, *argument_kinds) != _SINK_SIGNATURE:
-            raise Refused(f"the fact {quote(fact)} has an unknown predicate or the wrong arguments")
+            raise Refused(f"the fact {fact!r:.100} has an unknown predicate or the wrong arguments")
     names = _names_of({argument for fact in facts for argument in fact[1:]})
-    for id_, kind in kinds.items():
-        if id_ in names and kind in ("object", "receptacle", "location") and "_bar_" not in id_:
-            raise Refused(f"the id {quote(id_)} is not of the form Name_bar_Position")
+    for id_ in names:
+        name, has_position, _ = id_.partition("_bar_")
+        if not name.isalnum() or (not has_position and kinds[id_] in ("object", "receptacle", "location")):
+            raise Refused(f"the id {id_!r:.100} is not of the form Name_bar_Position")
     return Problem(kinds, names, facts, goal)
 
 
@@ -165,8 +144,6 @@ def _names_of(ids: Iterable[str]) -> dict[str, str]:
     names = {}
     for id_ in sorted(ids, reverse=True):
         name, has_position, _ = id_.partition("_bar_")
-        if not name.isalnum():
-            raise Refused(f"the id {quote(id_)} does not start with a plain name")
         if has_position:
             if "basin" in id_:  # A sink's basin has the id sink_bar_POSITION_bar_sinkbasin.
                 name += "basin"
@@ -176,116 +153,80 @@ def _names_of(ids: Iterable[str]) -> dict[str, str]:
     return names
 
 
-class _Condition(NamedTuple):
-    pattern: Fact  # A fact whose arguments may be variables.
-    must_hold: bool  # False for a negated fact.
-
-
-class _Way(NamedTuple):
-    """One way to meet the goal, such as putting this particular mug on this particular shelf."""
-
-    needed: frozenset[Fact]
-    barred: frozenset[Fact]
-
-
 class Goal:
     """Turns a goal into the few sets of facts that would meet it, so that checking a state is quick.
 
-    The goal may be built of `exists`, `and`, facts, `=`, and `not` around the last two.
+    The goal may be built of `exists`, `and`, facts, `=`, and `not` around the last two. Flattened, it says that there
+    are values of some variables which satisfy all of some conditions.
     """
 
     def __init__(self, problem: Problem) -> None:
-        query = _Query(problem)
-        query.add(problem.goal, scope={})
-        self._ways = tuple(query.ways())
-        if not self._ways:
-            # A game that wants two of a thing and has only one is played, and never won, as in the official engine.
-            # With any other impossible goal that engine is unpredictable, so we refuse the game.
-            query.conditions = [x for x in query.conditions if x.must_hold or x.pattern[0] != "="]
-            if next(query.ways(), None) is None:
-                raise Refused("nothing in its room can meet its goal")
+        self._problem = problem
+        self._variables: dict[str, str] = {}  # Each variable's kind, by its name.
+        conditions = self._flatten(problem.goal, scope={})
+        changing = [condition for condition in conditions if condition[0][0] in _CHANGING]
+        fixed = [condition for condition in conditions if condition not in changing]
+        # A way to win, such as putting this mug on this shelf, is some facts that are needed and some that are barred.
+        self._ways = [
+            (
+                {_fill(pattern, choice) for pattern, must_hold in changing if must_hold},
+                {_fill(pattern, choice) for pattern, must_hold in changing if not must_hold},
+            )
+            for choice in self._choices(fixed)
+        ]
+        # A game that wants two of a thing and has only one is played, and never won, as in the official engine.
+        # With any other impossible goal that engine is unpredictable, so we refuse the game.
+        if not self._ways and not self._choices([(x, must_hold) for x, must_hold in fixed if must_hold or x[0] != "="]):
+            raise Refused("nothing in its room can meet its goal")
 
     def is_met(self, facts: Set[Fact]) -> bool:
-        return any(way.needed <= facts and way.barred.isdisjoint(facts) for way in self._ways)
+        return any(needed <= facts and barred.isdisjoint(facts) for needed, barred in self._ways)
 
-
-@dataclasses.dataclass
-class _Query:
-    """The goal, flattened: there are values of `variables` that satisfy all of `conditions`."""
-
-    problem: Problem
-    variables: dict[str, str] = dataclasses.field(default_factory=dict)  # Each variable's kind, by its name.
-    conditions: list[_Condition] = dataclasses.field(default_factory=list)
-
-    def add(self, expression: Expression, scope: Mapping[str, str]) -> None:
-        """`scope` maps the variables of the enclosing `exists` to their names in `self.variables`."""
+    def _flatten(self, expression: Expression, scope: Mapping[str, str]) -> list[_Condition]:
+        """`scope` maps the variables of the enclosing `exists` to their names in `self._variables`."""
         match expression:
             case ["and", *parts]:
-                for part in parts:
-                    self.add(part, scope)
+                return [condition for part in parts for condition in self._flatten(part, scope)]
             case ["exists", declarations, body]:
                 inner_scope = dict(scope)
                 for name, kind in typed_names(declarations).items():
-                    unique_name = f"? {len(self.variables)}"  # No id has a space, so this cannot clash with one.
-                    inner_scope[name] = unique_name
-                    self.variables[unique_name] = kind
-                self.add(body, inner_scope)
+                    inner_scope[name] = f"? {len(self._variables)}"  # No id has a space, so this clashes with none.
+                    self._variables[inner_scope[name]] = kind
+                return self._flatten(body, inner_scope)
             case ["not", fact]:
-                self.conditions.append(_Condition(self._pattern(fact, scope), must_hold=False))
-            case _:
-                self.conditions.append(_Condition(self._pattern(expression, scope), must_hold=True))
-        if len(self.variables) + len(self.conditions) > MAX_TERMS:
-            raise Refused(f"its goal has over {MAX_TERMS} variables and conditions")
+                return [(self._pattern(fact, scope), False)]
+        return [(self._pattern(expression, scope), True)]
 
     def _pattern(self, expression: Expression, scope: Mapping[str, str]) -> Fact:
         predicate, *arguments = words(expression)
-        expected_count = 2 if predicate == "=" else len(SIGNATURES.get(predicate, ()))
-        if not arguments or len(arguments) != expected_count:
-            raise Refused(f"its goal has the unknown condition {quote(expression)}")
-        for argument in arguments:
-            if argument not in scope and argument not in self.problem.kinds:
-                raise Refused(f"its goal uses {quote(argument)}, which is not declared")
+        count = 2 if predicate == "=" else len(SIGNATURES.get(predicate, ()))
+        are_declared = all(argument in scope or argument in self._problem.kinds for argument in arguments)
+        if not (arguments and len(arguments) == count and are_declared):
+            raise Refused(f"its goal has the unknown condition {expression!r:.100}")
         return (predicate, *(scope.get(argument, argument) for argument in arguments))
 
-    def ways(self) -> Iterator[_Way]:
-        """Yields one way for each choice of values that the room's fixed facts allow."""
-        changing = [condition for condition in self.conditions if condition.pattern[0] in _CHANGING]
-        for choice in self._choices():
-            yield _Way(
-                needed=frozenset([_fill(pattern, choice) for pattern, must_hold in changing if must_hold]),
-                barred=frozenset([_fill(pattern, choice) for pattern, must_hold in changing if not must_hold]),
-            )
-
-    def _choices(self) -> list[_Choice]:
+    def _choices(self, fixed: list[_Condition]) -> list[_Choice]:
         """Binds one variable after another, and drops a choice as soon as a fixed condition rules it out."""
-        choices = self._satisfying([{}], self._fixed_conditions_on(set()))
-        bound: set[str] = set()
-        tried = 0
-        for variable, kind in self.variables.items():
+        choices = self._satisfying([{}], fixed)
+        for variable, kind in self._variables.items():
+            own = [condition for condition in fixed if variable in condition[0]]
             # In PDDL, a variable of the kind "object" ranges over everything.
-            values = [{variable: id_} for id_, id_kind in self.problem.kinds.items() if kind in (id_kind, "object")]
-            values = self._satisfying(values, self._fixed_conditions_on({variable}))
-            tried += len(self.problem.kinds) + len(choices) * len(values)
-            if tried * (1 + len(self.conditions)) > MAX_CHECKS:
-                raise Refused(f"its goal takes over {MAX_CHECKS:,} checks to work out")
-            bound.add(variable)
-            unchecked = [condition for condition in self._fixed_conditions_on(bound) if variable in condition.pattern]
-            choices = self._satisfying([choice | value for choice in choices for value in values], unchecked)
+            values = [{variable: id_} for id_, id_kind in self._problem.kinds.items() if kind in (id_kind, "object")]
+            values = self._satisfying(values, own)
+            if len(choices) * len(values) > MAX_CHOICES:
+                raise Refused(f"its goal takes over {MAX_CHOICES:,} tries to work out")
+            choices = self._satisfying([choice | value for choice in choices for value in values], own)
         return choices
 
-    def _fixed_conditions_on(self, bound: set[str]) -> list[_Condition]:
-        """Returns the conditions that no action can change, and that use no variable outside `bound`."""
-        unbound = self.variables.keys() - bound
-        fixed = [condition for condition in self.conditions if condition.pattern[0] not in _CHANGING]
-        return [condition for condition in fixed if unbound.isdisjoint(condition.pattern)]
-
     def _satisfying(self, choices: list[_Choice], conditions: list[_Condition]) -> list[_Choice]:
+        """All the choices bind the same variables. A condition on any other variable is left for later."""
         for pattern, must_hold in conditions:
-            choices = [choice for choice in choices if self._is_true(_fill(pattern, choice)) == must_hold]
+            if choices and all(word in choices[0] for word in pattern if word in self._variables):
+                choices = [choice for choice in choices if self._is_true(_fill(pattern, choice)) == must_hold]
         return choices
 
     def _is_true(self, fact: Fact) -> bool:
-        return fact[1] == fact[2] if fact[0] == "=" else fact in self.problem.facts
+        return fact[1] == fact[2] if fact[0] == "=" else fact in self._problem.facts
 
 
 def _fill(pattern: Fact, choice: _Choice) -> Fact:

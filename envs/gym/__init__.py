@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import hashlib
 import logging
-import math
 import random
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -150,15 +149,14 @@ class GymGame:
             result = self._env.step(action)
         fields = ("observation", "reward", "terminated", "truncated", "info")
         text, reward, terminated, truncated, info = _checked(result, "step", fields)
-        reward = self._number(reward)
-        self._return += reward
-        done = any([self._flag("terminated", terminated), self._flag("truncated", truncated)])
-        if not done and (suffix := self._suffix(info)):
+        self._return += float(reward)
+        done = any([_flag("terminated", terminated), _flag("truncated", truncated)])
+        if not done and (suffix := info.get("suffix")):  # GEM puts the current board there.
             text = f"{text}\n{suffix}"
         score = (self._return - self._zero) / self._unit
         score = 1.0 if abs(score - 1) < _ROUNDING else score
         won = self._has_won(info, done, score)
-        return Observation(self._goal, text, (), done=done, won=won, score=score, reward=reward / self._unit)
+        return Observation(self._goal, text, (), done=done, won=won, score=score, reward=float(reward) / self._unit)
 
     def close(self) -> None:
         if hasattr(self._env, "close"):  # GEM's environments have none.
@@ -169,46 +167,20 @@ class GymGame:
     def _deal(self, seed: int) -> Observation:
         """The first observation states the game's rules, so it becomes the goal, which every prompt shows."""
         self.close()
-        self._seed, self._generators, self._return = seed, PrivateGenerators(seed), 0.0
+        self._generators, self._return = PrivateGenerators(seed), 0.0
         self._success: bool | None = None  # This is what `info` said last.
         with self._generators.in_use():
             self._env = self._build()
             result = self._env.reset(seed=seed)
         self._goal, info = _checked(result, "reset", ("observation", "info"))
-        return Observation(self._goal, self._suffix(info), (), won=self._has_won(info, False, 0.0))
+        return Observation(self._goal, info.get("suffix") or "", (), won=self._has_won(info, False, 0.0))
 
     def _has_won(self, info: Mapping[str, Any], done: bool, score: float) -> bool | None:
         if key := next((key for key in ("is_success", "success") if info.get(key) is not None), None):
-            self._success = self._flag(f'info["{key}"]', info[key])
+            self._success = _flag(f'info["{key}"]', info[key])
         if self._success is not None:
             return done and self._success
         return (done and score >= 1) if self._top_wins else None
-
-    def _number(self, reward: Any) -> float:
-        with contextlib.suppress(TypeError, ValueError, OverflowError):
-            if math.isfinite(reward):
-                return float(reward)
-        raise self._wrong("the reward", reward, "a finite number")
-
-    def _flag(self, name: str, value: Any) -> bool:
-        """Truthiness would take "False" for true. Gymnasium's own environments give 0.0 and 1.0."""
-        if value is not None and not (getattr(value, "ndim", 0) == 0 and value in (0, 1)):
-            raise self._wrong(name, value, "True or False")
-        return bool(value)
-
-    def _suffix(self, info: Mapping[str, Any]) -> str:
-        """GEM puts the current board, and its request for the next move, in `info`."""
-        suffix = info.get("suffix")
-        if not isinstance(suffix, str | None):
-            raise self._wrong('info["suffix"]', suffix, "a string")
-        return suffix or ""
-
-    def _wrong(self, name: str, value: Any, wanted: str) -> UserError:
-        shown = repr(value) if isinstance(value, str) else str(value)
-        return UserError(
-            f"The environment gave {name} {shown:.200} ({type(value).__name__}) with seed {self._seed}. "
-            f"Make it {wanted}."
-        )
 
 
 class PrivateGenerators:
@@ -245,6 +217,13 @@ def _checked(result: Any, method: str, fields: tuple[str, ...]) -> tuple[Any, ..
             f"({', '.join(fields)}), with a string as the observation and a dict as the info."
         )
     return result
+
+
+def _flag(name: str, value: Any) -> bool:
+    """Truthiness would take "False" for true. Gymnasium's own environments give 0.0 and 1.0."""
+    if value is not None and not (getattr(value, "ndim", 0) == 0 and value in (0, 1)):
+        raise UserError(f"The environment gave {name} {value!r:.200} ({type(value).__name__}). Make it True or False.")
+    return bool(value)
 
 
 def _opening_key(first: Observation) -> bytes:

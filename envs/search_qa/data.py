@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import os
 import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
@@ -59,10 +60,7 @@ def data_folder(data_dir: str | Path) -> Path:
 def find_file(folder: Path, stem: str) -> Path | None:
     """Returns the folder's file of this name, in whichever format it has, or None if there is none."""
     for suffixes in _SUFFIX_GROUPS:
-        try:
-            found = [stem + suffix for suffix in suffixes if (folder / (stem + suffix)).exists()]
-        except OSError as error:
-            raise UserError(f"Cannot read {folder}: {error.strerror}. Check the path and its permissions.") from error
+        found = [stem + suffix for suffix in suffixes if os.path.exists(folder / (stem + suffix))]
         if len(found) > 1:
             raise UserError(f"{folder} has both {found[0]} and {found[1]}. Move away the one that is not meant.")
         if found:
@@ -149,9 +147,7 @@ def _question(record: dict[str, Any]) -> Question:
         answers = [answers]
     if len(answers) == 1 and isinstance(answers[0], str) and _LIST_IN_A_STRING.fullmatch(answers[0].strip()):
         raise ValueError(f"its answer {answers[0]!r:.80} is a list written inside a string, and should be a JSON list")
-    source = _first_field(record, SOURCE_FIELDS) or NO_SOURCE
-    if not isinstance(source, str):
-        raise ValueError(f'its "data_source" is {source!r:.80}, which is not a name')
+    source = str(_first_field(record, SOURCE_FIELDS) or "")
     return Question(
         text=clean_text(text).replace("\N{NO-BREAK SPACE}", " ").strip(),
         answers=tuple(spelling for answer in answers for spelling in _spellings(answer) if spelling),

@@ -8,7 +8,6 @@ import urllib.request
 from typing import Any
 
 import httpx
-import tenacity
 
 from pcsd_jax.envs.search_qa.data import passage_text
 from pcsd_jax.errors import UserError, gist
@@ -18,10 +17,6 @@ _REQUEST_SECONDS, _CHECK_SECONDS = 60.0, 10.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 10.0
 
 logger = logging.getLogger(__name__)
-
-
-class _TransientFailure(Exception):
-    """The request may succeed if it is sent again."""
 
 
 class RetrievalServer:
@@ -68,38 +63,27 @@ class RetrievalServer:
             ) from error
 
     def _post_until_answered(self, body: dict[str, Any], wait: float) -> httpx.Response:
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(_TransientFailure),
-            wait=tenacity.wait_exponential(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS),
-            stop=tenacity.stop_before_delay(wait),
-            before_sleep=self._warn_of_first_failure,
-            reraise=True,
-        )
-        try:
-            return retrying(self._post, body, time.monotonic() + wait)
-        except _TransientFailure as failure:
-            raise self._error(
-                f"gave no result for {wait:g} s ({failure})",
-                "Start it, or correct env.retriever_url, and run the same command again.",
-            ) from failure
-        # httpx raises the last two for a proxy that it cannot use.
-        except (httpx.HTTPError, httpx.InvalidURL, ImportError, ValueError) as error:
-            raise self._error(f"cannot be searched ({gist(error)})", "Check env.retriever_url.") from error
-
-    def _post(self, body: dict[str, Any], deadline: float) -> httpx.Response:
-        timeout = min(_REQUEST_SECONDS, max(deadline - time.monotonic(), 0.01))
-        try:
-            with httpx.Client(verify=self._certificates, trust_env=bool(self._proxy), timeout=timeout) as client:
-                response = client.post(self._url, json=body, follow_redirects=True)
-        except httpx.TransportError as error:
-            raise _TransientFailure(gist(error) or type(error).__name__) from error
-        if response.status_code in _TRANSIENT_STATUSES:
-            raise _TransientFailure(_quote(response))
-        return response
-
-    def _warn_of_first_failure(self, state: tenacity.RetryCallState) -> None:
-        if state.attempt_number == 1 and state.outcome:
-            logger.warning("%s failed (%s). Trying again.", self._name, state.outcome.exception())
+        deadline, pause = time.monotonic() + wait, _FIRST_PAUSE_SECONDS
+        while True:
+            timeout = min(_REQUEST_SECONDS, max(deadline - time.monotonic(), 0.01))
+            try:
+                with httpx.Client(verify=self._certificates, trust_env=bool(self._proxy), timeout=timeout) as client:
+                    response = client.post(self._url, json=body, follow_redirects=True)
+                if response.status_code not in _TRANSIENT_STATUSES:
+                    return response
+                failure = _quote(response)
+            except httpx.TransportError as error:
+                failure = gist(error) or type(error).__name__
+            # httpx raises the last two for a proxy that it cannot use.
+            except (httpx.HTTPError, httpx.InvalidURL, ImportError, ValueError) as error:
+                raise self._error(f"cannot be searched ({gist(error)})", "Check env.retriever_url.") from error
+            if time.monotonic() + pause >= deadline:
+                advice = "Start it, or correct env.retriever_url, and run the same command again."
+                raise self._error(f"gave no result for {wait:g} s ({failure})", advice)
+            if pause == _FIRST_PAUSE_SECONDS:
+                logger.warning("%s failed (%s). Trying again.", self._name, failure)
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def _error(self, what: str, advice: str) -> UserError:
         if self._proxy:

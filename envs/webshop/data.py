@@ -1,15 +1,17 @@
 """WebShop's data folder: fetching its two files, tagging the titles' nouns, and reading them into products."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
+import os
 import re
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pcsd_jax.envs.downloads import hub_file
 from pcsd_jax.envs.text_files import read_text
@@ -29,8 +31,6 @@ SHA256 = {
 }
 MAX_FILE_BYTES = 64 * 2**20  # The larger file has 4.5 MB.
 PRICE_WHEN_MISSING = 100.0
-
-T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,18 +85,13 @@ def read_catalogue(data_dir: str | Path) -> tuple[dict[str, Product], dict[str, 
         if data_dir:
             raise UserError(f"{folder} lacks WebShop's {missing}. Check env.data_dir, or run {_command(folder)}.")
         prepare()
-    products, nouns = _read_products(folder), _read_json(folder / NOUNS_FILE, dict)
-    try:
-        return products, {asin: _strings(nouns.get(asin), f"the entry for {asin!r}") for asin in products}
-    except ValueError as error:
-        raise _damaged(folder / NOUNS_FILE, f"does not fit the products: {error}") from error
+    products = _read_products(folder)
+    with _reading(folder, NOUNS_FILE) as nouns:
+        return products, {asin: tuple(nouns[asin]) for asin in products}
 
 
 def _missing(folder: Path) -> list[str]:
-    try:
-        return [name for name in (*SHA256, NOUNS_FILE) if not (folder / name).is_file()]
-    except OSError as error:
-        raise UserError(f"Cannot read {folder}: {error.strerror}. Check the path and its permissions.") from error
+    return [name for name in (*SHA256, NOUNS_FILE) if not os.path.isfile(folder / name)]
 
 
 def _fetch(name: str, folder: Path) -> Path:
@@ -135,87 +130,53 @@ def _command(folder: Path) -> str:
     return f"`{command_line('prepare')} webshop --data_dir={shlex.quote(str(folder))}`"
 
 
-def _damaged(path: Path, problem: str) -> UserError:
-    return UserError(f"{path} {problem}. Delete it and run {_command(path.parent)}.")
-
-
-def _read_json(path: Path, kind: type[T]) -> T:
+@contextlib.contextmanager
+def _reading(folder: Path, name: str) -> Iterator[Any]:
+    """Yields a JSON file's content, and blames the file if the block finds it to have another form."""
     try:
-        return _expect(json.loads(read_text(path, "WebShop data", MAX_FILE_BYTES)), kind, "the top level")
-    except (ValueError, RecursionError) as error:
-        raise _damaged(path, f"is damaged: {error}") from error
+        yield json.loads(read_text(folder / name, "WebShop data", MAX_FILE_BYTES))
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        fix = f"Delete it and run {_command(folder)}."
+        raise UserError(f"{folder / name} is damaged ({error!r:.200}). {fix}") from error
 
 
 def _read_products(folder: Path) -> dict[str, Product]:
-    records = _read_json(folder / PRODUCTS_FILE, list)
-    labels = _read_json(folder / INSTRUCTIONS_FILE, dict)
+    with _reading(folder, INSTRUCTIONS_FILE) as content:
+        labels = {asin: dict(label) for asin, label in content.items()}
     products: dict[str, Product] = {}
-    for number, record in enumerate(records, 1):
-        try:
-            asin = _field(record, "asin", str)
-            if asin != "nan" and len(asin) <= 10 and asin not in products:
-                products[asin] = _product(record, _expect(labels.get(asin, {}), dict, "its instructions"))
-        except ValueError as error:
-            raise UserError(
-                f"Product {number} in {folder / PRODUCTS_FILE} and {INSTRUCTIONS_FILE} is damaged: {error}. "
-                f"Fix it, or delete both and run {_command(folder)}."
-            ) from error
-    if not products:
-        raise _damaged(folder / PRODUCTS_FILE, "has no products")
+    with _reading(folder, PRODUCTS_FILE) as records:
+        for record in records:
+            if (asin := record["asin"]) != "nan" and len(asin) <= 10 and asin not in products:
+                products[asin] = _product(record, labels.get(asin, {}))
     return products
 
 
 def _product(record: dict[str, Any], labels: dict[str, Any]) -> Product:
-    bullets = record.get("small_description")
-    instruction = labels.get("instruction")
-    prices = _prices(_expect(record.get("pricing") or "", str, "pricing"))
+    bullets, prices = record["small_description"], _prices(record.get("pricing"))
+    options = {
+        name.lower().strip(): tuple(choice["value"].strip().replace("/", " | ").lower() for choice in choices)
+        for name, choices in (record.get("customization_options") or {}).items()
+        if choices is not None
+    }
     return Product(
         asin=record["asin"],
-        title=_field(record, "name", str),
-        description=_field(record, "full_description", str),
-        bullets=_strings([bullets] if isinstance(bullets, str) else bullets, "small_description"),
+        title=record["name"],
+        description=record["full_description"],
+        bullets=(bullets,) if isinstance(bullets, str) else tuple(bullets),
         price_range=prices,
         price=prices[0] + (prices[-1] - prices[0]) * uniform("price", record["asin"]),
-        options=_options(_expect(record.get("customization_options") or {}, dict, "customization_options")),
-        category=_field(record, "category", str),
-        query=_field(record, "query", str).lower().strip(),
-        category_path=frozenset(part.strip() for part in _field(record, "product_category", str).split("›")),
-        attributes=_strings(labels.get("attributes", []), "attributes"),
-        instruction=None if instruction is None else _expect(instruction, str, "instruction"),
-        instruction_attributes=_strings(labels.get("instruction_attributes") or [], "instruction_attributes"),
+        options=options,
+        category=record["category"],
+        query=record["query"].lower().strip(),
+        category_path=frozenset(part.strip() for part in record["product_category"].split("›")),
+        attributes=tuple(labels.get("attributes", ())),
+        instruction=labels.get("instruction"),
+        instruction_attributes=tuple(labels.get("instruction_attributes") or ()),
     )
 
 
-def _prices(pricing: str) -> tuple[float, ...]:
+def _prices(pricing: str | None) -> tuple[float, ...]:
+    """Reads a text like "$9.99" or "$9.99 - $19.99"."""
     if not pricing:
         return (PRICE_WHEN_MISSING,)
-    amounts = [re.sub(r"[^\d.]", "", part) for part in pricing.split("$")[1:3]]
-    if not amounts or not all(re.fullmatch(r"\d{1,9}(\.\d*)?|\.\d+", amount) for amount in amounts):
-        raise ValueError(f"pricing is {pricing[:40]!r}, not like '$9.99' or '$9.99 - $19.99'")
-    return tuple(map(float, amounts))
-
-
-def _options(choices: dict[str, Any]) -> dict[str, tuple[str, ...]]:
-    return {
-        name.lower().strip(): tuple(
-            _field(choice, "value", str).strip().replace("/", " | ").lower()
-            for choice in _expect(values, list, f"option {name!r}")
-        )
-        for name, values in choices.items()
-        if values is not None
-    }
-
-
-def _strings(values: Any, what: str) -> tuple[str, ...]:
-    return tuple(_expect(value, str, f"an entry of {what}") for value in _expect(values, list, what))
-
-
-def _field(record: Any, name: str, kind: type[T]) -> T:
-    return _expect(_expect(record, dict, f"the entry that should hold {name}").get(name), kind, name)
-
-
-def _expect(value: Any, kind: type[T], what: str) -> T:
-    if not isinstance(value, kind):
-        found = "missing" if value is None else f"of type {type(value).__name__}"
-        raise ValueError(f"{what} should be of type {kind.__name__} but is {found}")
-    return value
+    return tuple(float(re.sub(r"[^\d.]", "", part)) for part in pricing.split("$")[1:3])

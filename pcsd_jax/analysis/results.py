@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pcsd_jax.analysis.stored_runs import Result, StoredRun, find_runs, loose_results, read_run, runs_in
+from pcsd_jax.analysis.stored_runs import Result, StoredRun, find_runs, loose_results, runs_in
 from pcsd_jax.errors import UserError, command_line
 from pcsd_jax.runs.identity import differing_fingerprints
 from pcsd_jax.runs.metrics import Choice
@@ -56,7 +56,7 @@ def compare(paths: Sequence[str], update: Choice = None) -> Comparison:
     loose = {path: found for path in paths if not runs_in(path) and (found := loose_results(path))}
     comparison = Comparison()
     if run_paths := [path for path in paths if path not in loose]:
-        _add_runs(comparison, [read_run(workdir, update) for workdir in find_runs(run_paths)], update)
+        _add_runs(comparison, [StoredRun(workdir, update) for workdir in find_runs(run_paths)], update)
     if loose:
         _add_loose_results(comparison, [item for found in loose.values() for item in found])
     return comparison

@@ -101,10 +101,8 @@ class Rescorer:
     def __init__(self, config: ConfigDict, runs: Sequence[Workdir], weigh: gaps.Weigh) -> None:
         self.experiment = experiment = set_up(config, workdir=runs[0])
         _require_unchanged(runs, experiment.fingerprints(), ("skills", "model", "teacher"))
-        environments, frozen = (
-            experiment.environments,
-            load_frozen(experiment.plan, experiment.tensors, experiment.start),
-        )
+        environments = experiment.environments
+        frozen = load_frozen(experiment.plan, experiment.tensors, experiment.start)
         scorer = build_programs_for(experiment, frozen).teacher
         self.weigh, self.weights = weigh, experiment.load_teacher(frozen)
         self.teacher = Teacher(scorer, environments.chat, environments.skill_texts(), kept_prefixes=0)

@@ -1,6 +1,5 @@
 """Finds the runs and evaluations in a folder, and reads what a report needs of each. It imports none of their code."""
 
-import dataclasses
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -19,25 +18,22 @@ SWEEP_FILE = "sweep.json"
 Result = dict[str, Any]  # the content of an evaluation's file
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class StoredRun:
     """A run's folder, as of one checkpoint."""
 
-    workdir: Workdir
-    stored: dict[str, Any]  # config.json
-    fingerprints: dict[str, str]
-    fields: dict[str, Any]  # the config's fields that define the experiment, without the seed
-    seed: int
-    sweep: dict[str, Any]  # sweep.json, or empty for a run that no sweep made
-    trains: bool  # False for a sweep's untrained rows
-    start_update: int | None  # for a branch, the update of the checkpoint that it started from
-    update: int
-    logged: list[dict[str, float]]  # all rows of metrics, with the `tokens` and `hours` that were spent by then
-    evaluations: list[Result]  # those of `update`
-
-    @property
-    def metrics(self) -> list[dict[str, float]]:
-        return [row for row in self.logged if row["update"] <= self.update]
+    def __init__(self, workdir: Workdir, choice: Choice = None) -> None:
+        self.workdir, self.stored = workdir, workdir.read_json("config.json")
+        self.fingerprints = stored_fingerprints(workdir)
+        self.fields = fixed_fields(workdir.config())  # those that define the experiment, without the seed
+        self.seed = self.fields.pop("seed")
+        self.sweep = workdir.read_json(SWEEP_FILE) if (workdir.path / SWEEP_FILE).exists() else {}
+        self.trains = self.sweep.get("trains", True)  # A sweep's untrained rows do not.
+        self.start_update = start.update if (start := read_start(workdir)) else None  # A branch has one.
+        self.update = find_update(workdir, choice) if self.trains else 0
+        episodes = self.fields["rollout.tasks"] * self.fields["rollout.group_size"]
+        self.logged = _with_spending(read_metrics(workdir), episodes)
+        self.metrics = [row for row in self.logged if row["update"] <= self.update]
+        self.evaluations = read_results(workdir, self.update)
 
     def curve(self, metric: str) -> dict[float, float]:
         return {row["update"]: row[metric] for row in self.metrics if metric in row}
@@ -58,27 +54,6 @@ class StoredRun:
         is_part = any(f"train/{part}/score" in row for row in self.logged)
         scopes = [f"train/{part}", f"val/{part}", f"val/{name}"] if is_part else ["train", "val"]
         return all(f"{x}/success" in row for row in self.logged for x in scopes if f"{x}/score" in row)
-
-
-def read_run(workdir: Workdir, choice: Choice = None) -> StoredRun:
-    fields = fixed_fields(workdir.config())
-    seed = fields.pop("seed")
-    sweep = workdir.read_json(SWEEP_FILE) if (workdir.path / SWEEP_FILE).exists() else {}
-    trains, start = sweep.get("trains", True), read_start(workdir)
-    update = find_update(workdir, choice) if trains else 0
-    return StoredRun(
-        workdir=workdir,
-        stored=workdir.read_json("config.json"),
-        fingerprints=stored_fingerprints(workdir),
-        fields=fields,
-        seed=seed,
-        sweep=sweep,
-        trains=trains,
-        start_update=start.update if start else None,
-        update=update,
-        logged=_with_spending(read_metrics(workdir), fields["rollout.tasks"] * fields["rollout.group_size"]),
-        evaluations=read_results(workdir, update),
-    )
 
 
 def read_results(workdir: Workdir, update: int | str = "*") -> list[Result]:

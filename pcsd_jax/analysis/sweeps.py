@@ -76,9 +76,8 @@ def plan(
             except UserError as error:
                 raise UserError(f"In the setting {name!r}: {error}") from error
         if is_bundled:
-            _keep_as_started(
-                configs, Workdir(parent), {*shared, *itertools.chain(*sweep.settings.values())} - {*overrides}
-            )
+            fields = {*shared, *itertools.chain(*sweep.settings.values())} - {*overrides}
+            _keep_as_started(configs, Workdir(parent), fields)
         runs = []
         for seed, name in itertools.product(sweep.seed_range, [x for x in sweep.rows if x in only or not only]):
             config = override(copy.deepcopy(configs[name]), {"seed": seed})
@@ -108,10 +107,7 @@ def _keep_as_started(configs: Mapping[str, ConfigDict], folder: Workdir, fields:
                 override(config, {field: earlier[0]})
                 kept.add(f"{field}={earlier[0]!r}")
     if kept:
-        message = (
-            "The sweep goes on with the settings that it was started with: %s. For today's, use another --workdir."
-        )
-        log.warning(message, ", ".join(sorted(kept)))
+        log.warning("The sweep goes on with the settings that it was started with: %s.", ", ".join(sorted(kept)))
 
 
 def _check(sweep: Sweep, overrides: Mapping[str, Any], only: Sequence[str]) -> None:

@@ -19,14 +19,6 @@ from pcsd_jax.weighting import weight_parts
 EPISODE_FIELDS = ("group", "goal", "last_observation", "won", "score", "reward", "unscored", "failure")
 TURN_FIELDS = ("observation", "prompt", "tokens", "valid_format", "admissible", "reward")
 TRAINING_FIELDS = ("advantage", "token_advantages", "gap", "weight")
-PLACES = {
-    "before_template": "before the prompt",
-    "in_message": "in the message",
-    "before_reply": "before the reply",
-    "earlier_turns": "earlier turns",
-    "prompt": "its own prompt",
-    "earlier_reply": "earlier reply",
-}
 GATE_SCALE, GAP_SCALE = (0, 0.5, 1), (-2, 0, 2)  # A scale is the values that are orange, white and blue.
 
 Record = dict[str, Any]
@@ -58,7 +50,7 @@ def records_page(records: Sequence[Record], title: str, config: ConfigDict | Non
                     text = "\n\n".join(f"{role}: {message}" for role, message in text)
                 if text:
                     number = texts.setdefault(text, len(texts))
-                    fields["contexts"].append((f"{view} view, {PLACES[place]}", number))
+                    fields["contexts"].append((f"{view} view, {place}", number))
         return fields
 
     episodes: list[Record] = [

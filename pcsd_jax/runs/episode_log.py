@@ -3,7 +3,6 @@
 import dataclasses
 import gzip
 import json
-import operator
 import os
 import re
 import zlib
@@ -25,9 +24,6 @@ if TYPE_CHECKING:
 ID_ARRAYS = ("prompt_ids", "response_ids")
 FLOAT_ARRAYS = ("sampler_logp", "old_logp", "ref_logp", "entropy", "gap", "weight", "token_advantages")
 TASK_FIELDS = ("id", "type", "text", "privileged", "source")  # A task's `data` can be large, and need not be JSON.
-# Every release has written these, so the viewer and the reports rely on them.
-EPISODE_FIELDS = ("goal", "last_observation", "won", "reward")
-TURN_FIELDS = ("prompt", "tokens", "admissible", "advantage", "gap", "weight")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -94,31 +90,17 @@ def read_records(workdir: Workdir, update: int) -> list[dict[str, Any]]:
 
 
 def read_episode_file(file: epath.Path) -> list[dict[str, Any]]:
-    """Returns one record for each episode. All are checked here, so that no later reader trips over a damaged one."""
+    """Returns one record for each episode."""
     if not file.exists():
         raise UserError(f"There is no file {file}. Give one from a run's episodes/ folder.")
     content = file.read_bytes()
     try:
         records = [json.loads(line) for line in gzip.decompress(content).splitlines() if line.strip()]
-        if not records:
-            raise ValueError("it holds no episodes")
-        for record in records:
-            check_format(record, file)
-            _check_record(record)
+        check_format(records[0], file)
+        as_episode(records[0])
     except (AttributeError, EOFError, LookupError, OSError, RecursionError, TypeError, ValueError, zlib.error) as error:
-        cause = f"an episode has no {error}" if isinstance(error, KeyError) else gist(error)
-        raise UserError(f"{file} is damaged ({cause}). Delete it, or choose another update.") from error
+        raise UserError(f"{file} is damaged ({gist(error)}). Delete it, or choose another update.") from error
     return records
-
-
-def _check_record(record: dict[str, Any]) -> None:
-    operator.itemgetter(*EPISODE_FIELDS)(record)  # A KeyError names the field that is missing.
-    as_episode(record)
-    for turn in record["turns"]:
-        operator.itemgetter(*TURN_FIELDS)(turn)
-        for name in ("tokens", "gap", "weight"):
-            if turn[name] is not None and len(turn[name]) != len(turn["response_ids"]):
-                raise ValueError(f"a turn's {name} and response_ids differ in length")
 
 
 def as_episode(record: dict[str, Any]) -> Episode:

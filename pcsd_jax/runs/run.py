@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
-import io
 import logging
 import math
+import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import jax
-import numpy as np
 from ml_collections import ConfigDict
 
 from pcsd_jax.episodes import Episode, TokenReport, Turn, groups_of
@@ -21,16 +20,17 @@ from pcsd_jax.hardware import pod
 from pcsd_jax.learning.step import Diverged
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.runs import collapse, identity, progress
-from pcsd_jax.runs.agreement import check_hosts_agree
 from pcsd_jax.runs.checkpoints import Checkpoints, Snapshot
 from pcsd_jax.runs.episode_log import encode_episodes, episodes_file
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.logs import LogFile, find_logger, open_loggers
 from pcsd_jax.runs.metrics import START_FILE, Metrics, Start, append_row, best_update, main_measure, rewind
+from pcsd_jax.settings import differing_keys, flatten
 
 log = logging.getLogger(__name__)
 
 KEPT_FILE = "kept.json"
+MAY_DIFFER_BETWEEN_HOSTS = ("env.data_dir", "env.actors")
 OnUpdate = Callable[[dict[str, float]], object]
 
 
@@ -71,7 +71,8 @@ class Run:
         if pod.is_leader():
             self._exits.enter_context(workdir.claim())
             identity.check_unchanged(workdir, config, fingerprints)
-        check_hosts_agree(workdir, config, fingerprints)
+        if jax.process_count() > 1:
+            self._check_hosts_agree(fingerprints)
         if pod.is_leader():
             self._exits.enter_context(self._log_file.writing_to(workdir))
             self._keep_what_earlier_settings_kept()
@@ -189,14 +190,34 @@ class Run:
             yield
         except Diverged as error:
             update = self.update + 1
-            name = f"diverged/{update:06d}"
+            name = f"diverged/{update:06d}.jsonl.gz"
             if pod.is_leader():
-                self.workdir.write(f"{name}.npz", _as_npz(error, self.config.rollout.max_response_tokens))
-                self.workdir.write(f"{name}.jsonl.gz", encode_episodes(episodes, {}, chat))
+                self.workdir.write(name, encode_episodes(episodes, {}, chat))
             raise UserError(
                 f"{self.config.train.max_skipped_steps} steps in a row had a non-finite gradient in update {update}. "
-                f"The batch is in {self.workdir.path / name}.*; check the loss on it, or lower train.learning_rate."
+                f"Its episodes are in {self.workdir.path / name}. Check the loss, or lower train.learning_rate."
             ) from error
+
+    def _check_hosts_agree(self, fingerprints: Mapping[str, str]) -> None:
+        """All hosts must have the same settings and inputs, and must see a file that host 0 writes in the folder."""
+        name = f".shared-{secrets.token_hex(8)}"
+        if pod.is_leader():
+            self.workdir.write(name, b"")
+        file = self.workdir.path / pod.exchange(name)[0]
+        seen = pod.exchange(file.exists())
+        if pod.is_leader():
+            file.unlink()
+        if not all(seen):
+            raise UserError(
+                f"Host {seen.index(False)} does not see what host 0 writes in its workdir. Give all hosts one "
+                "--workdir, in a bucket (gs://...) or on a shared disk."
+            )
+        settings = {key: value for key, value in flatten(self.config).items() if key not in MAY_DIFFER_BETWEEN_HOSTS}
+        leaders, *others = pod.exchange((settings, dict(fingerprints)))
+        for host, theirs in enumerate(others, 1):
+            if differing := differing_keys([leaders[0], theirs[0]]) + differing_keys([leaders[1], theirs[1]]):
+                names = ", ".join(sorted(set(differing)))
+                raise UserError(f"Hosts 0 and {host} differ in: {names}. Give all the same command and files.")
 
     def _is_mid_step(self) -> bool:
         return self._unsaved is not None and self._unsaved.is_overwritten()
@@ -246,14 +267,3 @@ class Run:
         if saves_left > 0 and (free := shutil.disk_usage(self.workdir.path).free) < needed:
             advice = "Lower checkpoint.keep, or give a --workdir on a larger disk or in a bucket."
             log.warning("Checkpoints need %.1f GB more, and %.1f GB are free. %s", needed / 1e9, free / 1e9, advice)
-
-
-def _as_npz(error: Diverged, width: int) -> bytes:
-    """Holds each column as [turns, width] or [turns, 1], and as `rows` the numbers of the mini-batch's turns."""
-    arrays, file = {"rows": error.rows}, io.BytesIO()
-    for name in error.samples[0].columns:
-        column = [sample.columns[name] for sample in error.samples]
-        padded = 1 if all(len(values) == 1 for values in column) else width
-        arrays[name] = np.stack([np.pad(values, (0, padded - len(values))) for values in column])
-    np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
-    return file.getvalue()

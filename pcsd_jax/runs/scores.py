@@ -15,6 +15,10 @@ from pcsd_jax.files import printable
 
 OVERALL = "Overall"  # the mean over all episodes
 TYPE_MEAN = "Mean of types"  # Each task type counts the same, as each source does in Search-QA's papers.
+_TURNS = (
+    "Of the turns: valid format {valid_format:.1%}, admissible action {admissible:.1%}, reply cut off "
+    "{response_cut:.1%}, prompt cut {prompt_cut:.1%}. Mean reply: {response_tokens:.0f} tokens."
+)
 Records = Sequence[Mapping[str, Any]]
 
 
@@ -128,11 +132,6 @@ def format_result(result: Mapping[str, Any]) -> str:
     if overall["failed"] or overall["unscored"]:
         lines.append(f"{overall['failed']} episodes failed and count as lost. {overall['unscored']} got no score.")
     if result["turns"]:
-        lines.append(
-            "Of the turns: valid format {valid_format:.1%}, admissible action {admissible:.1%}, reply cut off "
-            "{response_cut:.1%}, prompt cut {prompt_cut:.1%}. Mean reply: {response_tokens:.0f} tokens.".format_map(
-                result["turns"]
-            )
-        )
+        lines.append(_TURNS.format_map(result["turns"]))
     lines += [f"Mean {name}: {value:.3g}" for name, value in result["metrics"].items()]
     return "\n".join(map(printable, lines))

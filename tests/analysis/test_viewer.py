@@ -28,7 +28,7 @@ def test_the_page_opens_on_the_runs_own_weights_and_holds_its_contexts(tmp_path)
     assert [mode["field"] for mode in data["modes"]] == ["weight", "token_advantages", "gap", "pcsd", "sdar"]
     assert data["modes"][0]["scale"] == [0.25, 1, 1.75] and "not used" in data["modes"][3]["label"]
     assert turn["weight"] == turn["token_advantages"] == own["weight"] and short["token_advantages"] == [1]
-    assert turn["contexts"] == [["teacher view, before the reply", 0], ["other view, in the message", 0]]
+    assert turn["contexts"] == [["teacher view, before_reply", 0], ["other view, in_message", 0]]
     assert data["texts"] == ["</script>"] and short["contexts"] == []
 
 

@@ -202,6 +202,6 @@ def test_games_that_the_fast_engine_refuses_are_named_before_training(folder, tm
     for file in files:
         game = read_game(file)
         file.write_text(json.dumps({"grammar": '"Your task is to: x."', "pddl_domain": ""} | game | {part: "(new)"}))
-    with pytest.raises(UserError, match=f"(?s){files[0]}.*env.engine=official.*1 more.*{files[1]}"):
+    with pytest.raises(UserError, match=f"{files[0]}.*env.engine=official"):
         AlfWorld(str(tmp_path / "copy")).check_splits(["train"])
     AlfWorld(str(folder)).check_splits(["train"])

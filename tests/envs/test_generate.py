@@ -164,9 +164,7 @@ def test_impossible_households_are_refused(settings):
         Household(**settings)
 
 
-@pytest.mark.parametrize(
-    ("seed", "counts"), [(0, {"test": 1}), (0, {"train": -1}), (0, {"valid_seen": 1}), (None, {"train": 1})]
-)
+@pytest.mark.parametrize(("seed", "counts"), [(0, {"test": 1}), (0, {"train": -1}), (0, {"valid_seen": 1})])
 def test_impossible_seeds_and_counts_are_refused(tmp_path, seed, counts):
     with pytest.raises(UserError, match="games"):
         generate_games(tmp_path, seed, counts)

@@ -131,8 +131,6 @@ def test_mistakes_are_named():
             dice(**options)
     with pytest.raises(UserError, match="terminated, truncated"):
         last_observation(dice("OldGym"), ["roll"])
-    with pytest.raises(UserError, match="reward nan"):
-        last_observation(dice(), ["nan"])
 
 
 @pytest.mark.parametrize(
@@ -155,11 +153,9 @@ def test_none_means_not_given_and_flags_may_be_numbers(outcome, won):
 @pytest.mark.parametrize(
     ("name", "values"),
     [
-        ("reward", ["1", None, [1.0], np.ones(2), {"total": 1}, 1j, 10**400]),
         ("success", ["False", "", 0.3, [False], np.ones(2), float("nan")]),
         ("terminated", ["False", {"agent": False}]),
         ("truncated", ["False"]),
-        ("suffix", [b"Roll.", ["Roll."]]),
     ],
 )
 def test_a_value_of_the_wrong_type_is_named(name, values):

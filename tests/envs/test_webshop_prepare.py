@@ -135,13 +135,12 @@ def test_impossible_paths_are_named(use, tmp_path):
     ("name", "old", "new", "message"),
     [
         (PRODUCTS, "}]", "", "is damaged"),
-        (PRODUCTS, '"name"', '"title"', "Product 1 .* name should be of type str but is missing"),
-        (PRODUCTS, '"$', '"$x$', "pricing is"),
-        (PRODUCTS, '"value": "Red"', '"value": 3', "value should be of type str but is of type int"),
-        (PRODUCTS, '"asin": "', '"asin": "TOO LONG', "has no products"),
-        (LABELS, '"attributes": [', '"attributes": [[], ', "an entry of attributes"),
+        (PRODUCTS, '"name"', '"title"', "is damaged.*name"),
+        (PRODUCTS, '"$', '"$x$', "is damaged"),
+        (PRODUCTS, '"value": "Red"', '"value": 3', "is damaged"),
+        (PRODUCTS, '"asin": "', '"asin": "TOO LONG', "gives 0 goals"),
         (LABELS, '"instruction":', '"note":', "gives 0 goals"),
-        (NOUNS, "B000000003", "B", "does not fit the products.*B000000003.*pcsd prepare"),
+        (NOUNS, "B000000003", "B", "title_nouns.json is damaged.*B000000003.*pcsd prepare"),
     ],
 )
 def test_damaged_data_is_named(served, name, old, new, message):

@@ -292,11 +292,9 @@ def edited(change):
         b"not gzip",
         gzip.compress(b"3\n"),
         gzip.compress(b'{"format": 1}\n'),
-        edited(lambda record: record["turns"][0].pop("tokens")),
-        edited(lambda record: record["turns"][0]["gap"].pop()),
         edited(lambda record: record.update(turns=[None])),
     ],
-    ids=["cut", "bad stream", "empty", "plain", "number", "no fields", "no tokens", "short gap", "null turn"],
+    ids=["cut", "bad stream", "empty", "plain", "number", "no fields", "null turn"],
 )
 def test_a_damaged_episode_log_is_named(workdir, content):
     workdir.write("episodes/000001.jsonl.gz", content)
