@@ -188,7 +188,8 @@ class Report:
         if not all(success in run for run in runs):
             return [column for column in found if (column.split, column.measure) == (split, "score")]
         columns = [column for column in found if (column.split, column.measure) == (split, "success")]
-        return columns if all(np.ma.allclose(run[score], run[success]) for run in runs) else [*columns, score]
+        are_equal = all(np.allclose(np.ma.filled(run[score], np.nan), run[success]) for run in runs)
+        return columns if are_equal else [*columns, score]
 
     def _baselines(self, against: Sequence[str]) -> list[Setting]:
         """The rows that are asked for, or else the sweep's. If nothing else would be compared, it is the first row."""

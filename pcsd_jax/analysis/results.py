@@ -26,7 +26,7 @@ class Column(NamedTuple):
     measure: str  # "success", "score", or one of AREAS
 
 
-# Each is [tasks, repeats], with unscored episodes masked. Where only a mean is known, it has no axes.
+# Each is [tasks, repeats], with missing scores masked. Where only a mean is known, it has no axes.
 Outcomes = dict[Column, np.ndarray]
 
 

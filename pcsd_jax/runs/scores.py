@@ -31,7 +31,8 @@ def episode_record(episode: Episode) -> dict[str, Any]:
 def outcomes_by_type(records: Records, labels: Mapping[str, str]) -> dict[str, dict[str, np.ma.MaskedArray]]:
     """The `success` and `score` [tasks, repeats] of each task type, in the order of `labels`, and then of OVERALL.
 
-    There is no `success` if the user defined none. Unscored episodes are masked, and failed ones count as lost.
+    There is no `success` if the user defined none. As in training's validation, a failed or unscored episode is not
+    won, and an unscored one is masked in the score.
     """
     wins = [record["won"] for record in records if record["score"] is not None]
     fields = {"success": "won", "score": "score"} if wins and None not in wins else {"score": "score"}
@@ -40,7 +41,8 @@ def outcomes_by_type(records: Records, labels: Mapping[str, str]) -> dict[str, d
     parts = {labels.get(kind, kind): [x for x in records if x["type"] == kind] for kind in kinds} | {OVERALL: records}
 
     def values(part: Records, field: str) -> np.ma.MaskedArray:
-        flat: Any = np.ma.array([x[field] or 0 for x in part], float, mask=[x["score"] is None for x in part])
+        unscored = [field == "score" and x["score"] is None for x in part]
+        flat: Any = np.ma.array([x[field] or 0 for x in part], float, mask=unscored)
         return flat.reshape(len({record["task"] for record in part}), -1)
 
     return {label: {name: values(x, field) for name, field in fields.items()} for label, x in parts.items() if x}
@@ -62,7 +64,7 @@ def summarise_records(records: Records, labels: Mapping[str, str], greedy: bool 
     for label, outcomes in by_type.items():
         scores = outcomes["score"]
         summary[label] = {"episodes": scores.size, "score": float(scores.mean()) if scores.count() else None}
-        if "success" in outcomes and scores.count():
+        if "success" in outcomes:
             wins = outcomes["success"]
             repeats = 1 if greedy else wins.shape[1]
             tries = [k for k in range(2, repeats + 1) if k == repeats or k.bit_count() == 1]
@@ -81,8 +83,8 @@ def pass_at_k(wins: np.ndarray, k: int) -> float:
 
     For a task with c wins in n tries it is 1 − C(n − c, k) / C(n, k) (Chen et al., 2021, arXiv 2107.03374).
     """
-    tasks = [(len(row), int(row.sum())) for row in map(np.ma.compressed, wins) if len(row)]
-    return float(np.mean([1 - math.comb(n - c, min(k, n)) / math.comb(n, min(k, n)) for n, c in tasks]))
+    n = wins.shape[1]
+    return float(np.mean([1 - math.comb(n - int(c), k) / math.comb(n, k) for c in wins.sum(axis=1)]))
 
 
 def success_interval(wins: np.ndarray) -> tuple[float, float]:
@@ -91,9 +93,8 @@ def success_interval(wins: np.ndarray) -> tuple[float, float]:
     Repeats of one task are correlated, so the sample size is the effective one: tasks × p (1 − p) / v, where v is the
     variance of the tasks' own rates. It is kept between the number of tasks and the number of episodes.
     """
-    by_task = np.ma.compressed(wins.mean(axis=1))
-    tasks, rate, variance = len(by_task), wins.mean(), by_task.var()
-    size = np.clip(tasks * rate * (1 - rate) / variance, tasks, np.ma.count(wins)) if variance > 0 else tasks
+    tasks, rate, variance = len(wins), wins.mean(), wins.mean(axis=1).var()
+    size = np.clip(tasks * rate * (1 - rate) / variance, tasks, wins.size) if variance > 0 else tasks
     z = statistics.NormalDist().inv_cdf(0.975)
     centre = (rate + z**2 / (2 * size)) / (1 + z**2 / size)
     half = z * np.sqrt(rate * (1 - rate) / size + z**2 / (4 * size**2)) / (1 + z**2 / size)
@@ -130,7 +131,7 @@ def format_result(result: Mapping[str, Any]) -> str:
         *(f"{label:14}" + "".join(f"{text:>14}" for text in texts) for label, texts in table),
     ]
     if overall["failed"] or overall["unscored"]:
-        lines.append(f"{overall['failed']} episodes failed and count as lost. {overall['unscored']} got no score.")
+        lines.append(f"{overall['failed']} episodes failed, and {overall['unscored']} got no score. None of them won.")
     if result["turns"]:
         lines.append(_TURNS.format_map(result["turns"]))
     lines += [f"Mean {name}: {value:.3g}" for name, value in result["metrics"].items()]

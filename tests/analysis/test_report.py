@@ -388,6 +388,11 @@ def test_without_a_success_the_score_is_given_on_its_own_scale(tmp_path, panels)
     assert radar.get_ylim()[1] >= 100
 
 
+def test_an_unscored_episode_is_not_won(tmp_path):
+    write_scored(tmp_path, [{"update": 1}], {"valid": [("a", True, 1), *[("a", None, None)] * 3]})
+    assert [number(report_of(tmp_path), "pcsd", measure=x)["mean"] for x in ("success", "score")] == ["0.25", "1.0"]
+
+
 def test_a_success_that_stopped_is_ignored_in_all_runs_of_the_report(tmp_path):
     wins = {"valid": [("a", True, 1.0), ("a", False, 0.5)]}
     start = {"update": 0, "val/success": 0.0, "val/score": 0.69}

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from pcsd_jax.envs.protocol import Task
-from pcsd_jax.episodes import Episode
+from pcsd_jax.episodes import Episode, summarise
 from pcsd_jax.runs.scores import episode_record, format_result, summarise_records
 
 
@@ -28,16 +28,25 @@ def test_without_a_success_the_score_keeps_its_own_scale():
     assert printed(episodes).splitlines()[-1].split() == ["Overall", "4", "61.250"]
 
 
-def test_a_failed_episode_is_lost_and_an_unscored_one_is_left_out():
+def test_a_failed_episode_is_lost_and_an_unscored_one_is_neither_won_nor_in_the_score():
     episodes = records(
         ("a", WON), ("a", UNSCORED), ("a", {"failure": "It raised."}), ("a", LOST), *[("b", UNSCORED)] * 2, repeats=2
     )
     summary = json.loads(json.dumps(summarise_records(episodes, {}), allow_nan=False))
     overall = summary["Overall"]
-    assert [overall[name] for name in ("success", "score", "pass@2")] == pytest.approx([1 / 3, 1 / 3, 1 / 2])
-    assert (overall["failed"], overall["unscored"], summary["b"]) == (1, 3, {"episodes": 2, "score": None})
+    assert [overall[name] for name in ("success", "score", "pass@2")] == pytest.approx([1 / 6, 1 / 3, 1 / 3])
+    assert (overall["failed"], overall["unscored"], summary["b"]["score"]) == (1, 3, None)
     assert "1 episodes failed" in printed(episodes)
     assert "3 got no score" in printed(records(*[("a", UNSCORED)] * 3))
+
+
+def test_an_evaluation_counts_unscored_episodes_as_trainings_validation_does():
+    episodes = [Episode(Task(str(n), "a"), n, **fields) for n, fields in enumerate([WON] * 7 + [UNSCORED] * 13)]
+    evaluated, validated = (
+        summarise_records(list(map(episode_record, episodes)), {})["Overall"],
+        summarise(episodes, {}),
+    )
+    assert (evaluated["success"], evaluated["score"]) == (validated["success"], validated["score"]) == (0.35, 1)
 
 
 def test_greedy_repeats_have_no_pass_at_k():
