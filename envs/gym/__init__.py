@@ -80,8 +80,9 @@ class GymEnvironment:
         """A training task's `data` holds the openings that it must not start with."""
         if split not in self._seeds:
             raise UserError(f"There is no split {split!r}. Choose one of: {', '.join(self._seeds)}.")
+        held_out = {name: self._held_out(name) for name in self._builders}  # This also marks the labels.
         return [
-            Task(f"{name}/{seed}", name, data=self._held_out(name) if split == "train" else None)
+            Task(f"{name}/{seed}", name, data=held_out[name] if split == "train" else None)
             for name in self._builders
             for seed in self._seeds[split]
         ]
@@ -101,6 +102,7 @@ class GymEnvironment:
         if len(openings) > max(1, len(seeds) / 2):
             return openings
         if len(openings) > 1:
+            self.type_labels[name] += " (starts as in training)"
             logger.warning(
                 "The %d validation tasks of %s start in only %d ways, so its puzzles seem to be hidden, and cannot be "
                 "told from training's. If it has just so few questions, lower env.valid_seeds to hold some out.",

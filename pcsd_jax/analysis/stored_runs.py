@@ -1,5 +1,6 @@
 """Finds the runs and evaluations in a folder, and reads what a report needs of each. It imports none of their code."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from etils import epath
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.episode_log import saved_updates
 from pcsd_jax.runs.folder import Workdir
-from pcsd_jax.runs.identity import stored_fingerprints
+from pcsd_jax.runs.identity import is_old, stored_fingerprints
 from pcsd_jax.runs.metrics import METRICS_FILE, Choice, find_update, read_metrics, read_start
 from pcsd_jax.settings import fixed_fields
 
@@ -50,10 +51,23 @@ class StoredRun:
 
         A lone reward stops giving wins once it has passed 1, and its earlier wins then mean nothing.
         """
+        if self._has_undefined_wins:
+            return False
         part = name.partition("/")[0]
         is_part = any(f"train/{part}/score" in row for row in self.logged)
         scopes = [f"train/{part}", f"val/{part}", f"val/{name}"] if is_part else ["train", "val"]
         return all(f"{x}/success" in row for row in self.logged for x in scopes if f"{x}/score" in row)
+
+    @functools.cached_property
+    def _has_undefined_wins(self) -> bool:
+        """Earlier releases let any total of 1 win a data set's row, even from several rewards or on another scale."""
+        if self.fields["env.name"] != "pcsd_jax.envs.dataset:Dataset" or not is_old(self.workdir):
+            return False
+        rewards = self.fields["env.reward"]
+        scores = [row.get(f"{stage}/score", 0) for row in self.logged for stage in ("train", "val")]
+        scores += [episode["score"] or 0 for result in self.evaluations for episode in result["episodes"]]
+        are_several = "," in rewards if isinstance(rewards, str) else len(rewards) > 1
+        return are_several or any(not 0 <= round(score, 6) <= 1 for score in scores)
 
 
 def read_results(workdir: Workdir, update: int | str = "*") -> list[Result]:

@@ -393,6 +393,18 @@ def test_an_unscored_episode_is_not_won(tmp_path):
     assert [number(report_of(tmp_path), "pcsd", measure=x)["mean"] for x in ("success", "score")] == ["0.25", "1.0"]
 
 
+@pytest.mark.parametrize(
+    ("reward", "score", "measures"),
+    [("a.py:correct,a.py:format", 1, {"score"}), ("a.py:essay", 5, {"score"}), ("a.py:correct", 1, {"success"})],
+)
+def test_wins_that_an_earlier_release_made_up_are_ignored(tmp_path, reward, score, measures):
+    write_scored(tmp_path, [{"update": 1}], {"valid": [("a", True, score)]})
+    stored = Workdir(tmp_path).read_json("config.json")
+    stored["config"] = load_config("dataset", {"env.reward": reward}).to_dict()
+    Workdir(tmp_path).write_json("config.json", stored)
+    assert {line["measure"] for line in report_of(tmp_path).csv_lines()} == measures
+
+
 def test_a_success_that_stopped_is_ignored_in_all_runs_of_the_report(tmp_path):
     wins = {"valid": [("a", True, 1.0), ("a", False, 0.5)]}
     start = {"update": 0, "val/success": 0.0, "val/score": 0.69}

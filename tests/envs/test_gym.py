@@ -183,6 +183,12 @@ def test_a_game_whose_questions_are_all_held_out_is_refused():
         openings(dice("Quiz", questions=7, valid_seeds=8), "train")
 
 
+def test_results_are_marked_where_validation_could_not_be_held_out():
+    few, many = dice("Quiz", questions=3, valid_seeds=8), dice("Quiz", valid_seeds=8)
+    assert few.tasks("valid") and few.tasks("train") and many.tasks("valid")
+    assert (few.type_labels, many.type_labels) == ({"game": "game (starts as in training)"}, {"game": "game"})
+
+
 @pytest.mark.parametrize(("ways", "is_named"), [(1, False), (3, True)])
 def test_a_game_that_hides_its_puzzle_is_played_as_it_is(ways, is_named, warnings):
     trained = openings(dice("Quiz", questions=ways, valid_seeds=8), "train")
