@@ -1,6 +1,7 @@
 """The names at the package's root: a loop of one's own, `on_update`, and what a run starts from."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -62,7 +63,33 @@ def test_a_warm_start_is_the_reference_and_the_teacher(tiny_model, tmp_path, ran
         turns = turns_of(trainer.score(trainer.play()))
     for turn in turns:
         np.testing.assert_allclose([turn.ref_logp, turn.teacher_logp], [turn.sampler_logp] * 2, atol=1e-4)
-    config.start_from = ""
-    with pcsd.Trainer(config, ONE_DEVICE) as trainer:
-        original = turns_of(trainer.score(trainer.play()))
-    assert [x.response for x in original] != [x.response for x in turns]
+    if rank:
+        return
+    # The run has its own copy, so it goes on alike after the supervised run is gone.
+    whole = pcsd.train(config, tmp_path / "whole", ONE_DEVICE)
+    pcsd.train(config, tmp_path / "resumed", ONE_DEVICE, on_update=lambda row: row["update"] == 1)
+    shutil.rmtree(tmp_path / "sft")
+    assert reproducible(pcsd.train(config, tmp_path / "resumed", ONE_DEVICE)[-1]) == reproducible(whole[-1])
+
+
+def test_a_branch_holds_out_its_parents_rows_and_a_reward_may_lie_in_the_workdir(tiny_model, tmp_path):
+    (tmp_path / "parent").mkdir()
+    (tmp_path / "parent/reward.py").write_text("def one(completions): return [1.0 for _ in completions]")
+    fields = {"model.path": str(tiny_model), "method": "grpo", "train.updates": 1, "eval.episodes": 2, "env.actors": 1}
+    fields |= {"rollout.tasks": 1, "rollout.group_size": 2, "rollout.max_prompt_tokens": 64, "env.prompt": "{q}"}
+    fields |= {"env.train_data": [{"q": "left " * n} for n in range(1, 41)], "rollout.max_response_tokens": 4}
+    fields |= {"env.reward": f"{tmp_path}/parent/reward.py:one"}
+    for _ in range(2):
+        pcsd.train(pcsd.load_config("dataset", fields), tmp_path / "parent", ONE_DEVICE)
+    with pytest.raises(pcsd.UserError, match="in its own folder") as refusal:
+        pcsd.evaluate(tmp_path / "parent")
+    trusted = str(refusal.value).partition("--config.env.reward=")[2].removesuffix(".")
+    (parent,) = pcsd.evaluate(tmp_path / "parent", overrides={"env.reward": trusted})
+    assert parent["changes"] == []
+
+    branch = pcsd.load_config("dataset", fields | {"env.prompt": "task {q}", "start_from": str(tmp_path / "parent")})
+    pcsd.train(branch, tmp_path / "branch", ONE_DEVICE)
+    shutil.rmtree(tmp_path / "parent/checkpoints")
+    (tmp_path / "parent/config.json").unlink()
+    with pcsd.load_agent(tmp_path / "branch") as agent:
+        assert {task.id for task in agent.tasks("valid")} == {x["task"] for x in parent["episodes"]}

@@ -33,6 +33,7 @@ from pcsd_jax.settings import (
     flatten,
     map_paths,
     resolved,
+    restore_config,
 )
 from pcsd_jax.user_code import is_in_memory, sibling_modules, source_file
 
@@ -142,7 +143,8 @@ def record(workdir: Workdir, config: ConfigDict, fingerprints: Mapping[str, str]
     earlier = stored.get("earlier", []) + ([before] if before != now else [])
     content = {"config": config.to_dict(), "fingerprints": {**fingerprints, **code_fingerprints(config)}}
     history = {"earlier": earlier, "began_in": stored.get("began_in", os.getcwd())}
-    history["is_old"] = workdir.is_started and is_old(workdir)
+    parent, history["is_old"] = first_trained(config, workdir) or (None, False)
+    history["parent"] = stored.get("parent") if workdir.is_started else parent and parent.to_dict()
     workdir.write_json("config.json", content | now | history | facts)
 
 
@@ -152,10 +154,30 @@ def is_old(workdir: Workdir) -> bool:
     return stored.get("is_old", "began_in" not in stored)
 
 
+def first_trained(config: ConfigDict, workdir: Workdir | None) -> tuple[ConfigDict, bool] | None:
+    """Returns the config whose held-out tasks a run keeps, and whether it `is_old`. A branch keeps its parent's."""
+    if workdir and workdir.is_started:
+        parent = workdir.read_json("config.json").get("parent")
+        return restore_config(parent) if parent else _with_paths_found(workdir, workdir.config()), is_old(workdir)
+    source = Workdir(re.sub(r"/checkpoints/\w+/*$", "", config.start_from)) if config.start_from else None
+    is_rl = source and source.is_started and not source.config().sft.data
+    return first_trained(config, source) if is_rl else None
+
+
 def located(workdir: Workdir, config: ConfigDict) -> ConfigDict:
-    """Returns `config` with each relative path that leads nowhere from here taken from where the run began."""
+    """Makes a run's config ready to import from. Its folder may come from anyone, so no file in there may run."""
+    found, runs_own = _with_paths_found(workdir, config), code_paths(workdir.config())
+    for field, (_, file) in _users_files(found).items():
+        is_inside = file.resolve().is_relative_to(Path(workdir.path).resolve())
+        if is_inside and (path := code_paths(config)[field]) == runs_own.get(field):
+            flag = f"--config.{field.rstrip('.0123456789')}={file.parent.resolve()}/./{Path(path).name}"
+            raise UserError(f"The run names {path}, which is in its own folder. If you trust that file, give {flag}.")
+    return found
+
+
+def _with_paths_found(workdir: Workdir, config: ConfigDict) -> ConfigDict:
+    """Takes each relative path that leads nowhere from here from where the run began."""
     began_in = Path(workdir.read_json("config.json").get("began_in", "."))
-    runs_own = code_paths(workdir.config()).values()
 
     def exists(path: Path) -> bool:  # Data may be named by a pattern, and with a split after a colon.
         return os.path.exists(path) or bool(glob.glob(re.sub(r":\w+$", "", str(path))))
@@ -166,9 +188,6 @@ def located(workdir: Workdir, config: ConfigDict) -> ConfigDict:
             return path
         if not exists(user_path(file)) and exists(began_in / file):
             file = str(began_in / file)
-        # A folder may come from anyone, so nothing in it runs unless the user names it.
-        if name and path in runs_own and user_path(file).resolve().is_relative_to(Path(workdir.path).resolve()):
-            raise UserError(f"The run names {path}, which is in its own folder. If you trust it, name a copy outside.")
         return f"{file}:{name}" if name else file
 
     return map_paths(config, locate)

@@ -64,11 +64,10 @@ class Part:
     def dialogue(self) -> Dialogue:
         return build_dialogue(self.config, self.environment, self._chat())
 
-    def split_as_in(self, run: Workdir) -> None:
-        if hasattr(self.environment, "split_as_in"):
-            trained = part_configs(identity.located(run, run.config())).get(self.name)
-            if trained and trained.env.name == self.config.env.name:
-                self.environment.split_as_in(env_options(trained), identity.is_old(run))
+    def split_as_in(self, earlier: ConfigDict, is_old: bool) -> None:
+        trained = part_configs(earlier).get(self.name)
+        if trained and trained.env.name == self.config.env.name and hasattr(self.environment, "split_as_in"):
+            self.environment.split_as_in(env_options(trained), is_old)
 
     def played_tasks(self) -> list[Task]:
         return [task for split in ("train", *self.validated_splits) for task in self.tasks(split)]
@@ -112,13 +111,13 @@ class Environments:
     """All the parts of a run, which share one tokenizer."""
 
     def __init__(self, config: ConfigDict, run: Workdir | None = None) -> None:
-        """With a `run` that has started, the tasks that it held out stay held out."""
+        """The tasks that a started `run` held out stay held out, and so do those of the run in `start_from`."""
         self.config = config
         self.parts = {name: Part(name, own, lambda: self.chat) for name, own in part_configs(config).items()}
         parts = self.parts.values()
-        if run and run.is_started:
+        if earlier := identity.first_trained(config, run):
             for part in parts:
-                part.split_as_in(run)
+                part.split_as_in(*earlier)
         self.validation_splits = [x.prefix + split for x in parts for split in x.environment.validation_splits]
         self.validated_splits = [x.prefix + split for x in parts for split in x.validated_splits]
         self.tasks = functools.cache(self._tasks)

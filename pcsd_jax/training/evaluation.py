@@ -21,7 +21,7 @@ from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import Choice
 from pcsd_jax.runs.scores import episode_record, format_result, result_name, summarise_records
 from pcsd_jax.sampling.draw import Truncation
-from pcsd_jax.settings import differing_keys, digest, fixed_fields, flatten, override, resolved
+from pcsd_jax.settings import code_paths, differing_keys, digest, fixed_fields, flatten, override, resolved
 from pcsd_jax.training.agent import Agent, sees_skills
 
 log = logging.getLogger(__name__)
@@ -108,7 +108,14 @@ def _playing_code(config: ConfigDict) -> dict[str, str]:
 
 def _changes_from_run(config: ConfigDict, agent: Agent, run: Workdir, result: Result) -> list[str]:
     """Lists how a result departs from the run, or from the result that it would replace."""
-    changes = [f"config.{name}" for name in differing_keys([fixed_fields(run.config()), fixed_fields(config)])]
+    stored = identity.stored_fingerprints(run)
+
+    def settings(config: ConfigDict) -> dict[str, Any]:  # A file that the run has hashed may have moved.
+        paths = {field: path for field, path in code_paths(config).items() if f"{field}_code" in stored}
+        fields = {name: x for name, x in fixed_fields(config).items() if name not in paths and f"{name}.1" not in paths}
+        return fields | code_paths(config) | {field: path.rpartition(":")[2] for field, path in paths.items()}
+
+    changes = [f"config.{name}" for name in differing_keys([settings(run.config()), settings(config)])]
     try:
         now = agent.environments.fingerprints(sees_skills(config, run))
     except UserError:  # A machine that only evaluates may lack the training tasks.
@@ -123,7 +130,7 @@ def _changes_from_run(config: ConfigDict, agent: Agent, run: Workdir, result: Re
         unproven = ["data folder"] if data_moved and not ("games" in theirs and "games" in ours) else []
         return [f"the {name.replace('_', ' ')}" for name in identity.differing_fingerprints(theirs, ours) + unproven]
 
-    changes += differing(identity.stored_fingerprints(run), now) + list(result["truncation"])
+    changes += differing(stored, now) + list(result["truncation"])
     if not changes and (run.path / result_file(result)).exists():
         saved = run.read_json(result_file(result))
         has_other_tasks = {x["task"] for x in saved["episodes"]} != {x["task"] for x in result["episodes"]}

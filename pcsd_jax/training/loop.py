@@ -1,5 +1,6 @@
 """Trains in a run's folder: it is the Trainer's loop, with checkpoints, logs and validation round it."""
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from pcsd_jax.runs.run import OnUpdate, Run
 from pcsd_jax.settings import resolved
 from pcsd_jax.training.experiment import set_up
 from pcsd_jax.training.programs import compile_ahead
-from pcsd_jax.training.state import snapshot_shapes
+from pcsd_jax.training.state import keep_warm_start, snapshot_shapes
 from pcsd_jax.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,7 @@ def _set_up_trainer(run: Run, devices: Sequence[Any] | None) -> Trainer:
     facts = {"student_sees_skills": method.student_sees_skills, "prompts": environments.prompt_records()}
     shapes = snapshot_shapes(plan, method)
     snapshot = run.resume(shapes, experiment.fingerprints(), plan.describe(), experiment.start, **facts)
+    experiment = dataclasses.replace(experiment, start=keep_warm_start(plan, experiment.start, run.workdir))
     log.info("The method is %s.", run.config.method)
     for part in environments.parts.values():
         if part.library:

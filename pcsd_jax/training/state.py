@@ -3,6 +3,7 @@
 A branch takes only the trained weights. Its optimiser, its update count and its method's state begin afresh.
 """
 
+import dataclasses
 import logging
 import re
 
@@ -22,6 +23,8 @@ from pcsd_jax.runs.identity import check_base
 from pcsd_jax.runs.metrics import Start, best_checkpoint, checkpoint_updates, read_metrics, read_start
 from pcsd_jax.training.plan import Plan
 from pcsd_jax.user_code import encode_state
+
+WARM_START = "warm_start/checkpoints/1"
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +49,19 @@ def find_start(config: ConfigDict, tensors: TensorFiles, workdir: Workdir | None
     if theirs.sft.data:  # A warm start is the model that RL begins with, and so it is the reference and the teacher.
         return Start(run, update, 0.0, f"{run}/checkpoints/{update}")
     kl = next((row.get("policy/kl") for row in read_metrics(source) if row["update"] == update), None)
-    return Start(run, update, kl, earlier.warm_start if (earlier := read_start(source)) else "")
+    has_warm_start = (earlier := read_start(source)) and earlier.warm_start
+    return Start(run, update, kl, f"{run}/{WARM_START}" if has_warm_start else "")
+
+
+def keep_warm_start(plan: Plan, start: Start | None, workdir: Workdir) -> Start | None:
+    """Copies a warm start into the run's folder, since every resume reads it and the other run may change or go."""
+    if not start or not start.warm_start:
+        return start
+    checkpoints = Checkpoints(Workdir(workdir.path / "warm_start"))
+    if not checkpoints.updates:
+        checkpoints.save(1, {"weights": _checkpoint_weights(plan, start.warm_start)}, {})
+        checkpoints.wait()
+    return dataclasses.replace(start, warm_start=f"{workdir.path}/{WARM_START}")
 
 
 def start_weights(plan: Plan, start: Start) -> Variables:
@@ -114,8 +129,8 @@ def _unsharded_parts(plan: Plan, method: Method) -> tuple:
 
 
 def _checkpoint_weights(plan: Plan, name: str) -> Variables:
-    source, update = _named_checkpoint(name)
-    return Checkpoints(source).weights(trained_shapes(plan), update)[1]
+    folder, _, update = name.rpartition("/checkpoints/")
+    return Checkpoints(Workdir(folder)).weights(trained_shapes(plan), int(update))[1]
 
 
 def _named_checkpoint(name: str) -> tuple[Workdir, int]:
