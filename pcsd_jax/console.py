@@ -11,12 +11,12 @@ from pcsd_jax.files import printable
 
 
 def show_progress() -> None:
-    """Prints the messages of the logger "pcsd_jax", unless the program has set up logging itself."""
+    """Prints the messages of the logger "pcsd_jax", unless the program has given that logger a handler of its own."""
     logger = logging.getLogger("pcsd_jax")
+    if not logger.handlers:
+        logger.handlers, logger.propagate = [Console()], False
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
-    if not logger.hasHandlers():
-        logger.handlers, logger.propagate = [Console()], False
 
 
 class Console(logging.Handler):

@@ -179,7 +179,7 @@ def code_paths(config: ConfigDict) -> dict[str, str]:
         if name.endswith("env.reward"):
             rewards = split_paths(value) if isinstance(value, str) else value
             paths |= {f"{name}.{number}": path for number, path in enumerate(rewards, 1)}
-        elif name.endswith(CODE_FIELDS):
+        elif name.endswith(CODE_FIELDS) or (name.endswith("template") and ".py:" in value):
             paths[name] = value
     return {name: path for name, path in paths.items() if ":" in str(path)}
 

@@ -128,9 +128,16 @@ __path__: list[str] = []  # Python looks for submodules only in a module that ha
 sys.meta_path.append(_UserFiles)
 
 
-def sibling_modules(file: Path) -> dict[Path, bytes]:
-    """Returns the sources in the file's folder that its import statements reach, directly or through one another."""
+def sibling_modules(file: Path, as_module: bool = False) -> dict[Path, bytes]:
+    """Returns the user's sources that a file's import statements reach, directly or through one another.
+
+    They are looked for in its folder or, `as_module`, in the one that holds its outermost package.
+    """
     folder, found, unread = file.parent, {}, [file]
+    if as_module and str(file).startswith(_LIBRARY_FOLDERS):
+        return {}
+    while as_module and (folder / "__init__.py").is_file():
+        folder = folder.parent
     while unread:
         for name in _imported_names(unread.pop(), folder):
             if name[0] in (file.stem, "pcsd_jax"):  # A file that imports its own name means an installed package.
@@ -174,10 +181,12 @@ def _check_siblings(folder: Path, siblings: dict[Path, bytes]) -> None:
 def name_object(value: Any, field: str, is_data: bool = False) -> str:
     """Returns a name by which `import_object` finds what a config's field holds."""
     if not is_data:
-        for module in (sys.modules.get(getattr(value, "__module__", "")), *_users_modules()):
+        home: Any = sys.modules.get(getattr(value, "__module__", ""))
+        for module in (home, *_users_modules()):
             if file := _file_of(module):
                 for name in (name for name, member in vars(module).items() if member is value):
-                    return f"{module.__name__ if _is_library(module) else file}:{name}"  # type: ignore[union-attr]
+                    is_in_package = Path(file).with_name("__init__.py").exists() and __name__ not in module.__name__
+                    return f"{module.__name__ if is_in_package or _is_library(module) else file}:{name}"
     # A datasets.Dataset has a hash of its own, and a list of rows is hashed as it prints.
     content = getattr(value, "_fingerprint", value) if is_data else field + _describe(value, set())
     digest = hashlib.sha256(f"{content}".encode(errors="backslashreplace")).hexdigest()[:12]
@@ -244,8 +253,11 @@ def _describe(value: Any, open_ids: set[int]) -> str:
             return parts(*value.items())
         case set() | frozenset():
             return parts(*sorted(map(parts, value)))
-        case types.ModuleType():
+        case types.ModuleType() if _is_library(value) or not _file_of(value):
             return value.__name__
+        case types.ModuleType():
+            file = Path(str(value.__file__))
+            return parts(file.read_bytes(), *sibling_modules(file, as_module=True).values())
         case types.CodeType():
             return parts(value.co_code, value.co_names, value.co_consts)
         case types.FunctionType():

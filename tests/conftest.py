@@ -21,6 +21,8 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 gc.set_threshold(50_000)  # Tracing makes so many objects that collecting them would take much of the time.
 
+logging.getLogger("pcsd_jax").addHandler(logging.NullHandler())  # The library then leaves its messages to caplog.
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 

@@ -119,7 +119,7 @@ def test_the_colab_notebook_trains_plots_shows_and_exports(execute, tmp_path):
 
 def test_a_method_a_reward_and_an_environment_come_from_cells(execute, tiny_model, tmp_path):
     paths = f"MODEL, ROOT = {str(tiny_model)!r}, {str(ROOT)!r}"
-    assert "update 2/20" in execute(paths, PARTS, EXAMPLE, DATA_AND_GAME)
+    assert "\nupdate 2/20" in execute(paths, PARTS, EXAMPLE, DATA_AND_GAME)
     assert (tmp_path / "models/mine/model.safetensors").exists() and any(tmp_path.glob("runs/mine/checkpoints/2"))
 
     shown = execute(paths, f"\n\n# The same code, on other lines.\n{PARTS}", RESUME)

@@ -101,6 +101,22 @@ def test_imported_modules_are_hashed_and_not_copied(home, edited):
         identity.check_unchanged(run, config, {})
 
 
+def test_the_modules_of_a_users_package_count_by_path_as_an_object_and_from_a_cell(home):
+    Path("own_package").mkdir()
+    Path("own_package/__init__.py").touch()
+    Path("own_package/rules.py").write_text("def check(): return 0")
+    Path("own_package/rewards.py").write_text("from own_package import rules\ndef reward(): return rules.check()")
+    sys.path.append(str(home))
+    config, run = started("run", "dataset", **{"env.reward": import_object("own_package.rewards:reward")})
+    cell = "from own_package import rewards\nmethod = lambda: rewards.reward()"
+    before = name_of(cell)
+    assert config.env.reward == "own_package.rewards:reward"
+    Path("own_package/rules.py").write_text("def check(): return 1")
+    assert name_of(cell) != before
+    with pytest.raises(UserError, match=r"a module that config\.env\.reward\.1 imports"):
+        identity.check_unchanged(run, config, {})
+
+
 @pytest.mark.parametrize("rewards", ["other.py:two,mine.py:one", ("other.py:two", "mine.py:one")])
 def test_rewards_may_share_a_file_with_the_config_and_are_found_from_another_folder(home, monkeypatch, rewards):
     source = "one = 1\n\ndef get_config():\n    return 'updates: 5'\n"
@@ -128,11 +144,11 @@ def test_nothing_in_a_runs_folder_is_run(home):
     with pytest.raises(UserError, match=r"no Python file .*home/mine\.py"):
         import_object(identity.located(run, run.config()).method)
 
-    stored = run.read_json("config.json")
-    stored["config"]["method"], stored["began_in"] = "code/method.py:value", str(home / "run")
-    run.write_json("config.json", stored)
-    with pytest.raises(UserError, match="in its own folder"):
-        identity.located(run, run.config())
+    stored, path = run.read_json("config.json") | {"began_in": str(home / "run")}, "code/method.py:value"
+    for fields in ({"method": path}, {"env": {"template": path}}):
+        run.write_json("config.json", stored | {"config": fields})
+        with pytest.raises(UserError, match="in its own folder"):
+            identity.located(run, run.config())
 
 
 @pytest.mark.parametrize("left", ["checkpoints/5/weights", "metrics.jsonl", "evaluations/valid.json"])

@@ -70,8 +70,7 @@ def code_fingerprints(config: ConfigDict) -> dict[str, str]:
     fingerprints = {}
     for field, (path, file) in _users_files(config).items():
         fingerprints[f"{field}_code"] = _hash_source(file.read_bytes())
-        # What lies beside an installed module is other people's code.
-        if path.rpartition(":")[0].endswith(".py") and (modules := sibling_modules(file.resolve())):
+        if modules := sibling_modules(file.resolve(), as_module=".py:" not in path):
             fingerprints[f"{field}_modules"] = hashlib.sha256(b"\0".join(modules.values())).hexdigest()[:16]
     return fingerprints
 

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import shlex
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -79,7 +80,7 @@ def evaluate(
             )
             result["changes"] = _changes_from_run(config, agent, run, result) if run else []
             log.info("\n%s", format_result(result))
-            _save(result, episodes, agent, _folder_for(result, config, run))
+            _save(result, episodes, agent, _folder_for(result, config, agent, run))
             results.append(result)
     return results
 
@@ -139,11 +140,12 @@ def _changes_from_run(config: ConfigDict, agent: Agent, run: Workdir, result: Re
     return changes
 
 
-def _folder_for(result: Result, config: ConfigDict, run: Workdir | None) -> Workdir:
+def _folder_for(result: Result, config: ConfigDict, agent: Agent, run: Workdir | None) -> Workdir:
     """A run's own results go into its folder. Any other gets a folder that is named for its settings and data."""
     if run and not result["changes"]:
         return run
-    name = digest([config.to_dict(), result["fingerprints"], *result["truncation"].items()])[:6]
+    inputs = result["fingerprints"] | agent.environments.template_fingerprint() | {"model": agent.tensors.fingerprint()}
+    name = digest([config.to_dict(), inputs, *result["truncation"].items()])[:6]
     return Workdir(run.path / "other-evaluations" / name if run else f"runs/evaluations/{name}")
 
 
@@ -153,6 +155,14 @@ def _save(result: Result, episodes: Sequence[Episode], agent: Agent, folder: Wor
     # The repeats of a task form a group, and the tasks are in a random order.
     saved = sorted(episodes, key=lambda episode: episode.group)[:SAVED_EPISODES]
     episode_file = f"episodes/evaluation-{result_name(result)}.jsonl.gz"
+    file = folder.path / result_file(result)
+    if file.exists() and folder.read_json(result_file(result))["episodes"] != result["episodes"]:
+        # Something that no fingerprint covers has changed, such as a judge or the hardware, so both results are kept.
+        kept = f"set-aside/{time.time_ns()}"
+        for name in (result_file(result), episode_file):
+            if (folder.path / name).exists():
+                folder.write(f"{kept}/{name}", (folder.path / name).read_bytes())
+        log.info("An earlier result differs from this one, and is now in %s", folder.path / kept)
     folder.write_json(result_file(result), result)
     folder.write(episode_file, encode_episodes(saved, {}, agent.environments.chat))
     if result["changes"]:

@@ -105,6 +105,17 @@ def test_a_result_stays_when_the_rule_for_winning_is_edited(run, tmp_path):
     assert (run.path / "evaluations/unseen-update0-x1.json").read_bytes() == before
 
 
+def test_a_result_that_differs_for_an_unknown_reason_is_set_aside(run):
+    changes(run)
+    changes(run)
+    assert not (run.path / "set-aside").exists()
+    earlier = run.read_json("evaluations/unseen-update0-x1.json")
+    earlier["episodes"][0]["score"] = 7
+    run.write_json("evaluations/unseen-update0-x1.json", earlier)
+    assert changes(run) == []
+    assert [json.loads(file.read_text()) for file in run.path.glob("set-aside/*/evaluations/*")] == [earlier]
+
+
 def test_greedy_repeats_have_no_pass_at_k(run):
     (result,) = evaluate(run.path, "unseen", update=0, repeats=4, overrides={"eval.temperature": 0.0})
     assert "success" in result["summary"]["Overall"] and "pass@" not in json.dumps(result)
