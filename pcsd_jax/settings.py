@@ -213,6 +213,8 @@ def _with_values(fields: Mapping[str, Any] | ConfigDict, change: Callable[[str, 
     def fill(section: ConfigDict, given: Mapping[str, Any] | ConfigDict, prefix: str) -> None:
         for name, value in given.items():
             if isinstance(value, Mapping | ConfigDict):
+                if (prefix + name).endswith(DATA_FIELDS):
+                    raise UserError(f"config.{prefix}{name} is a dictionary. Give one split, or a list of data sets.")
                 if name not in section:
                     section[name] = ConfigDict()
                 fill(section[name], value, f"{prefix}{name}.")
@@ -228,16 +230,16 @@ def _with_values(fields: Mapping[str, Any] | ConfigDict, change: Callable[[str, 
     return config.lock()
 
 
-def _named(field: str, value: Any) -> Any:
+def _named(field: str, value: Any, place: int = 0) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, str | int | float | None):
         return value
     is_data = field.endswith(DATA_FIELDS)
     if isinstance(value, list | tuple) and not (is_data and any(isinstance(row, Mapping) for row in value[:1])):
-        return type(value)(_named(field, member) for member in value)
+        return type(value)(_named(field, member, place) for place, member in enumerate(value))
     if is_data or field.endswith((*CODE_FIELDS, "log.loggers")):
-        path = name_object(value, field, is_data)
+        path = name_object(value, f"{field}[{place}]", is_data)
         if field.endswith(ACTOR_FIELDS):
             share_with_actors(path)
         return path

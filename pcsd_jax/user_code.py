@@ -190,7 +190,8 @@ def name_object(value: Any, field: str, is_data: bool = False) -> str:
     # A datasets.Dataset has a hash of its own, and a list of rows is hashed as it prints.
     content = getattr(value, "_fingerprint", value) if is_data else field + _describe(value, set())
     digest = hashlib.sha256(f"{content}".encode(errors="backslashreplace")).hexdigest()[:12]
-    name = re.sub(r"\W", "", getattr(value, "__name__", type(value).__name__))
+    function = value.func if isinstance(value, functools.partial) else value
+    name = re.sub(r"\W", "", getattr(function, "__name__", type(function).__name__))
     path = f"{IN_MEMORY}{digest}>:{name}"
     _objects[path] = value
     return path
@@ -259,7 +260,7 @@ def _describe(value: Any, open_ids: set[int]) -> str:
             file = Path(str(value.__file__))
             return parts(file.read_bytes(), *sibling_modules(file, as_module=True).values())
         case types.CodeType():
-            return parts(value.co_code, value.co_names, value.co_consts)
+            return parts(value.co_code, value.co_names, value.co_varnames, value.co_consts)
         case types.FunctionType():
             closure = [cell.cell_contents for cell in value.__closure__ or ()]
             if not is_users:
@@ -270,15 +271,17 @@ def _describe(value: Any, open_ids: set[int]) -> str:
             return parts(value.__func__, value.__self__)
         case functools.partial():
             return parts(value.func, value.args, value.keywords)
+        case staticmethod() | classmethod():
+            return parts(value.__func__)
         case property():
             return parts(value.fget)
         case type() if is_users:
             own = {name: x for name, x in vars(value).items() if not name.startswith("__") or callable(x)}
             return parts(value.__bases__, own)
-    if hasattr(value, "__wrapped__"):
-        return parts(value.__wrapped__)
-    if hasattr(value, "__dict__") and not isinstance(value, type) and (is_users or dataclasses.is_dataclass(value)):
-        return parts(kind, vars(value))
+    # A library's other objects, such as a client, hold sockets and counters that differ from process to process.
+    holds_settings = is_users or callable(value) or dataclasses.is_dataclass(value)
+    if holds_settings and hasattr(value, "__dict__") and not isinstance(value, type):
+        return parts(kind, getattr(value, "__wrapped__", None), vars(value))
     if hasattr(value, "tobytes"):  # An array's repr leaves out most of its numbers.
         return hashlib.sha256(value.tobytes()).hexdigest()
     return re.sub(r" at 0x\w+", "", repr(value))

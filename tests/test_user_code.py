@@ -185,8 +185,9 @@ def test_an_object_that_lives_in_a_file_is_named_by_its_path(home):
 
 CELL = """
 LIMIT, TABLE, UNUSED = 1, np.arange(5000), 1
+CHECKER = make_checker(7)
 def helper(x): return x in {"a", "b", "c"} or x > LIMIT
-def gate(gap, mask, config, scale=2): return scale * helper(gap) + TABLE[0]
+def gate(gap, mask, config, scale=2): return scale * helper(gap) + TABLE[0] + CHECKER()
 class Factors:
     def __init__(self): self.size = 3
     def __call__(self, group, update): return self.size + 4
@@ -194,9 +195,14 @@ method = Method(weighting=gate, credit=scaled_advantages(Factors()).credit, loss
 """
 
 
+def make_checker(level):
+    """Makes a callable instance of a library's class, as TRL's reward factories do."""
+    return np.vectorize(abs, doc=str(level))
+
+
 def name_of(cell):
     names = {"__name__": "__main__", "np": np, "functools": functools, "Method": Method}
-    exec(cell, names := names | {"scaled_advantages": scaled_advantages, "token_gate": token_gate})
+    exec(cell, names := names | {"scaled_advantages": scaled_advantages, "token_gate": token_gate, "make_checker": make_checker})
     return user_code.name_object(names["method"], "method")
 
 
@@ -206,6 +212,8 @@ def name_of(cell):
         ("UNUSED = 1,", "UNUSED = 2,"),
         ("np.arange(5000)", "np.arange(5000) * (np.arange(5000) != 2500)"),
         ("x > LIMIT", "x < LIMIT"),
+        ("mask, config,", "config, mask,"),
+        ("make_checker(7)", "make_checker(8)"),
         ("scale=2", "scale=3"),
         ("size = 3", "size = 9"),
         ("size + 4", "size - 4"),
