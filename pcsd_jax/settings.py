@@ -174,7 +174,7 @@ def resolved(config: ConfigDict) -> ConfigDict:
 
 def code_paths(config: ConfigDict) -> dict[str, str]:
     """Returns the import paths in a resolved config by their fields. Rewards count as env.reward.1 and so on."""
-    paths = {}
+    paths: dict[str, str] = {}
     for name, value in flatten(config).items():
         if name.endswith("env.reward"):
             rewards = split_paths(value) if isinstance(value, str) else value

@@ -202,7 +202,11 @@ def make_checker(level):
 
 def name_of(cell):
     names = {"__name__": "__main__", "np": np, "functools": functools, "Method": Method}
-    exec(cell, names := names | {"scaled_advantages": scaled_advantages, "token_gate": token_gate, "make_checker": make_checker})
+    exec(
+        cell,
+        names := names
+        | {"scaled_advantages": scaled_advantages, "token_gate": token_gate, "make_checker": make_checker},
+    )
     return user_code.name_object(names["method"], "method")
 
 

@@ -99,9 +99,10 @@ def _as_line(row: Metrics) -> bytes:
     return json.dumps(row).encode() + b"\n"
 
 
-def run_has_success(rows: Sequence[Metrics]) -> bool:
-    """A run has a success only if it logged one with every score."""
-    return all(f"{part}/success" in row for row in rows for part in ("train", "val") if f"{part}/score" in row)
+def run_has_success(rows: Sequence[Metrics], part: str = "") -> bool:
+    """A run, or that part of its mixture, has a success only if it logged one with every score."""
+    names = [f"{phase}/{part}/" if part else f"{phase}/" for phase in ("train", "val")]
+    return all(f"{name}success" in row for row in rows for name in names if f"{name}score" in row)
 
 
 def main_measure(rows: Sequence[Metrics], config: ConfigDict) -> str:

@@ -1,5 +1,6 @@
 """Plays every task of a split, and saves the result with the run if it is the run's own."""
 
+import dataclasses
 import itertools
 import logging
 import shlex
@@ -19,7 +20,7 @@ from pcsd_jax.rollout.task_source import validation_jobs
 from pcsd_jax.runs import identity
 from pcsd_jax.runs.episode_log import encode_episodes
 from pcsd_jax.runs.folder import Workdir
-from pcsd_jax.runs.metrics import Choice
+from pcsd_jax.runs.metrics import Choice, read_metrics, run_has_success
 from pcsd_jax.runs.scores import episode_record, format_result, result_name, summarise_records
 from pcsd_jax.sampling.draw import Truncation
 from pcsd_jax.settings import code_paths, differing_keys, digest, fixed_fields, flatten, override, resolved
@@ -73,6 +74,7 @@ def evaluate(
             jobs = validation_jobs(agent.tasks(name), config.seed, repeats * len(agent.tasks(name)))
             log.info("Playing %d episodes of %s.", len(jobs), printable(name))
             episodes = agent.play_jobs(jobs, config.eval.temperature, shown)
+            episodes = _without_undefined_wins(episodes, agent, run) if run else episodes
             result: Result = {"update": agent.update, "split": name, "skills": shown, "repeats": repeats}
             fingerprints = agent.environments.split_fingerprints(name, shown) | _playing_code(agent.config)
             result |= {"fingerprints": fingerprints, "truncation": truncation.changes()} | _outcome(
@@ -83,6 +85,15 @@ def evaluate(
             _save(result, episodes, agent, _folder_for(result, config, agent, run))
             results.append(result)
     return results
+
+
+def _without_undefined_wins(episodes: list[Episode], agent: Agent, run: Workdir) -> list[Episode]:
+    """A lone reward that passed 1 in training defines no success, even if these episodes all stay within 1."""
+    rows, parts = read_metrics(run), agent.environments.parts.items()
+    undefined = {
+        name for name, part in parts if part.config.env.get("won_at") is None and not run_has_success(rows, name)
+    }
+    return [dataclasses.replace(x, won=None) if x.task.source in undefined else x for x in episodes]
 
 
 def _outcome(agent: Agent, split: str, episodes: Sequence[Episode]) -> Result:

@@ -2,15 +2,13 @@
 
 import os
 
-import jax
 import numpy as np
 import pytest
 from tiny import launch
 
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import read_metrics
-from pcsd_jax.training.agent import load_policy
-from pcsd_jax.training.experiment import set_up
+from pcsd_jax.training.agent import load_agent
 
 pytestmark = pytest.mark.slow
 
@@ -33,6 +31,6 @@ def test_an_update_on_alfworld_has_a_gap_and_changes_the_weights(real_data, smol
     run = Workdir(tmp_path)
     row = read_metrics(run)[1]
     assert abs(row["distill/gap_mean"]) > 1e-3 and row["policy/sampler_mismatch"] < 1e-4
-    experiment = set_up(run.config(), jax.devices()[:1])
-    before, after = (load_policy(experiment, run, update)[1]["params"]["layers"] for update in (0, 1))
+    with load_agent(tmp_path, 0) as untrained, load_agent(tmp_path) as trained:
+        before, after = (agent.policy["params"]["layers"] for agent in (untrained, trained))
     assert not np.array_equal(before["mlp"]["up_proj"]["weight"], after["mlp"]["up_proj"]["weight"])

@@ -116,6 +116,11 @@ def test_a_result_that_differs_for_an_unknown_reason_is_set_aside(run):
     assert [json.loads(file.read_text()) for file in run.path.glob("set-aside/*/evaluations/*")] == [earlier]
 
 
+def test_a_run_that_lost_its_success_in_training_has_none_in_its_evaluation(run):
+    run.write("metrics.jsonl", json.dumps({"update": 1, "train/score": 3.0}).encode())
+    assert "success" not in evaluate(run.path, "unseen", update=0)[0]["summary"]["Overall"]
+
+
 def test_greedy_repeats_have_no_pass_at_k(run):
     (result,) = evaluate(run.path, "unseen", update=0, repeats=4, overrides={"eval.temperature": 0.0})
     assert "success" in result["summary"]["Overall"] and "pass@" not in json.dumps(result)
