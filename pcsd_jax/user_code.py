@@ -11,6 +11,7 @@ import importlib
 import importlib.machinery
 import importlib.util
 import json
+import multiprocessing.reduction
 import os
 import pickle
 import re
@@ -218,7 +219,14 @@ def objects_for_actors() -> bytes:
 
 
 def receive_objects(sent: bytes) -> None:
+    """Runs in an actor, whose main module is not the user's. Their functions reach its child processes by value."""
+
+    def by_value(pickler: Any, value: Any) -> Any:
+        is_from_main = isinstance(value, type | types.FunctionType) and value.__module__ == "__main__"
+        return (pickle.loads, (cloudpickle.dumps(value),)) if is_from_main else NotImplemented
+
     _pickles.update(pickle.loads(sent))
+    multiprocessing.reduction.ForkingPickler.reducer_override = by_value  # type: ignore[method-assign,assignment]
 
 
 def _file_of(module: Any) -> str | None:

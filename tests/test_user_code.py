@@ -201,12 +201,9 @@ def make_checker(level):
 
 
 def name_of(cell):
-    names = {"__name__": "__main__", "np": np, "functools": functools, "Method": Method}
-    exec(
-        cell,
-        names := names
-        | {"scaled_advantages": scaled_advantages, "token_gate": token_gate, "make_checker": make_checker},
-    )
+    names = {"__name__": "__main__", "np": np, "functools": functools, "Method": Method, "make_checker": make_checker}
+    names |= {"scaled_advantages": scaled_advantages, "token_gate": token_gate}
+    exec(cell, names)
     return user_code.name_object(names["method"], "method")
 
 
@@ -229,9 +226,11 @@ def test_the_name_of_an_object_from_a_cell_follows_its_code_and_the_values_that_
     assert name_of(CELL) != name_of(CELL.replace(old, new))
 
 
-def test_an_actor_gets_a_reward_without_a_file_but_not_the_data_or_jax():
-    fields = {"env.reward": lambda: 42, "env.train_data": [{"prompt": "Hi"}], "method": Method(weighting=lambda: 1)}
-    config = resolved(load_config("dataset", fields))
+def test_an_actor_gets_a_reward_from_a_cell_that_grades_in_a_child_but_not_the_data_or_jax():
+    cell = "from concurrent.futures import ProcessPoolExecutor as Pool\ndef grade(): return 42"
+    exec(cell + "\ndef reward(): return Pool(1).submit(grade).result()", names := {"__name__": "__main__"})
+    fields = {"env.reward": names["reward"], "env.train_data": [{"prompt": "Hi"}]}
+    config = resolved(load_config("dataset", fields | {"method": Method(weighting=lambda: 1)}))
     assert import_object(config.env.train_data) is fields["env.train_data"]
     sent = user_code.objects_for_actors()
     assert config.env.train_data not in pickle.loads(sent)
