@@ -4,6 +4,7 @@ An error's message starts with "It" or "Its", so the caller puts the row or the 
 """
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 from pcsd_jax.envs.rows import decode_json
@@ -17,6 +18,9 @@ ROLES = {
     **{"developer": "system", "human": "user", "gpt": "assistant", "function_call": "assistant"},
     **{"observation": "tool", "function": "tool"},
 }
+_ROLE, _CONTENT, _CALLS = ("role", "from"), ("content", "value"), ("tool_calls", "function_call")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_ARGUMENTS = ("arguments", "args", "parameters", "input")
 
 
 @dataclasses.dataclass(slots=True)
@@ -25,21 +29,18 @@ class Message:
     content: str
     tool_calls: tuple[Fields, ...] = ()  # as chat templates take them, with the arguments decoded and no id
     reasoning: str = ""  # if the reply has it apart from its content
-    # The keys that were not understood. Those of a content part or a call are named content.KEY or tool_calls.KEY.
+    # The keys that were not understood. Those of a content part are named content.KEY.
     unread: Fields = dataclasses.field(default_factory=dict, compare=False)
 
 
-def read_messages(value: Any, padded: bool = False) -> list[Message]:
-    """Reads a list of messages, or such a list as JSON text.
-
-    Arrow gives each object in a column the keys of all the others. `padded` says that nulls are only that padding.
-    """
-    return [_message(record, f"Its message {n}", padded) for n, record in enumerate(objects(value, "messages"), 1)]
+def read_messages(value: Any) -> list[Message]:
+    """Reads a list of messages, or such a list as JSON text."""
+    return [_message(record, f"Its message {n}") for n, record in enumerate(_objects(value, "messages"), 1)]
 
 
-def read_tools(row: Fields, padded: bool = False) -> list[Fields]:
+def read_tools(row: Fields) -> list[Fields]:
     """Returns the JSON schemas under `tools`, and under OpenAI's older `functions`."""
-    tools, functions = (objects(_nested(row.get(key) or [], key, padded), key) for key in ("tools", "functions"))
+    tools, functions = (_objects(row.get(key) or [], key) for key in ("tools", "functions"))
     return tools + [{"type": "function", "function": function} for function in functions]
 
 
@@ -60,79 +61,52 @@ def check_length(characters: int) -> None:
         raise UserError(f"It has {characters:,} characters of text, over the limit of {MAX_CHARACTERS:,}. Shorten it.")
 
 
-def _message(record: Fields, subject: str, padded: bool) -> Message:
-    fields = filled(record)
-    speaker, content = take(fields, "role", "from"), take(fields, "content", "value")
+def _message(record: Fields, subject: str) -> Message:
+    speaker, content, calls = first(record, _ROLE), first(record, _CONTENT), first(record, _CALLS)
     if (role := ROLES.get(str(speaker).strip().lower())) is None:
         raise UserError(f"{subject} has the role {speaker!r:.40}. Use system, user, assistant or tool.")
-    calls = take(fields, "tool_calls", "function_call") if fields else None
     if speaker == "function_call":  # ShareGPT writes the calls in the place of the content.
         calls, content = content, ""
     if role != "assistant":
-        if calls:
-            raise UserError(f"{subject} has tool_calls, but is not the assistant's. Correct its role.")
-        if role == "tool":  # A result follows its call, so these keys say nothing new.
-            fields = {key: value for key, value in fields.items() if key not in ("tool_call_id", "name")}
-        return Message(role, _content(content, subject, fields), unread=fields)
-    reasoning = as_string(take(fields, "reasoning_content", "reasoning", "thinking") or "", f"{subject}'s reasoning")
+        # A tool's result follows its call, so its id and name say nothing new.
+        unread = other_keys(record, _ROLE + _CONTENT + (("tool_call_id", "name") if role == "tool" else ()))
+        return Message(role, _content(content, subject, unread), unread=unread)
+    unread = other_keys(record, _ROLE + _CONTENT + _CALLS + _REASONING)
+    reasoning = as_string(first(record, _REASONING) or "", f"{subject}'s reasoning")
     calls = _decoded(calls or [], "tool calls")
-    calls = objects([calls] if isinstance(calls, dict) else calls, "tool calls")
-    text = "" if content is None else _content(content, subject, fields)
-    return Message(role, text, tuple(_call(call, padded, fields) for call in calls), reasoning, fields)
+    calls = _objects([calls] if isinstance(calls, dict) else calls, "tool calls")
+    text = "" if content is None and (calls or reasoning) else _content(content, subject, unread)
+    return Message(role, text, tuple(map(_call, calls)), reasoning, unread)
 
 
 def _content(content: Any, subject: str, unread: Fields) -> str:
-    what = f"{subject}'s content"
-    if not isinstance(content, list):
-        return as_string(content, what)
-    texts = []
-    for part in content:
-        fields = filled(part) if isinstance(part, dict) else {"text": part}
-        if (kind := fields.pop("type", "text")) not in ("text", "input_text", "output_text"):
-            raise UserError(f"{what} has a part of the type {kind!r:.40}. Only text is read, so remove it.")
-        texts.append(as_string(take(fields, "text", "value", "content"), what))
-        unread |= {f"content.{key}": value for key, value in fields.items()}
+    what, texts = f"{subject}'s content", []
+    for part in content if isinstance(content, list) else [as_string(content, what)]:
+        if isinstance(part, dict):
+            if part.get("type") not in (None, "text", "input_text", "output_text"):
+                raise UserError(f"{what} has a part of the type {part['type']!r:.40}. Only text is read, so remove it.")
+            unread |= {f"content.{key}": x for key, x in other_keys(part, ("type", "text", *_CONTENT)).items()}
+        texts.append(as_string(first(part, ("text", *_CONTENT)) if isinstance(part, dict) else part, what))
     return "".join(texts)
 
 
-def _call(call: Fields, padded: bool, unread: Fields) -> Fields:
-    fields = filled(call)
-    if isinstance(fields.get("function"), dict):
-        fields |= filled(fields.pop("function"))
-    if not isinstance(name := fields.pop("name", None), str) or not name:
-        raise UserError('It has a tool call that has no name. Write {"function": {"name": ..., "arguments": {...}}}.')
-    arguments = _nested(take(fields, "arguments", "args", "parameters", "input") or {}, "call's arguments", padded)
-    others = [key for key in keys_in_use(fields) if key not in ("id", "type", "index")]
-    if others and not arguments:
-        raise UserError(
-            f"Its call of {name!r:.40} has no arguments, and the keys {others!r:.100} beside it are not understood. "
-            "Give them as arguments."
-        )
-    unread |= {f"tool_calls.{key}": fields[key] for key in others}
+def _call(call: Fields) -> Fields:
+    fields = call | call["function"] if isinstance(call.get("function"), dict) else call
+    name, arguments = fields.get("name"), _decoded(first(fields, _ARGUMENTS) or {}, "call's arguments")
+    may_hide_arguments = not arguments and other_keys(fields, ("id", "type", "index", "function", "name", *_ARGUMENTS))
+    if not name or not isinstance(name, str) or may_hide_arguments:
+        raise UserError(f'It has the tool call {call!r:.100}. Write {{"name": ..., "arguments": {{...}}}}.')
     return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def take(fields: Fields, *names: str) -> Any:
-    """Removes and returns the first of these keys that holds anything, or else the first that is there."""
-    for name in names:
-        if fields.get(name):
-            return fields.pop(name)
-    return next((fields.pop(name) for name in names if name in fields), None)
+def first(fields: Fields, names: Collection[str]) -> Any:
+    """Returns the value of the first of these keys that holds anything, or else of the first that is not null."""
+    values = [fields[name] for name in names if fields.get(name) is not None]
+    return max(values, key=bool, default=None)
 
 
-def filled(record: Fields) -> Fields:
-    return {key: value for key, value in record.items() if value is not None}
-
-
-def keys_in_use(fields: Fields) -> list[str]:
-    return [key for key, value in fields.items() if value not in ("", [], {})]
-
-
-def objects(value: Any, what: str) -> list[Fields]:
-    value = _decoded(value, what)
-    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
-        raise UserError(f"Its {what} are {value!r:.60}. Make them a list of objects.")
-    return value
+def other_keys(fields: Fields, known: Collection[str]) -> Fields:
+    return {key: value for key, value in fields.items() if key not in known and value not in (None, "", [], {})}
 
 
 def as_string(value: Any, what: str) -> str:
@@ -141,15 +115,18 @@ def as_string(value: Any, what: str) -> str:
     return value
 
 
-def _nested(value: Any, what: str, padded: bool) -> Any:
-    """JSON that is stored as text was not padded, so its nulls are meant."""
-    return _without_nulls(value) if padded and not isinstance(value, str) else _decoded(value, what)
-
-
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object in a column the keys of all the others. This removes that padding."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in filled(value).items()}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _objects(value: Any, what: str) -> list[Fields]:
+    value = _decoded(value, what)
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise UserError(f"Its {what} are {value!r:.60}. Make them a list of objects.")
+    return value
 
 
 def _decoded(value: Any, what: str) -> Any:

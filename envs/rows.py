@@ -18,6 +18,8 @@ from pcsd_jax.errors import UserError, gist, user_path
 MAX_CELL_CHARACTERS = 1 << 26
 MAX_DEPTH = 100  # of lists and objects inside one another
 MAX_UNPACKED_RATIO, ALWAYS_UNPACKED = 200, 1 << 24  # A packed file may hold this many times its size, plus this much.
+MAX_REPEATED = 1 << 30  # A columnar file may give this many more characters, as by repeating a long system prompt.
+_ROWS_AT_A_TIME = 32
 _UNPACKS_TOO_FAR = (
     f"unpacks to more than the limit of {MAX_UNPACKED_RATIO} times its size. If that is meant, unpack it."
 )
@@ -99,19 +101,17 @@ def _json_rows(path: Path, lines: Iterator[str], decoder: json.JSONDecoder) -> P
                 "file one JSON array. The name of a table must end in .csv, .tsv, .parquet or .arrow."
             ) from error
 
-    def values() -> Iterator[tuple[str, Any]]:
-        filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-        for index, (number, line) in enumerate(filled):
-            if index == 0 and line.lstrip().startswith("["):
-                array = decode("".join(itertools.chain([line], lines)), number)
-                yield from ((f"row {position}", value) for position, value in enumerate(array, 1))
-            else:
-                yield f"line {number}", decode(line.rstrip(), number)
-
-    for place, value in values():
-        if not isinstance(value, dict):
-            raise UserError(f"{path}, {place}: it is not a JSON object ({{...}}). Fix or remove that row.")
-        yield place, value
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    for index, (number, line) in enumerate(filled):
+        if index == 0 and line.lstrip().startswith("["):
+            array = decode(line + "".join(lines), number)
+            values = [(f"row {position}", value) for position, value in enumerate(array, 1)]
+        else:
+            values = [(f"line {number}", decode(line.rstrip(), number))]
+        for place, value in values:
+            if not isinstance(value, dict):
+                raise UserError(f"{path}, {place}: it is not a JSON object ({{...}}). Fix or remove that row.")
+            yield place, value
 
 
 def _csv_rows(path: Path, lines: Iterator[str]) -> PlacedRows:
@@ -168,13 +168,18 @@ def _columnar_rows(path: Path, columns: Collection[str] | None) -> PlacedRows:
 
     try:
         with pyarrow.memory_map(str(path)) as file:
-            numbers = itertools.count(1)
+            # A value that rows repeat is stored once, so only the decoded rows show how much the file holds.
+            number, room = 0, _most_unpacked(path) + MAX_REPEATED
             for batch in _batches(path, file, columns):
-                rows = batch.to_pylist(maps_as_pydicts="strict")
-                if "arrow.json" in str(kind := pyarrow.struct(batch.schema)):
-                    rows = [_with_json_decoded(row, kind) for row in rows]
-                yield from ((f"row {next(numbers)}", row) for row in rows)
-    except (OSError, KeyError, ValueError, RecursionError, pyarrow.ArrowException) as error:
+                kind = pyarrow.struct(batch.schema)
+                has_json = "arrow.json" in str(kind)
+                for start in range(0, len(batch), _ROWS_AT_A_TIME):
+                    for row in batch.slice(start, _ROWS_AT_A_TIME).to_pylist(maps_as_pydicts="strict"):
+                        number, room = number + 1, room - len(str(row))
+                        if room < 0:
+                            raise UserError(f"{path}, by row {number}, {_UNPACKS_TOO_FAR}")
+                        yield f"row {number}", _with_json_decoded(row, kind) if has_json else row
+    except (OSError, KeyError, ValueError, MemoryError, RecursionError, pyarrow.ArrowException) as error:
         raise UserError(
             f"Cannot read {path} as Parquet or Arrow ({gist(error)}). Download or write it again."
         ) from error
@@ -195,7 +200,7 @@ def _batches(path: Path, file: Any, columns: Collection[str] | None) -> Iterator
         raise UserError(f"{path} has none of the columns {', '.join(sorted(columns))}. Rename its columns.")
     if sum(table.metadata.row_group(n).total_byte_size for n in range(table.num_row_groups)) > _most_unpacked(path):
         raise UserError(f"{path} {_UNPACKS_TOO_FAR}")
-    return table.iter_batches(batch_size=4096, columns=names)
+    return table.iter_batches(batch_size=_ROWS_AT_A_TIME, columns=names)
 
 
 def _with_json_decoded(value: Any, kind: Any) -> Any:

@@ -1,7 +1,8 @@
 """Divides a data set into splits. Each task carries its own row, so an actor never reads the data."""
 
-import copy
+import contextlib
 import dataclasses
+import functools
 import hashlib
 import heapq
 import logging
@@ -12,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from pcsd_jax.envs.dataset.rewards import Scorer, ground_truth
-from pcsd_jax.envs.dataset.sources import Source, sources_of
-from pcsd_jax.envs.dataset.tasks import TaskMaker, whole_text
+from pcsd_jax.envs.dataset.sources import DATA_ENDING, Source, sources_of
+from pcsd_jax.envs.dataset.tasks import TaskMaker, messages_of
 from pcsd_jax.envs.overlap import question_key, without_held_out
 from pcsd_jax.envs.protocol import Observation, Reply, Task
 from pcsd_jax.envs.rows import PlacedRows
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Dataset:
-    """configs/dataset.py describes the arguments."""
+    """configs/dataset.py describes the arguments. With None for `reward` and `prompt`, it only divides the rows."""
 
     forgives_nonsense = False
     sample_actions = ("A reply.",)
@@ -36,31 +37,29 @@ class Dataset:
     def __init__(
         self,
         train_data: Names,
-        reward: Names,
+        reward: Names | None = None,
         valid_data: Names = "",
-        prompt: str = "",
+        prompt: str | None = "",
         privileged: str = "",
         reward_weights: Sequence[float] = (),
         won_by: str = "",
         won_at: float | None = None,
     ) -> None:
-        self._scorer = Scorer(reward, reward_weights, won_by, won_at)
-        self.no_success_note, self.type_labels = self._scorer.no_success_note, {"row": "Rows"}
-        self._set_data(train_data, valid_data, prompt, privileged)
-        self._is_old = False
-
-    def _set_data(self, train_data: Names, valid_data: Names, prompt: str, privileged: str) -> None:
         train, valid = sources_of(train_data), sources_of(valid_data)
         if not train:
             raise UserError("env.train_data is empty. Name a file, a folder, or a hub data set as OWNER/NAME:SPLIT.")
-        self._holds_out, self._prompt = not valid, prompt
+        self._names, self._prompt, self._holds_out = (train_data, valid_data), prompt, not valid
         self._sources = {"train": train} | (_named(valid) if len(valid) > 1 else {"valid": valid or train})
         self.validation_splits = self.validated_splits = tuple(self._sources)[1:]
-        needed = {column: f"The reward {x.path}" for x in self._scorer.rewards.values() for column in x.columns}
+        self._scorer = None if reward is None else Scorer(reward, reward_weights, won_by, won_at)
+        self._rewards = list(self._scorer.rewards.values()) if self._scorer else []
+        self.no_success_note, self.type_labels = self._scorer and self._scorer.no_success_note, {"row": "Rows"}
+        needed = {column: f"The reward {x.path}" for x in self._rewards for column in x.columns}
         self._maker = TaskMaker(prompt, privileged, needed)
-        self._trained: Dataset | None = None  # the run that is evaluated, if it had other data or another template
+        # For a stored run with other data or another template, these are its data set, and ours under its template.
+        self._run = self._reworded = self
+        self._is_old = False
         self._all_rows: dict[str, list[Task]] = {}
-        self._held_out_ids: set[str] | None = None
         self._tasks: dict[str, list[Task]] = {}
 
     def split_as_in(self, trained: Mapping[str, Any], is_old: bool) -> None:
@@ -69,15 +68,11 @@ class Dataset:
         A run that `is_old` keeps the tasks that its release gave it: prompts are held out by their last message,
         nothing else is left out of training, and the columns system and tools are not shown.
         """
-        self._is_old = is_old
-        run = self._with_data(trained["train_data"], trained.get("valid_data", ""), trained.get("prompt", ""))
-        same_data = all(self._identities(x) == run._identities(x) for x in (*self._sources, *run._sources))
-        self._trained = None if same_data and self._prompt == run._prompt else run
-
-    def _with_data(self, train_data: Names, valid_data: Names, prompt: str) -> "Dataset":
-        other = copy.copy(self)
-        other._set_data(train_data, valid_data, prompt, privileged="")
-        return other
+        names, prompt = (trained["train_data"], trained.get("valid_data", "")), trained.get("prompt", self._prompt)
+        if prompt != self._prompt:
+            self._reworded = Dataset(self._names[0], None, self._names[1], prompt)
+        self._run = self._reworded if names == self._names else Dataset(names[0], None, names[1], prompt)
+        self._is_old = self._run._is_old = self._reworded._is_old = is_old
 
     def rows(self, split: str) -> PlacedRows:
         """A subclass can take them from a file of another form."""
@@ -95,7 +90,9 @@ class Dataset:
         return reply, True
 
     def score_group(self, task: Task, replies: Sequence[Reply]) -> list[Observation] | Awaitable[list[Observation]]:
-        return self._scorer.score(task, replies, f"the task {task.id} ({task.text[:60]!r})")
+        if self._scorer is None:
+            raise UserError("env.reward is None. Name one reward function or more, as file.py:name.")
+        return self._scorer.score(task, replies)
 
     def fingerprint(self, split: str) -> str:
         digests = [digest for source in self._sources[split] for digest in source.digests()]
@@ -103,61 +100,72 @@ class Dataset:
 
     def is_training_data(self, split: str) -> bool:
         """Whether the user named the training data itself for validation, which is allowed."""
-        return not self._holds_out and set(self._identities(split)) <= set((self._trained or self)._identities("train"))
+        own, train = ({source.identity for source in self._sources[name]} for name in (split, "train"))
+        return not self._holds_out and own <= train
 
     def _training_tasks(self) -> list[Task]:
         tasks = self._read("train")
         if self._holds_out:
-            held_out = self._held_out()
+            held_out = self._as_in_run("train")._held_out
             return [task for task in tasks if task.id not in held_out]
         splits = [split for split in self.validation_splits if not self._is_old and not self.is_training_data(split)]
-        questions = [_question(task) for split in splits for task in self._read(split)]
-        return without_held_out(tasks, questions, _question) if questions else tasks
+        questions = [self._question(task) for split in splits for task in self._read(split)]
+        return without_held_out(tasks, questions, self._question) if questions else tasks
 
     def _validation_tasks(self, split: str) -> list[Task]:
+        origin = "train" if self._holds_out else split
+        tasks = self._read(origin)
         if self._holds_out:
-            held_out = self._held_out()
-            tasks = [x for x in self._read("train") if x.id in held_out]
-            tasks = [dataclasses.replace(task, id=task.id.replace("train", "valid")) for task in tasks]
-        else:
-            tasks = self._read(split)
-        if not (seen := self._trained_on(split, tasks)):
-            return tasks
-        log.warning("%d of the %d rows of %s are training rows too, and are reported so.", len(seen), len(tasks), split)
-        self.type_labels[TRAINED_ON] = "Training rows"
-        return [dataclasses.replace(task, type=TRAINED_ON) if task.id in seen else task for task in tasks]
+            held_out = self._as_in_run("train")._held_out
+            tasks = [task for task in tasks if task.id in held_out]
+        may_overlap = self._run is not self or self._is_old or self.is_training_data(split)
+        if seen := may_overlap and self._trained_on(origin) & {task.id for task in tasks}:
+            log.warning(
+                "%d of the %d rows of %s are training rows too, and are reported so.", len(seen), len(tasks), split
+            )
+            self.type_labels[TRAINED_ON] = "Training rows"
+            tasks = [dataclasses.replace(task, type=TRAINED_ON) if task.id in seen else task for task in tasks]
+        return [dataclasses.replace(task, id=task.id.replace(origin, split, 1)) for task in tasks]
 
-    def _trained_on(self, split: str, tasks: list[Task]) -> set[str]:
-        """Returns the ids of the validation tasks that could not be kept out of training."""
-        if self.is_training_data(split):
-            return {task.id for task in tasks}
-        if self._trained is None and not self._is_old:
-            return set()
+    def _trained_on(self, split: str) -> set[str]:
+        """Returns the ids of the rows whose questions the run trained on."""
+        run, ours = self._run, self._as_in_run(split)
         try:
-            keys = {question_key(_question(task)) for task in (self._trained or self).tasks("train")}
+            keys = {question_key(run._question(task)) for task in run.tasks("train")}
+            return {task.id for task in ours._read(split) if question_key(run._question(task, ours._maker)) in keys}
         except UserError as error:  # A run can be evaluated on a machine that lacks its training data.
-            log.warning("The rows of %s cannot be compared with the run's training rows: %s", split, error)
+            log.warning("The validation rows cannot be compared with the run's training rows: %s", error)
             return set()
-        return {task.id for task in tasks if question_key(_question(task)) in keys}
 
+    def _as_in_run(self, split: str) -> "Dataset":
+        """Returns our data under the run's template, unless it has other columns than that template needs."""
+        with contextlib.suppress(UserError):
+            self._reworded._read(split)
+            return self._reworded
+        return self
+
+    @functools.cached_property
     def _held_out(self) -> set[str]:
-        """Returns the ids. Rows with the same prompt stay on one side, whatever the order of the rows."""
-        run = self._trained
-        if self._held_out_ids is None and run and run._holds_out and run._prompt != self._prompt:
-            # The run's template decides, and is applied to our data, which may be the run's in another place.
-            self._held_out_ids = self._with_data([x.name for x in self._sources["train"]], "", run._prompt)._held_out()
-        if self._held_out_ids is None:
-            tasks = self._read("train")
-            keys = [task.text if self._is_old else question_key(_question(task)) for task in tasks]
-            if len(distinct := set(keys)) < 2:
-                raise UserError(
-                    "All rows of env.train_data have one prompt, so none can be held out. Set env.valid_data."
-                )
-            count = min(max(len(distinct) // 10, 1), MOST_HELD_OUT)
-            chosen = set(heapq.nsmallest(count, distinct, key=lambda key: (zlib.crc32(key.encode()), key)))
-            self._held_out_ids = {task.id for task, key in zip(tasks, keys, strict=True) if key in chosen}
-            log.info("env.valid_data is empty, so %d of the %d rows are held out.", len(self._held_out_ids), len(tasks))
-        return self._held_out_ids
+        """The ids of the held-out rows. Those with one question stay on one side, whatever the order of the rows."""
+        tasks = self._read("train")
+        keys = [task.text if self._is_old else question_key(self._question(task)) for task in tasks]
+        if len(distinct := set(keys)) < 2:
+            raise UserError("All rows of env.train_data have one prompt, so none can be held out. Set env.valid_data.")
+        count = min(max(len(distinct) // 10, 1), MOST_HELD_OUT)
+        chosen = set(heapq.nsmallest(count, distinct, key=lambda key: (zlib.crc32(key.encode()), key)))
+        held_out = {task.id for task, key in zip(tasks, keys, strict=True) if key in chosen}
+        log.info("env.valid_data is empty, so %d of the %d rows are held out.", len(held_out), len(tasks))
+        return held_out
+
+    def _question(self, task: Task, maker: TaskMaker | None = None) -> str:
+        """`maker` is the one that made the task, if that is not ours."""
+        return (_system_prompt(task) if self._asks_in_system_prompt else "") + (maker or self._maker).question(task)
+
+    @functools.cached_property
+    def _asks_in_system_prompt(self) -> bool:
+        """Whether the rows differ more by their system prompts than by the rest, as when those hold a document."""
+        tasks = self._read("train")
+        return len(set(map(_system_prompt, tasks))) > len(set(map(self._maker.question, tasks)))
 
     def _read(self, split: str) -> list[Task]:
         if split in self._all_rows:
@@ -165,28 +173,24 @@ class Dataset:
         sources = self._sources[split]
         name, padded = ", ".join(source.name for source in sources), any(source.is_padded for source in sources)
         tasks = self._maker.tasks(self.rows(split), split, name, padded, extras=not self._is_old)
-        for reward in self._scorer.rewards.values():
+        for reward in self._rewards:
             if reward.needs_ground_truth and all(ground_truth(task.data) is None for task in tasks):
                 raise UserError(
                     f"The reward {reward.path} needs a ground truth, but {name} has none. Give the rows a column "
                     "ground_truth, or as in verl an object reward_model with that key."
                 )
-        if split == "train" and tasks and isinstance(tasks[0].prompt, str):
+        if split == "train" and tasks and tasks[0].prompt and isinstance(tasks[0].prompt, str):
             log.info("As in TRL, prompts that are plain text get no chat template. For one, set env.prompt={prompt}.")
         return self._all_rows.setdefault(split, tasks)
 
-    def _identities(self, split: str) -> list[str]:
-        is_unnamed = split != "train" and self._holds_out
-        return [] if is_unnamed else [source.identity for source in self._sources.get(split, ())]
 
-
-def _question(task: Task) -> str:
-    return whole_text(task.prompt)
+def _system_prompt(task: Task) -> str:
+    return "".join(text for role, text in messages_of(task) if role == "system")
 
 
 def _named(sources: list[Source]) -> dict[str, list[Source]]:
     """Names each validation set by its file, and with the folder too if the files' names do not tell them apart."""
-    paths = [Path(re.sub(r"(\.(jsonl?|csv|tsv|parquet|pq|arrow|feather|gz))+$", "", x.name)) for x in sources]
+    paths = [Path(DATA_ENDING.sub("", x.name)) for x in sources]
     names = [f"set{n}" if x.in_memory else path.name for n, (x, path) in enumerate(zip(sources, paths, strict=True), 1)]
     if len(set(names)) < len(names):
         names = [f"{path.parent.name}_{path.name}" for path in paths]

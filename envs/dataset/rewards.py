@@ -2,17 +2,19 @@
 
 import asyncio
 import collections
+import contextlib
 import copy
 import inspect
 import math
 import numbers
 import statistics
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pcsd_jax.envs.dataset.tasks import is_blank
 from pcsd_jax.envs.prompts import ends_in_reasoning
 from pcsd_jax.envs.protocol import Observation, Reply, Task
+from pcsd_jax.episodes import EpisodeFailed
 from pcsd_jax.errors import UserError
 from pcsd_jax.files import printable
 from pcsd_jax.user_code import import_object, split_paths
@@ -20,10 +22,11 @@ from pcsd_jax.user_code import import_object, split_paths
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "log_metric", "log_extra")
 # verl passes a reply as solution_str. Some of its own graders name that argument otherwise.
 VERL_REPLY = ("solution_str", "model_output", "predict_str")
-VERL_ARGUMENTS = (*VERL_REPLY, "data_source", "ground_truth", "extra_info")
+VERL_ARGUMENTS = (*VERL_REPLY, "ground_truth", "extra_info")
 _ROUNDING = 1e-6
 
 Logged = dict[str, list[float]]  # what `log_metric` was given, by name
+Value = tuple[float | None, dict[str, float]]  # one reply's reward, and the other numbers of a dict
 
 
 class Reward:
@@ -39,52 +42,66 @@ class Reward:
         self._is_verl = self._named.isdisjoint(TRL_ARGUMENTS) and not self._named.isdisjoint(VERL_REPLY)
         offered = VERL_ARGUMENTS if self._is_verl else TRL_ARGUMENTS
         required = [name for name, x in named.items() if x.default is x.empty]
+        if "trainer_state" in required:
+            raise UserError(f"The reward {path} takes TRL's trainer_state, which is not passed here. Remove that.")
         self.columns = [name for name in required if name not in offered]  # those that it needs
         self.needs_ground_truth = self._is_verl and "ground_truth" in required
 
     def call(self, task: Task, replies: Sequence[Reply], logged: Logged) -> list[Any]:
         """Returns the result of each call, which may be awaitable. Each gets its own copy of the row."""
-        if self._is_verl:
-            return [self._function(**self._verl_arguments(task, reply)) for reply in replies]
-        arguments = {name: [copy.deepcopy(x) for _ in replies] for name, x in task.data.items() if self._takes(name)}
-        if isinstance(task.prompt, str):
-            prompts, completions = [task.prompt] * len(replies), list[Any](reply.text for reply in replies)
-        else:
-            prompts = list[Any]([{"role": role, "content": text} for role, text in task.prompt] for _ in replies)
-            completions = [[{"role": "assistant", "content": reply.text}] for reply in replies]
-        arguments |= {"prompts": prompts, "completions": completions, "completion_ids": [list(x.ids) for x in replies]}
-        callbacks = {
-            "log_metric": lambda name, value: logged[name].append(float(value)),
-            "log_extra": lambda *_, **__: None,
-        }
-        return [self._function(**{name: x for name, x in (arguments | callbacks).items() if self._takes(name)})]
+        with self._named_in_errors(task):
+            if self._is_verl:
+                return [self._function(**self._verl_arguments(task.data, reply)) for reply in replies]
+            return [self._function(**self._trl_arguments(task, replies, logged))]
 
-    def read(self, results: list[Any], count: int, where: str) -> list[tuple[float | None, dict[str, float]]]:
-        """Turns the results of `call` into each reply's reward, and the other numbers of a dict."""
+    async def awaited(self, task: Task, result: Any) -> Any:
+        with self._named_in_errors(task):
+            return await result if inspect.isawaitable(result) else result
+
+    def read(self, task: Task, results: list[Any], count: int) -> list[Value]:
+        """Checks the results of `call`, and returns a value for each of the `count` replies."""
         result = results if self._is_verl else results[0]
-        try:
-            if isinstance(result, Iterable) and not isinstance(result, Mapping | set | str | bytes):
-                values = [_reward_and_extras(value) for value in result]
-                if len(values) == count:
-                    return values
-        except (KeyError, TypeError, ValueError):
-            pass
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            is_list = isinstance(result, Iterable) and not isinstance(result, Mapping | set | str | bytes)
+            if is_list and len(values := list(map(reward_and_extras, result))) == count:
+                return values
         wanted = 'a number, or a dict with a "score"' if self._is_verl else "a list with a number for each"
-        raise UserError(
-            f"The reward {self.path} returned {result!r:.200} for the {count} replies to {where}. Make it return "
+        raise EpisodeFailed(
+            f"The reward {self.path} returned {result!r:.200} for the {count} replies to {task.id}. Make it return "
             f"{wanted}. A number must be finite, or else None."
         )
 
-    def _takes(self, name: str) -> bool:
-        return self._takes_any or name in self._named
+    def _trl_arguments(self, task: Task, replies: Sequence[Reply], logged: Logged) -> dict[str, Any]:
+        prompt: Any = task.prompt
+        completions = list[Any](reply.text for reply in replies)
+        if not isinstance(prompt, str):
+            prompt = [{"role": role, "content": text} for role, text in prompt]
+            completions = [[{"role": "assistant", "content": text}] for text in completions]
+        columns = self._taken(task.data | {"prompts": prompt})
+        return self._taken({
+            **{name: [copy.deepcopy(value) for _ in replies] for name, value in columns.items()},
+            "completions": completions,
+            "completion_ids": [list(reply.ids) for reply in replies],
+            "log_metric": lambda name, value: logged[name].append(float(value)),
+            "log_extra": lambda *_, **__: None,
+        })  # fmt: skip
 
-    def _verl_arguments(self, task: Task, reply: Reply) -> dict[str, Any]:
-        row = task.data
+    def _verl_arguments(self, row: Mapping[str, Any], reply: Reply) -> dict[str, Any]:
+        """A parameter with a default is one of the grader's settings, so no column of that name replaces it."""
         given = {"data_source": row.get("data_source"), "ground_truth": ground_truth(row)}
-        given |= {"extra_info": row.get("extra_info") or {}}
-        arguments = {name: row[name] for name in self._named & row.keys()}
-        arguments |= {name: value for name, value in given.items() if self._takes(name)}
-        return copy.deepcopy(arguments) | dict.fromkeys(self._named.intersection(VERL_REPLY), reply.text)
+        given |= {"extra_info": row.get("extra_info") or {}} | {name: row[name] for name in self.columns}
+        return copy.deepcopy(self._taken(given)) | dict.fromkeys(self._named.intersection(VERL_REPLY), reply.text)
+
+    def _taken(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in arguments.items() if self._takes_any or name in self._named}
+
+    @contextlib.contextmanager
+    def _named_in_errors(self, task: Task) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # A UserError would end the run, but a judge that failed may answer the next try.
+            where, cause = f"{task.id} ({task.text[:60]!r})", f"{type(error).__name__}({str(error)!r})"
+            raise RuntimeError(f"The reward {self.path} failed on the task {where}: {cause}") from error
 
 
 def ground_truth(row: Mapping[str, Any]) -> Any:
@@ -93,17 +110,25 @@ def ground_truth(row: Mapping[str, Any]) -> Any:
     return None if is_blank(value := holder.get("ground_truth")) else value
 
 
-def _reward_and_extras(value: Any) -> tuple[float | None, dict[str, float]]:
+def reward_and_extras(value: Any, key: str = "score") -> Value:
+    """Reads a number, or a dict that has one under `key`. Anything else raises a KeyError, TypeError or ValueError."""
     extras = {}
     if isinstance(value, Mapping):
-        plain = {str(key): x.item() if getattr(x, "shape", None) == () else x for key, x in value.items()}
-        extras = {key: float(x) for key, x in plain.items() if key != "score" and isinstance(x, numbers.Real)}
-        value = value["score"]
+        plain = {str(name): x.item() if getattr(x, "shape", None) == () else x for name, x in value.items()}
+        extras = {name: float(x) for name, x in plain.items() if name != key and isinstance(x, numbers.Real)}
+        value = value[key]
     if value is None or math.isnan(value):
         return None, extras
     if math.isinf(value):
-        raise ValueError
+        raise ValueError("a reward must be finite")
     return float(value), extras
+
+
+def is_win(value: float, won_at: float | None) -> bool | None:
+    """Without `won_at`, a reward from 0 to 1 wins at 1, and one on another scale says nothing about success."""
+    if won_at is not None:
+        return value >= won_at
+    return value >= 1 - _ROUNDING if -_ROUNDING <= value <= 1 + _ROUNDING else None
 
 
 def load_rewards(paths: str | Sequence[str]) -> dict[str, Reward]:
@@ -140,62 +165,41 @@ class Scorer:
             else "With several rewards, this run has a score and no success. Set env.won_by to the one that decides."
         )
 
-    def score(
-        self, task: Task, replies: Sequence[Reply], where: str
-    ) -> list[Observation] | Awaitable[list[Observation]]:
+    def score(self, task: Task, replies: Sequence[Reply]) -> list[Observation] | Awaitable[list[Observation]]:
         """Plain functions run at once, on the caller's thread, so that they can use signals. Async ones overlap."""
         logged: Logged = collections.defaultdict(list)
-        results = {}
-        for name, reward in self.rewards.items():
-            try:
-                results[name] = reward.call(task, replies, logged)
-            except Exception as error:
-                raise _failure(reward, where, error) from error
+        results = {reward: reward.call(task, replies, logged) for reward in self.rewards.values()}
 
-        async def awaited(name: str, index: int) -> None:
-            try:
-                results[name][index] = await results[name][index]
-            except Exception as error:
-                raise _failure(self.rewards[name], where, error) from error
-
-        def observations() -> list[Observation]:
-            values = {name: reward.read(results[name], len(replies), where) for name, reward in self.rewards.items()}
+        def observations(finished: Iterable[list]) -> list[Observation]:
+            values = [reward.read(task, own, len(replies)) for reward, own in zip(results, finished, strict=True)]
             shared = {name: statistics.fmean(given) for name, given in logged.items()}
-            by_reply = [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
-            return [self._observation(task, *pair, shared) for pair in zip(replies, by_reply, strict=True)]
+            group = dict(zip(self.rewards, values, strict=True))
+            return [self._observation(task, reply, index, group, shared) for index, reply in enumerate(replies)]
 
         async def when_ready() -> list[Observation]:
-            await asyncio.gather(*(awaited(*place) for place in waiting))
-            return observations()
+            waits = (asyncio.gather(*(reward.awaited(task, x) for x in own)) for reward, own in results.items())
+            return observations(await asyncio.gather(*waits))
 
-        waiting = [(name, i) for name, calls in results.items() for i, x in enumerate(calls) if inspect.isawaitable(x)]
-        return when_ready() if waiting else observations()
+        is_async = any(inspect.isawaitable(x) for own in results.values() for x in own)
+        return when_ready() if is_async else observations(results.values())
 
-    def _observation(self, task: Task, reply: Reply, values: Mapping[str, tuple], shared: dict) -> Observation:
-        applied = {name: value for name, (value, _) in values.items() if value is not None}
-        metrics = shared | {key: x for _, extras in values.values() for key, x in extras.items()}
+    def _observation(
+        self, task: Task, reply: Reply, index: int, group: Mapping[str, list[Value]], shared: dict[str, float]
+    ) -> Observation:
+        has_no_answer, applied, metrics = reply.is_cut and ends_in_reasoning(reply.text), {}, dict(shared)
+        for name, values in group.items():
+            (value, extras), weight = values[index], self._weights[name]
+            if has_no_answer and value and value * weight > 0:  # A draft earns nothing, nor more than a wrong answer.
+                value, extras = min([0.0, *(x for x, _ in values if x and x * weight < 0)], key=weight.__mul__), {}
+            metrics |= {key if len(group) == 1 else f"{name}/{key}": x for key, x in extras.items()}
+            if value is not None:
+                applied[name] = metrics[f"reward/{name}"] = value
         metrics = {printable(str(key)): x for key, x in metrics.items() if math.isfinite(x)}
-        if has_no_answer := reply.is_cut and ends_in_reasoning(reply.text):
-            # The reply gave no answer, so its drafts earn nothing. Penalties still count.
-            applied = {name: value if value * self._weights[name] < 0 else 0.0 for name, value in applied.items()}
-        metrics |= {f"reward/{name}": value for name, value in applied.items()}
         if not applied:
             return Observation(task.text, "", (), done=True, won=None, score=None, metrics=metrics)
         score = math.fsum(self._weights[name] * value for name, value in applied.items())
-        won = self._won(applied.get(self._won_by) if self._won_by else score)
+        if self._won_by:
+            won = self._won_by in applied and is_win(applied[self._won_by], self._won_at)
+        else:
+            won = None if self._won_at is None else score >= self._won_at
         return Observation(task.text, "", (), done=True, won=won and not has_no_answer, score=score, metrics=metrics)
-
-    def _won(self, deciding: float | None) -> bool | None:
-        """Returns None where the user has not defined a win."""
-        if deciding is None:
-            return False
-        if self._won_at is not None:
-            return deciding >= self._won_at
-        if self._won_by and -_ROUNDING <= deciding <= 1 + _ROUNDING:
-            return deciding >= 1 - _ROUNDING
-        return None
-
-
-def _failure(reward: Reward, where: str, error: Exception) -> RuntimeError:
-    """A UserError would end the run at once, but a judge that failed may answer the next try."""
-    return RuntimeError(f"The reward {reward.path} failed on {where}: {type(error).__name__}({str(error)!r})")

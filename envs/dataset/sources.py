@@ -9,10 +9,13 @@ import glob
 import hashlib
 import json
 import logging
+import os
 import re
+import shutil
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 from pcsd_jax.envs.rows import PlacedRows, is_columnar, read_rows
@@ -20,6 +23,8 @@ from pcsd_jax.errors import UserError, cache_folder, gist, user_path
 from pcsd_jax.files import staged
 from pcsd_jax.user_code import import_object, is_in_memory
 
+DATA_ENDING = re.compile(r"(\.(jsonl?|csv|tsv|parquet|pq|arrow|feather|gz))+$")
+_SAVED_NOTES = ("state.json", "dataset_dict.json", "dataset_info.json")  # `save_to_disk` writes these beside the data.
 _WITH_SPLIT = re.compile(r"(?P<place>[^:]+)(:(?P<subset>[^:/]+))?:(?P<split>[^:/]+)")
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>.+))?")
 # By default `datasets` reports each load to a counter, asks the hub's viewer about it, and lists installed frameworks.
@@ -42,7 +47,9 @@ class Source:
         rows = import_object(self.name)
         if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
             raise UserError(f"The data is a {type(rows).__name__}. Give one split's Dataset, or a list of dicts.")
-        for number, row in enumerate(_as_python(rows), 1):
+        if getattr(rows, "format", {}).get("type") not in (None, "custom"):  # It gives tensors or data frames.
+            rows = cast(Any, rows).with_format(None)
+        for number, row in enumerate(rows, 1):
             if not isinstance(row, Mapping):
                 raise UserError(f"Row {number} of the data is {row!r:.60}. Give a Dataset, or a list of dicts.")
             yield f"row {number} of the data", dict(row)
@@ -63,7 +70,8 @@ class Source:
             return []
         path = user_path(self.name)
         if path.is_dir():
-            return _split_files(self.name, None, None)
+            _check_none_is_left_out(self.name, files := _split_files(self.name, None, None))
+            return files
         if not path.exists() and (named := _WITH_SPLIT.fullmatch(self.name)):
             return _split_files(named["place"], named["subset"], named["split"])
         if not path.exists() and _HUB_NAME.fullmatch(self.name) and not path.parent.exists():
@@ -75,13 +83,9 @@ class Source:
 def sources_of(names: str | Path | Sequence[str | Path]) -> list[Source]:
     """A string holds names between commas, unless it is itself the name of a file."""
     if isinstance(names, str) and not glob.glob(glob.escape(str(user_path(names)))):
-        names = [name.strip() for name in names.split(",")]
+        is_list = re.fullmatch(r"\[.*\]|\(.*\)", names)  # verl's flags write several files as a Python list.
+        names = [name.strip(" '\"" if is_list else " ") for name in (names[1:-1] if is_list else names).split(",")]
     return [Source(str(name)) for name in ([names] if isinstance(names, str | Path) else names) if name]
-
-
-def _as_python(rows: Any) -> Iterable:
-    """A Dataset may have been set to give tensors or data frames."""
-    return rows.with_format(None) if getattr(rows, "format", {}).get("type") else rows
 
 
 def _digest(file: Path) -> str:
@@ -127,20 +131,31 @@ def _splits(place: str, subset: str | None) -> dict[str, list[str]]:
     import datasets
 
     folder = user_path(place).absolute()
+    if not folder.is_dir():
+        if not (hub := _HUB_NAME.fullmatch(place)):
+            raise FileNotFoundError("there is no such folder")
+        return _data_files(datasets.load_dataset_builder(hub["name"], subset, revision=hub["revision"]))
     if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():  # `save_to_disk` wrote it.
         saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
         parts = saved if isinstance(saved, dict) else {"train": saved}
         return {name: [file["filename"] for file in part.cache_files] for name, part in parts.items()}
-    if folder.is_dir():
-        if glob.escape(str(folder)) != str(folder):  # The library would read the path as a pattern.
-            raise UserError(
-                f"The path of {folder} has [, ? or *. Rename it, or name its files, as in {place}/*.parquet."
-            )
-        builder = datasets.load_dataset_builder(str(folder), subset)
-    elif hub := _HUB_NAME.fullmatch(place):
-        builder = datasets.load_dataset_builder(hub["name"], subset, revision=hub["revision"])
-    else:
-        raise FileNotFoundError("there is no such folder")
+    with tempfile.TemporaryDirectory() as scratch:  # The library would read a [ in the path as a pattern.
+        links = shutil.copytree(folder, Path(scratch).resolve() / "data", copy_function=os.symlink)
+        splits = _data_files(datasets.load_dataset_builder(str(links), subset))
+        return {name: list(map(os.readlink, files)) for name, files in splits.items()}
+
+
+def _check_none_is_left_out(place: str, files: list[Path]) -> None:
+    """The library guesses splits from the files' names, and passes over those that fit none or have another format."""
+    folder = user_path(place).absolute()
+    found = [folder / x for x in glob.glob("**", root_dir=folder, recursive=True) if DATA_ENDING.search(x.lower())]
+    if others := sorted(x.name for x in set(found) - set(files) if x.name not in _SAVED_NOTES):
+        raise UserError(
+            f"{place} also has {others!r:.200}, which would be left out. Name the files, as in {place}/*.parquet."
+        )
+
+
+def _data_files(builder: Any) -> dict[str, list[str]]:
     if builder.name not in ("json", "csv", "parquet", "arrow"):
         raise ValueError("it has no JSON, CSV, Parquet or Arrow files within reach")
     return {str(name): list(files) for name, files in builder.config.data_files.items()}

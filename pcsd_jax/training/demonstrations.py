@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import itertools
 import logging
 from collections.abc import Iterator, Sequence
 
@@ -12,17 +11,18 @@ from ml_collections import ConfigDict
 
 from pcsd_jax.envs.dataset.sources import Source
 from pcsd_jax.envs.rows import is_csv
+from pcsd_jax.episodes import groups_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.model.chat import Chat
+from pcsd_jax.objective.methods import winners
 from pcsd_jax.rollout.task_source import ROW_ORDER, shuffled
-from pcsd_jax.runs.episode_log import episodes_file, read_episode_file, saved_updates
+from pcsd_jax.runs.episode_log import as_episode, episodes_file, read_episode_file, saved_updates
 from pcsd_jax.runs.folder import Workdir
+from pcsd_jax.runs.metrics import read_metrics, run_has_success
 from pcsd_jax.training.records import RecordReader
 
 log = logging.getLogger(__name__)
-
-MOST_NAMED_KEYS = 100
 
 Found = tuple[str, list[Row]]  # where a chat stands in the data, and its turns
 
@@ -55,34 +55,16 @@ class Demonstrations:
 
 def read_demonstrations(config: ConfigDict, chat: Chat) -> Demonstrations:
     """Checks and tokenises everything in `sft.data`."""
-    chats, skipped, unlearnt, ignored = [], [], [], dict[str, str]()
-    for path in config.sft.data:
-        for where, rows in _read(path, chat, config.sft.episodes, ignored):
-            if not rows:
-                unlearnt.append(where)
-            fitting = []
-            for row in rows:
-                if not (excess := _excess(row, config)):
-                    fitting.append(row)
-                elif config.sft.too_long == "skip":
-                    skipped.append(f"{where}: {excess}")
-                else:
-                    raise UserError(f"{where}: {excess} Raise that, or leave such turns out with sft.too_long=skip.")
-            if fitting:
-                chats.append(fitting)
-    if ignored:
-        keys = [f"{key!r:.60} (first in {place})" for key, place in itertools.islice(ignored.items(), MOST_NAMED_KEYS)]
-        log.warning("Keys of the demonstrations that are not understood, and are ignored: %s", "; ".join(keys))
-    if not chats and not skipped:
-        raise UserError("Every reply in sft.data is marked as not to be learnt. Check keys such as loss and weight.")
+    found = [x for path in config.sft.data for x in _read(path, chat, config.sft.episodes)]
+    if too_long := [f"{where}: {excess}" for where, rows in found for row in rows if (excess := _excess(row, config))]:
+        if config.sft.too_long != "skip":
+            raise UserError(f"{too_long[0]} Raise that, or leave such turns out with sft.too_long=skip.")
+        log.warning("Turns that are left out as too long: %d. The first is in %s", len(too_long), too_long[0])
+    if unlearnt := [where for where, rows in found if not rows]:
+        log.warning("Rows that are marked as not to be learnt: %d. The first is %s.", len(unlearnt), unlearnt[0])
+    chats = [fitting for _, rows in found if (fitting := [row for row in rows if not _excess(row, config)])]
     if not chats:
-        raise UserError(f"Every turn in sft.data is too long. The first is in {skipped[0]} Raise that.")
-    if skipped:
-        log.warning("Turns that are left out as too long: %d. The first is in %s", len(skipped), skipped[0])
-    if unlearnt:
-        log.warning(
-            "Rows whose replies are all marked as not to be learnt: %d. The first is %s.", len(unlearnt), unlearnt[0]
-        )
+        raise UserError("Every turn in sft.data is too long or marked as not to be learnt, as the warnings above say.")
     return Demonstrations(chats, config.seed)
 
 
@@ -93,44 +75,50 @@ def _excess(row: Row, config: ConfigDict) -> str:
     return ""
 
 
-def _read(path: str, chat: Chat, episodes: str, ignored: dict[str, str]) -> list[Found]:
+def _read(path: str, chat: Chat, episodes: str) -> list[Found]:
     run = Workdir(path)
     if path.endswith(".jsonl.gz") and run.path.parent.name == "episodes":
-        files = [run.path]
+        run, files = Workdir(run.path.parent.parent), [run.path]
     elif run.is_remote or any((run.path / name).exists() for name in ("episodes", "metrics.jsonl")):
         files = [run.path / episodes_file(update) for update in saved_updates(run)]
-        if not files:
-            raise UserError(f"{path} has no saved episodes. Give an RL run, or chats that are on this machine.")
     else:
-        return list(_read_chats(Source(path), chat, ignored))
-    found = [x for file in files for x in _read_episodes(file, chat, only_won=episodes == "won")]
+        return list(_read_chats(Source(path), chat))
+    has_success = run_has_success(read_metrics(run))
+    found = [x for file in files for x in _read_episodes(file, chat, episodes == "won", has_success)]
     if not found:
-        raise UserError(f"No saved episode in {path} was won. Give another run, or set sft.episodes=all.")
+        raise UserError(f"{path} has no saved episodes that sft.episodes={episodes} takes. Give another run.")
     return found
 
 
-def _read_chats(source: Source, chat: Chat, ignored: dict[str, str]) -> Iterator[Found]:
-    """Adds the keys that were not understood to `ignored`, each with the place where it first stood."""
+def _read_chats(source: Source, chat: Chat) -> Iterator[Found]:
     if any(map(is_csv, source.files)):
         raise UserError(f"{source.name} is a table, whose cells lose the spaces at their ends. Use JSON or Parquet.")
-    reader = RecordReader(chat, source.is_padded)
+    reader, ignored = RecordReader(chat, source.is_padded), dict[str, str]()
     for place, record in list(source.rows()):  # A fault in the file shows before the slow tokenising.
         try:
             rows, keys = reader.read(record)
         except UserError as error:
             raise UserError(f"{place}: {error}") from error
         for key in keys:
-            ignored.setdefault(key, place)
+            ignored.setdefault(key, f"{key!r:.60} (first in {place})")
         yield place, rows
+    if ignored:
+        log.warning(
+            "Keys of the demonstrations that are not understood, and are ignored: %.9000s", "; ".join(ignored.values())
+        )
 
 
-def _read_episodes(file: epath.Path, chat: Chat, only_won: bool) -> Iterator[Found]:
+def _read_episodes(file: epath.Path, chat: Chat, only_won: bool, has_success: bool) -> Iterator[Found]:
     """The ids are used as they were sampled. Turns form a chat for as long as each extends the one before."""
-    for number, episode in enumerate(read_episode_file(file), 1):
-        if only_won and not episode["won"]:
-            continue
+    records = read_episode_file(file)
+    # A lone reward that turns out to pass 1 has no success. Its few wins are then among its worst episodes.
+    episodes = [as_episode(record if has_success else record | {"won": None}) for record in records]
+    chosen = {episode for episode in episodes if not (episode.unscored or episode.failure)}
+    if only_won:
+        chosen = {episode for group in groups_of(list(chosen)) for episode in winners(group)}
+    for number, (episode, record) in enumerate(zip(episodes, records, strict=True), 1):
         where, chats = f"{file}, episode {number}", list[list[Row]]()
-        for turn in episode["turns"]:
+        for turn in record["turns"] if episode in chosen else ():
             row = Row(np.array(turn["prompt_ids"], np.int32), np.array(turn["response_ids"], np.int32))
             if not _means_the_same(row, turn, chat):
                 raise UserError(f"{where} was played with another tokenizer. Set model.path to the model of that run.")

@@ -1,5 +1,6 @@
 """Turns one row of demonstrations into ids: a prompt and a response for each reply that is to be learnt."""
 
+import itertools
 import json
 import re
 from typing import Any
@@ -11,28 +12,29 @@ from pcsd_jax.envs.messages import (
     Message,
     as_string,
     check_length,
-    filled,
-    keys_in_use,
-    objects,
+    first,
+    other_keys,
     read_messages,
     read_tools,
-    take,
     with_system,
+    without_nulls,
 )
 from pcsd_jax.episodes import Context
 from pcsd_jax.errors import UserError
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.model.chat import Chat
-from pcsd_jax.model.chat_template import ChatTemplate
 
 # Other trainers do not learn a reply if one of these keys is false or 0.
 MARKS = ("loss", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale", "weight", "train", "trainable", "training")
-_MARK_WORDS = {"true": 1, "yes": 1, "1": 1, "1.0": 1, "false": 0, "no": 0, "0": 0, "0.0": 0}
+# A label of 0 marks a reply to avoid, and a part of a reply cannot be left out, so these must not be switched off.
+_ALWAYS_ON = ("label", *(f"content.{key}" for key in MARKS))
+_CHAT = ("messages", "conversations", "conversation")
+_ROW_KEYS = (*_CHAT, "prompt", "completion", "prefix", "system", "tools", "functions")
 _EMPTY_REASONING = re.compile(r"\A\s*<think>\s*</think>\s*")
 
 
 class RecordReader:
-    """`read_messages` explains `padded`."""
+    """`padded` says that the rows come from Arrow, so that their nulls mean nothing."""
 
     def __init__(self, chat: Chat, padded: bool) -> None:
         self._chat, self._padded = chat, padded
@@ -42,28 +44,37 @@ class RecordReader:
     def read(self, record: Fields) -> tuple[list[Row], list[str]]:
         """Returns the turns, and the keys that were not understood."""
         check_length(len(str(record)))
-        fields = filled(record)  # Each key that is understood is removed from this copy.
-        prefix = Context(as_string(fields.pop("prefix", "") or "", "Its prefix"))
-        _check_thinking(fields, self._chat.template)
-        _check_label(fields, "It")
-        keys = ("messages",) if "completion" in fields else ("messages", "conversations", "conversation")
-        match take(fields, *keys), take(fields, "prompt"), take(fields, "completion"):
-            case list() | str() as messages, prompt, None:
-                rows = self._read_chat(fields, prefix, [], objects(messages, "messages"))
-                fields["prompt"] = prompt or ""
+        record = without_nulls(record) if self._padded or _was_written_from_arrow(record) else record
+        prefix, tools = Context(as_string(record.get("prefix") or "", "Its prefix")), read_tools(record)
+        options, thinking = record.get("chat_template_kwargs"), self._chat.template.thinking
+        if isinstance(options, dict) and options.get("enable_thinking") not in (None, thinking):
+            raise UserError(f"Its chat_template_kwargs are {options!r:.60}, but dialogue.thinking is {thinking}.")
+        match first(record, _CHAT), record.get("prompt"), record.get("completion"):
+            case list() | str() as chat, _, None:
+                given, messages = 0, read_messages(chat)
             case None, list() as prompt, list() as completion:
-                rows = self._read_chat(fields, prefix, objects(prompt, "messages"), objects(completion, "messages"))
-            case None, str() as prompt, str() as completion if not fields.get("system") and not read_tools(fields):
-                (is_learnt,) = _row_marks(fields, ["assistant"])
-                if is_learnt and not completion.strip():
-                    _check_nothing_is_left(fields, "Its completion is empty")
-                rows = [self._plain_row(prefix, prompt, completion)] if is_learnt else []
+                given, messages = len(prompt), read_messages(prompt + completion)
+            case None, str() as prompt, str() as completion if not record.get("system") and not tools:
+                reply = Message("assistant", completion, unread=other_keys(record, _ROW_KEYS))
+                rows = [self._plain_row(prefix, prompt, completion)] if _is_learnt(reply, "Its completion") else []
+                return rows, _ignored(reply.unread)
             case _:
                 raise UserError(
                     f"It has the keys {list(record)!r:.100}. Give it either a list of messages, or a prompt and a "
                     "completion that are both lists of messages or, without tools and a system prompt, both strings."
                 )
-        return rows, keys_in_use(fields)
+
+        replies = {number: message for number, message in enumerate(messages, 1) if message.role == "assistant"}
+        if max(replies, default=0) <= given:
+            raise UserError("It has no assistant message to learn. Add one, or remove the row.")
+        for reply in replies.values():
+            if reply.reasoning and not self._chat.template.shows_reasoning:
+                reply.unread["reasoning"], reply.reasoning = reply.reasoning, ""
+        learnt = [_is_learnt(reply, f"Its message {number}") and number > given for number, reply in replies.items()]
+        turns = self._turns(prefix, with_system(messages, record.get("system")), tools)
+        unread = other_keys(record, _ROW_KEYS)
+        rows = list(itertools.compress(turns, learnt)) if _marks_allow(unread, "It") else []
+        return rows, _ignored(unread) + [key for message in messages for key in _ignored(message.unread)]
 
     def _plain_row(self, prefix: Context, prompt: str, completion: str) -> Row:
         chat = self._chat
@@ -75,25 +86,6 @@ class RecordReader:
         if not len(response_ids) or response_ids[-1] not in chat.end_ids:
             response_ids = np.append(response_ids, np.int32(chat.end_of_turn))
         return Row(prompt_ids, response_ids)
-
-    def _read_chat(self, fields: Fields, prefix: Context, prompt: list[Fields], completion: list[Fields]) -> list[Row]:
-        """Adds the messages' unread keys to `fields`."""
-        records = prompt + completion
-        # A JSON file that was written from an Arrow table keeps the table's padding.
-        padded = self._padded or any(x.get("role") == "user" and x.get("tool_calls", ()) is None for x in records)
-        messages = read_messages(records, padded)
-        if not any(message.role == "assistant" for message in messages[len(prompt) :]):
-            raise UserError("It has no assistant message to learn. Add one, or remove the row.")
-        tools = read_tools({key: fields.pop(key, None) for key in ("tools", "functions")}, padded)
-        marks, system = _row_marks(fields, [message.role for message in messages]), fields.pop("system", "")
-        learnt = []  # for each reply
-        for index, (message, source) in enumerate(zip(messages, records, strict=True)):
-            is_learnt = _is_learnt_reply(message, source, f"Its message {index + 1}", self._chat.template)
-            if message.role == "assistant":
-                learnt.append(is_learnt and marks[index] and index >= len(prompt))
-            fields |= {key: message.unread[key] for key in keys_in_use(message.unread)}
-        rows = self._turns(prefix, with_system(messages, system), tools)
-        return [row for row, is_learnt in zip(rows, learnt, strict=True) if is_learnt]
 
     def _turns(self, prefix: Context, messages: list[Message], tools: list[Fields]) -> list[Row]:
         parts = list[np.ndarray]()  # what stands before each reply, and then the reply
@@ -150,72 +142,32 @@ class RecordReader:
         return tags + text
 
 
-def _is_learnt_reply(message: Message, source: Fields, subject: str, template: ChatTemplate) -> bool:
-    """Removes the marks from `message.unread`, and refuses a reply that would be learnt wrongly."""
-    fields = message.unread
-    marks = {key: fields.pop(key) for key in MARKS if key in fields}
-    if message.role != "assistant":
-        fields |= {key: mark for key, mark in marks.items() if mark}  # Only replies are learnt, whatever these say.
+def _was_written_from_arrow(record: Fields) -> bool:
+    """Such a JSON file keeps the table's padding, which gives even the user's messages a null for tool_calls."""
+    messages = [x for value in record.values() if isinstance(value, list) for x in value if isinstance(x, dict)]
+    return any(x.get("role") == "user" and x.get("tool_calls", ()) is None for x in messages)
+
+
+def _is_learnt(reply: Message, subject: str) -> bool:
+    if not _marks_allow(reply.unread, subject):
         return False
-    _check_label(fields, subject)
-    if not all(_mark(key, fields.pop(f"content.{key}", 1), subject) for key in MARKS):
-        raise UserError(f"{subject} has a part that is marked as not to be learnt. Mark whole replies only.")
-    if message.reasoning and not template.shows_reasoning:
-        fields["reasoning"], message.reasoning = message.reasoning, ""
-    is_learnt = all(_mark(key, mark, subject) for key, mark in marks.items())
-    if is_learnt and not (message.content.strip() or message.tool_calls or message.reasoning):
-        _check_nothing_is_left(fields, f"{subject} is empty")
-        if source.get("content") is None and source.get("value") is None:
-            raise UserError(f"{subject}'s content is None. Make it a string.")
-    return is_learnt
+    # The text of an empty reply may be under a key that is not understood.
+    keys = [key for key in _ignored(reply.unread) if key not in ("id", "name")]
+    if keys and not (reply.content.strip() or reply.tool_calls or reply.reasoning):
+        raise UserError(f"{subject} is empty, and the keys {keys!r:.100} are not understood. Rename or remove them.")
+    return True
 
 
-def _row_marks(fields: Fields, roles: list[str]) -> list[bool]:
-    """Says which messages the row's own marks allow. A mark is one value, or one for each message or each reply."""
-    learnt = [True] * len(roles)
-    replies = [number for number, role in enumerate(roles) if role == "assistant"]
-    for key in MARKS:
-        value = fields.get(key)
-        is_measured_loss = key == "loss" and isinstance(value, int | float) and value not in (0, 1)
-        is_word = isinstance(value, str) and value.strip().lower() not in _MARK_WORDS
-        if value is None or is_measured_loss or is_word or isinstance(value, dict):
-            continue
-        del fields[key]
-        values = value if isinstance(value, list) else [value] * len(replies)
-        if len(values) == len(roles):
-            values = [values[number] for number in replies]
-        if len(values) != len(replies):
-            raise UserError(f"Its {key} has {len(values)} entries. Give one for each message or for each reply.")
-        for number, mark in zip(replies, values, strict=True):
-            learnt[number] &= _mark(key, mark, "It")
-    return learnt
-
-
-def _mark(key: str, value: Any, subject: str) -> bool:
-    number = _MARK_WORDS.get(value.strip().lower()) if isinstance(value, str) else value
-    if number not in (0, 1):
-        raise UserError(f"{subject} has {key}={value!r:.40}, but a reply is learnt whole or not at all. Use 1 or 0.")
-    return bool(number)
-
-
-def _check_label(fields: Fields, subject: str) -> None:
-    """In preference data, a false label marks a reply that the model should avoid."""
-    if isinstance(fields.get("label"), int | float) and (label := fields.pop("label")) != 1:
-        raise UserError(f"{subject} has label={json.dumps(label)}, but it would be imitated. Remove it, or the label.")
-
-
-def _check_thinking(fields: Fields, template: ChatTemplate) -> None:
-    if isinstance(fields.get("chat_template_kwargs"), dict):
-        options = filled(fields.pop("chat_template_kwargs"))
-        if (wanted := options.pop("enable_thinking", template.thinking)) != template.thinking:
+def _marks_allow(fields: Fields, subject: str) -> bool:
+    for key, value in fields.items():
+        is_switched_off = key in _ALWAYS_ON and isinstance(value, int | float) and value != 1
+        if is_switched_off or (key in MARKS and value not in (0, 1)):
             raise UserError(
-                f"Its chat_template_kwargs have enable_thinking={wanted!r:.20}, but dialogue.thinking is "
-                f"{template.thinking}. Make them agree."
+                f"{subject} has {key}={value!r:.40}, but a reply is imitated whole or not at all. Remove that key, "
+                "and give each reply that is not to be learnt a loss of 0."
             )
-        fields |= {f"chat_template_kwargs.{key}": value for key, value in options.items()}
+    return all(fields.get(key, 1) for key in MARKS)
 
 
-def _check_nothing_is_left(fields: Fields, problem: str) -> None:
-    """If a reply is empty, its text may be under a key that is not understood."""
-    if keys := [key for key in keys_in_use(fields) if key not in ("id", "name")]:
-        raise UserError(f"{problem}, and the keys {keys!r:.100} beside it are not understood. Rename or remove them.")
+def _ignored(unread: Fields) -> list[str]:
+    return [key for key, value in unread.items() if not (key in MARKS + _ALWAYS_ON and value in (0, 1))]

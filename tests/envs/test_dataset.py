@@ -162,11 +162,28 @@ def test_another_template_is_evaluated_on_the_runs_own_held_out_rows(tmp_path, i
     assert {task.type for task in evaluated.tasks("valid")} == {"row"}
 
 
-def test_a_later_evaluation_says_which_of_its_rows_were_trained_on(tmp_path):
+@pytest.mark.parametrize("template", ["Q: {question}", "Say: {question}", "{answer}, {question}", "Solve {problem}"])
+def test_a_later_evaluation_says_which_of_its_rows_were_trained_on(tmp_path, template):
     trained = options_of(tmp_path, asking("A", "B"), valid_data=write(tmp_path / "valid.jsonl", asking("B")))
-    evaluated = Dataset(**trained | {"valid_data": write(tmp_path / "test.jsonl", asking("a", "B", "C"))})
+    rows = [{"problem" if "problem" in template else "question": text, "answer": "x"} for text in "aBC"]
+    changes = {"valid_data": write(tmp_path / "test.jsonl", rows), "prompt": template}
+    evaluated = Dataset(**trained | changes)
     evaluated.split_as_in(trained, is_old=False)
     assert [evaluated.type_labels[task.type] for task in evaluated.tasks("valid")] == ["Training rows", "Rows", "Rows"]
+
+
+def test_a_system_prompt_tells_questions_apart_only_if_the_rows_differ_by_it(tmp_path):
+    hinted = [row | {"system": hint} for row in asking(*"ABC") for hint in ("Think.", "Guess.")]
+    valid = write(tmp_path / "valid.jsonl", asking("A"))
+    assert questions(dataset(tmp_path, hinted, valid_data=valid), "train") == [*"BBCC"]
+    documents = [row | {"system": f"Document {n}"} for n, row in enumerate(asking(*["Sum it up."] * 30))]
+    assert len(dataset(tmp_path, documents, valid_data="").tasks("valid")) == 3
+
+
+def test_rows_need_neither_a_reward_nor_a_prompt(tmp_path):
+    environment = dataset(tmp_path, [{"seed": n} for n in range(10)], reward=None, prompt=None, valid_data="")
+    (task,) = environment.tasks("valid")
+    assert (task.prompt, json.loads(task.text), len(environment.tasks("train"))) == ("", task.data, 9)
 
 
 def test_an_old_run_keeps_the_rows_that_it_trained_on(tmp_path):
@@ -190,8 +207,8 @@ MISTAKES = {
     "Jinja": {"prompt": "{{ question }}"},
     "Without a template .* needs the column 'prompt'": {"prompt": ""},
     "correct needs the column 'answer'": {"rows": [{"question": "Who?"}]},
-    "line 2: It has no value for .notes": {"prompt": "{question} {notes}"},
-    "line 3: It has no value for .question": {"rows": [*ROWS, {"question": " "}]},
+    "line 2: It lacks a value for env.prompt": {"prompt": "{question} {notes}"},
+    "line 3: It lacks a value for env.prompt": {"rows": [*ROWS, {"question": " "}]},
     "line 1: It does not fit env.privileged": {"privileged": "{notes.hints}"},
     "line 1: .* one letter of the text": {"rows": [ROWS[0] | {"answer": "['Paris']"}], "privileged": "{answer[0]}"},
     "line 2: Its prompt is empty": with_prompt(None),
@@ -201,6 +218,9 @@ MISTAKES = {
     "line 2: .* Only text": with_prompt([{"role": "user", "content": [{"type": "image"}]}]),
     "line 2: .* Only those can be shown": with_prompt([CHAT[1] | {"images": ["a.png"]}]),
     "line 2: .* another system message": with_prompt(CHAT, system="Be long."),
+    "line 2: Its images cannot reach": with_prompt(CHAT, images=[{"path": "a.png"}]),
+    "line 2: Its chat_template_kwargs cannot": with_prompt(CHAT, chat_template_kwargs={"enable_thinking": True}),
+    "one object of columns": {"rows": [{"question": {"0": "Who?", "1": "Why?"}, "answer": ["Me", "So"]}]},
     "none can be held out": {"rows": ROWS[:1], "valid_data": ""},
 }
 

@@ -9,6 +9,7 @@ import pytest
 
 from pcsd_jax.envs.dataset import Dataset
 from pcsd_jax.envs.protocol import Reply
+from pcsd_jax.episodes import EpisodeFailed
 from pcsd_jax.errors import UserError
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Who?"}]
@@ -50,6 +51,14 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
 
 async def short_score(solution_str, ground_truth, level, method="strict"):
     return None if method != "strict" else level * (solution_str == ground_truth)
+
+
+def signed(solution_str, ground_truth):
+    return {"score": 1 if ground_truth in solution_str else -1, "acc": ground_truth in solution_str}
+
+
+def annealed(completions, trainer_state):
+    return [trainer_state.global_step] * len(completions)
 
 
 @pytest.fixture
@@ -112,12 +121,22 @@ def test_a_reply_that_is_cut_inside_its_reasoning_earns_nothing_but_keeps_its_pe
     assert (draft.won, draft.score, answer.won, answer.score) == (False, -1, True, 1 - 2)
 
 
+def test_a_right_draft_earns_no_more_than_a_wrong_answer(score):
+    draft, wrong = score("signed", "<think>Zoë", "<think></think>Me", row=VERL_ROW, is_cut=True)
+    assert draft.score == wrong.score == -1 and "acc" not in draft.metrics
+
+
+def test_the_numbers_of_several_verl_functions_are_logged_apart(score):
+    (seen,) = score("signed compute_score", "It is Zoë", row=VERL_ROW)
+    assert (seen.metrics["signed/acc"], seen.metrics["compute_score/acc"]) == (1, 0)
+
+
 def test_a_verl_function_is_called_as_verl_calls_it(score):
     CALLS.clear()
     right, wrong = score("compute_score", "Zoë", "Me", row=VERL_ROW)
     assert CALLS == [("names", reply, "Zoë", {"index": 3}) for reply in ("Zoë", "Me")]  # noqa: SIM300
     assert (right.won, right.metrics, wrong.score) == (True, {"reward/compute_score": 1, "acc": 1}, 0)
-    seen = score("short_score", "Zoë", "Me", row={"ground_truth": "Zoë", "level": 0.5})
+    seen = score("short_score", "Zoë", "Me", row={"ground_truth": "Zoë", "level": 0.5, "method": "other"})
     assert [x.score for x in seen] == [0.5, 0]
 
 
@@ -125,7 +144,7 @@ def test_a_verl_function_is_called_as_verl_calls_it(score):
     "returned", ["1", "[]", "[1, 1]", "['1']", "[math.inf]", "[[1]]", "None", "{0: 0.75}", "{1}", "[{'acc': 1}]"]
 )
 def test_a_bad_result_is_refused(score, returned):
-    with pytest.raises(UserError, match=r":echo returned .* train/1"):
+    with pytest.raises(EpisodeFailed, match=r":echo returned .* train/1"):
         score("echo", returned)
 
 
@@ -144,7 +163,9 @@ def test_a_failing_reward_is_named_with_its_row_and_may_be_tried_again(score, re
         ("first second", {"reward_weights": (1,)}, "a number for each"),
         ("first", {"reward_weights": ("nan",)}, "a number for each"),
         ("first second", {"won_by": "third"}, "Choose from first, second"),
-        ("compute_score", {}, "needs a ground truth"),
+        ("compute_score", {"row": {"data_source": "names"}}, "needs a ground truth"),
+        ("compute_score", {"row": {"ground_truth": "Zoë"}}, "needs the column 'data_source'"),
+        ("annealed", {}, "trainer_state, which is not passed"),
     ],
 )
 def test_mistakes_are_named_before_any_play(score, rewards, options, cause):

@@ -74,6 +74,15 @@ def test_both_formats_of_arrow(tmp_path):
         assert list(read_rows(tmp_path / name)) == [(f"row {number}", row) for number, row in enumerate(ROWS, 1)]
 
 
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
+def test_a_repeated_value_counts_against_the_limit_each_time(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("pcsd_jax.envs.rows.MAX_REPEATED", 0)
+    table = pyarrow.table({"text": pyarrow.DictionaryArray.from_arrays([0] * 4000, ["a" * 1_000_000])})
+    (pyarrow.parquet.write_table if name == "a.parquet" else pyarrow.feather.write_feather)(table, tmp_path / name)
+    with pytest.raises(UserError, match=rf"{name}, by row \d\d, unpacks"):
+        list(read_rows(tmp_path / name))
+
+
 def test_any_text_survives_any_separator(tmp_path):
     rng = random.Random(0)
     for separator in ",;\t" * 20:

@@ -8,12 +8,14 @@ import subprocess
 import sys
 import urllib.parse
 
+import numpy as np
 import pyarrow.csv
 import pytest
 from loopback import loopback_server
 
 from pcsd_jax.envs.dataset import Dataset
 from pcsd_jax.errors import UserError
+from pcsd_jax.settings import load_config, resolved
 
 ROWS = [{"prompt": f"Count to {number}.", "answer": f"00{number}"} for number in range(4)]
 REWARD = "pcsd_jax.envs.dataset.reading:correct"
@@ -39,6 +41,7 @@ def test_several_files_are_joined(tmp_path):
     (tmp_path / "b.json").write_text(json.dumps(ROWS[2:]))
     assert rows_of(f"{tmp_path}/a.csv, {tmp_path}/b.json") == ROWS
     assert rows_of((f"{tmp_path}/a.csv", f"{tmp_path}/b, c.json")) == ROWS
+    assert rows_of(f"['{tmp_path}/a.csv','{tmp_path}/b.json']") == ROWS
     assert rows_of(tmp_path / "b, c.json") == ROWS[2:]
 
 
@@ -52,9 +55,16 @@ def test_a_folders_shards_are_joined_but_never_its_splits(tmp_path):
     with pytest.raises(UserError, match=r"has the splits \['train', 'test'\]"):
         rows_of(folder)
     odd = folder.rename(tmp_path / "[2027] shards")
-    assert rows_of(odd / "train-*.csv") == ROWS[:2]
-    with pytest.raises(UserError, match="name its files"):
-        rows_of(odd)
+    assert rows_of(odd / "train-*.csv") == rows_of(f"{odd}:train") == ROWS[:2]
+
+
+@pytest.mark.parametrize("other", ["aime_test.csv", "train.csv", "b.jsonl"])
+def test_no_file_of_a_folder_is_left_out_without_a_word(tmp_path, other):
+    (folder := tmp_path / "data").mkdir()
+    (folder / "a.csv").write_text(as_csv(ROWS))
+    (folder / other).write_text(as_csv(ROWS) if other.endswith(".csv") else json.dumps(ROWS[0]))
+    with pytest.raises(UserError, match="would be left out"):
+        rows_of(folder)
 
 
 def test_what_the_datasets_library_saved(tmp_path):
@@ -65,10 +75,22 @@ def test_what_the_datasets_library_saved(tmp_path):
     features = datasets.Features(prompt=text, answer=text, info=datasets.List(datasets.Json()))
     data = datasets.Dataset.from_list(rows, features)
     data.save_to_disk(tmp_path / "one", num_shards=2)
-    datasets.DatasetDict(train=data.select([0]), test=data.select([3, 1])).save_to_disk(tmp_path / "two")
+    datasets.DatasetDict(train=data.select([0]), test=data.select([3, 1])).save_to_disk(tmp_path / "[two]")
     data.to_parquet(tmp_path / "rows.parquet")
     assert rows_of(tmp_path / "one") == rows_of(tmp_path / "rows.parquet") == rows
-    assert rows_of(f"{tmp_path}/two:test") == [rows[3], rows[1]]
+    assert rows_of(f"{tmp_path}/[two]:test") == [rows[3], rows[1]]
+
+
+def test_a_transform_is_kept_and_arrays_become_lists():
+    import datasets
+
+    def rows_in(data):
+        return rows_of(resolved(load_config("dataset", {"env.train_data": data})).env.train_data)
+
+    data = datasets.Dataset.from_list(ROWS).with_transform(lambda batch: {**batch, "answer": batch["prompt"]})
+    assert [row["answer"] for row in rows_in(data)] == [row["prompt"] for row in ROWS]
+    chat = [{"role": "user", "content": "Count."}]
+    assert rows_in([{"prompt": np.array(chat), "answer": "1"}]) == [{"prompt": chat, "answer": "1"}]
 
 
 @pytest.mark.parametrize(

@@ -134,17 +134,11 @@ def test_harmless_keys_and_a_spelt_out_end_token_change_nothing(read, caplog):
 
 def test_every_key_that_is_not_understood_is_named_once(read, caplog):
     messages = [says("user", "Hello", mood=1), says("assistant", [{"text": "Hi", "tone": 0}], mood=2, reasoning="Hm")]
-    record = {"messages": messages, "source": "web", "loss": 0.37}
+    record = {"messages": messages, "source": "web"}
     assert read(GOOD, record, record).fingerprint() == read(GOOD, GOOD, GOOD).fingerprint()
     (warning,) = caplog.messages
     named = sorted(re.findall(r"'([\w.]+)' \(.*?line 2\)", warning))
-    assert named == ["content.tone", "loss", "mood", "reasoning", "source"]
-
-
-@pytest.mark.parametrize("note", [{"loss": 2}, {"training": {"epoch": 3}}, {"train": "second half"}])
-def test_a_note_under_a_marks_name_is_only_named(read, caplog, note):
-    assert read({"messages": HELLO} | note).fingerprint() == read(GOOD).fingerprint()
-    assert repr(*note) in caplog.text
+    assert named == ["content.tone", "mood", "reasoning", "source"]
 
 
 @pytest.mark.parametrize(
@@ -155,10 +149,10 @@ def test_a_reply_that_is_marked_is_read_but_not_learnt(chat, read, mark):
         messages = [HELLO[0], says("assistant", "bad", **dict(bad)), HELLO[0], says("assistant", "good", **dict(good))]
         return {"messages": messages, **more}
 
-    records = [record({mark: no}, {mark: yes}) for no, yes in ((False, True), (0, 1), (0.0, None), ("false", "True"))]
-    records += [record(**{mark: value}) for value in ([0, 1], [0, 0, 0, 1], False, "0.0")]
-    assert texts(chat, read(*records)) == texts(chat, read(record()))[1:] * 6
-    with pytest.raises(UserError, match=r"Every reply .* is marked"):
+    records = [record({mark: no}, {mark: yes}) for no, yes in ((False, True), (0, 1), (0.0, None))]
+    records += [record(**{mark: value}) for value in (False, 0)]
+    assert texts(chat, read(*records)) == texts(chat, read(record()))[1:] * 3
+    with pytest.raises(UserError, match=r"Every turn .* marked"):
         read({"prompt": "2+2=", "completion": "5", mark: 0})
 
 
@@ -301,18 +295,19 @@ def test_what_the_template_would_drop_is_refused(read, record, cause):
         (answered(None), "message 2's content is None"),
         (answered("Hi", weight=0.5), "message 2 has weight=0.5"),
         (answered("Hi", loss_mask=[1, 0]), r"message 2 has loss_mask=\[1, 0\]"),
-        (answered("Hi") | {"loss_mask": [1, 0, 1]}, "loss_mask has 3 entries"),
+        (answered("Hi") | {"loss_mask": [0, 1]}, r"It has loss_mask=\[0, 1\]"),
+        (answered("Hi", train="false"), "message 2 has train='false'"),
         (answered("", text="Hi"), r"message 2 is empty, and the keys \['text'\]"),
-        (answered(None, refusal="No"), r"message 2 is empty, and the keys \['refusal'\]"),
+        (answered(None, refusal="No"), "message 2's content is None"),
         (answered("", reasoning="Hm"), r"message 2 is empty, and the keys \['reasoning'\]"),
         ({"prompt": "2+2=", "completion": "", "answer": "4"}, r"completion is empty, and the keys \['answer'\]"),
-        (answered("", tool_calls=[{"name": "add", "kwargs": {"a": 1}}]), r"no arguments, and the keys \['kwargs'\]"),
+        (answered("", tool_calls=[{"name": "add", "kwargs": {"a": 1}}]), "the tool call .*kwargs"),
         (answered([{"type": "image", "url": "a.png"}]), "part of the type 'image'"),
-        (answered([{"type": "text", "text": "Hi", "train": False}]), "Mark whole replies"),
+        (answered([{"type": "text", "text": "Hi", "train": False}]), "content.train=False"),
         (answered("Hi") | {"chat_template_kwargs": {"enable_thinking": True}}, "dialogue.thinking is False"),
-        ({"prompt": "2+2=", "completion": "5", "label": False}, "It has label=false"),
+        ({"prompt": "2+2=", "completion": "5", "label": False}, "has label=False"),
         ({"messages": [says("system", "Be long."), *HELLO], "system": "Be brief."}, "another system message"),
-        ({"messages": [HELLO[0], says("assistant", "", tool_calls=[{"name": ""}])]}, "has no name"),
+        ({"messages": [HELLO[0], says("assistant", "", tool_calls=[{"name": ""}])]}, "the tool call"),
         ({"messages": HELLO, "tools": "add"}, "tools are not valid JSON"),
         ({"messages": HELLO, "prefix": ["a"]}, "Make it a string"),
     ],
@@ -363,7 +358,7 @@ def test_a_released_runs_episodes_are_read_as_they_were_sampled(chat, tmp_path):
         assert [[row.prompt_ids.tolist(), row.response_ids.tolist()] for row in data.rows] == expected
 
     assert_holds(read_path(RELEASED_RUN, own_chat, sft__episodes="all"), saved)
-    with pytest.raises(UserError, match=r"No saved episode in .* was won"):
+    with pytest.raises(UserError, match="no saved episodes that sft.episodes=won takes"):
         read_path(RELEASED_RUN, own_chat)
     with pytest.raises(UserError, match="episode 1 was played with another tokenizer"):
         read_path(file, chat, sft__episodes="all")
@@ -373,3 +368,11 @@ def test_a_released_runs_episodes_are_read_as_they_were_sampled(chat, tmp_path):
     for name in (file.name, "evaluation-valid-update1-x1.jsonl.gz"):
         (tmp_path / "episodes" / name).write_bytes(gzip.compress("\n".join(map(json.dumps, saved)).encode()))
     assert_holds(read_path(tmp_path, own_chat), saved[2:3])
+
+    # A rating from 1 to 4 has no success, though the episodes that it rated 1 were saved as won.
+    rated = [x | {"group": 0, "score": n + 1, "won": n == 0 or None} for n, x in enumerate(saved[:3])]
+    rated.append(saved[3] | {"group": 0, "won": None, "unscored": True})
+    (tmp_path / "episodes" / file.name).write_bytes(gzip.compress("\n".join(map(json.dumps, rated)).encode()))
+    (tmp_path / "metrics.jsonl").write_text('{"update": 1, "train/score": 2}\n')
+    assert_holds(read_path(tmp_path, own_chat), rated[2:3])
+    assert_holds(read_path(tmp_path, own_chat, sft__episodes="all"), rated[:3])
