@@ -25,12 +25,11 @@ from pcsd_jax.settings import flatten
 from pcsd_jax.user_code import split_paths
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-CHECK_SECONDS = 30  # Each look at the workers is a connection of its own, so that none has to last through compiling.
+CHECK_SECONDS = 10  # Each look at the workers is a connection of its own, so that none has to last through compiling.
 PATH_FIELDS = ("template", "skills_dir", "train_data", "valid_data")  # Fields with such endings name files or folders.
 WANDB_SETTINGS = ("API_KEY", "BASE_URL", "ENTITY", "PROJECT", "NAME", "RUN_ID", "RUN_GROUP", "TAGS", "NOTES", "MODE")
 ARCHIVE = "pcsd-pod.tar.gz"
 VARIABLES = ".pod-variables"  # This file in the archive keeps keys out of command lines and logs.
-BEGUN, FAILED = "pcsd: begun", "pcsd: failed"
 PROGRESS_LINE = "^update [0-9]+/"  # Only host 0 prints these, but all hosts have worked together by the first one.
 
 # The workers' scripts have one command a line, because `set -e` overlooks a failure to the left of `&&`.
@@ -41,6 +40,9 @@ cd pcsd-pod
 exec 9>>train.pid
 flock -n 9 || { echo "error: $(hostname) is still training. To stop it, run there: kill $(cat train.pid)" >&2; exit 2; }
 """
+_SHOW_LOG = """cd pcsd-pod
+if flock -n train.pid true; then echo "Training on $(hostname) ended with status $(cat train.status)"; fi
+tail -n 30 train.log"""
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -50,8 +52,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--project", help="(default: gcloud's)")
     parser.add_argument("--workdir", required=True, help="gs://BUCKET/RUN, or a disk that all workers have mounted")
     route = parser.add_mutually_exclusive_group()
-    route.add_argument("--internal-ip", action="store_true", help="connect to the workers' internal addresses")
-    route.add_argument("--tunnel-through-iap", action="store_true", help="connect through Identity-Aware Proxy")
+    for flag, way in (("--internal-ip", "to internal addresses"), ("--tunnel-through-iap", "through IAP")):
+        route.add_argument(flag, dest="route", action="append_const", const=flag, default=[], help=f"connect {way}")
     parser.add_argument(
         "--install", action="append", default=[], metavar="PACKAGE", help="a further package; repeatable"
     )
@@ -87,7 +89,7 @@ def run(flags: argparse.Namespace) -> None:
         archive = Path(folder) / ARCHIVE
         if not flags.dry_run:
             _pack(files, variables, archive)
-        install = _install_script(["wandb"] * uses_wandb + flags.install, _spacy_model(config))
+        install = _install_script(config, ["wandb"] * uses_wandb + flags.install)
         start = _start_script(train_flags, source_commit() or "")
         for command in (_gcloud(flags, "scp", str(archive), f"{flags.tpu}:"), _ssh(flags, install), _ssh(flags, start)):
             print(shlex.join(command), flush=True)
@@ -102,14 +104,8 @@ def run(flags: argparse.Namespace) -> None:
 def _gcloud(flags: argparse.Namespace, verb: str, *arguments: str) -> list[str]:
     """Builds a gcloud command that acts on all workers of the slice."""
     # For TPU VMs, IAP is in gcloud's alpha commands.
-    program = ["gcloud", "alpha"] if flags.tunnel_through_iap else ["gcloud"]
-    options = [f"--zone={flags.zone}"]
-    if flags.project:
-        options.append(f"--project={flags.project}")
-    if flags.internal_ip:
-        options.append("--internal-ip")
-    if flags.tunnel_through_iap:
-        options.append("--tunnel-through-iap")
+    program = ["gcloud", "alpha"] if "--tunnel-through-iap" in flags.route else ["gcloud"]
+    options = [f"--zone={flags.zone}", *([f"--project={flags.project}"] if flags.project else []), *flags.route]
     return [*program, "compute", "tpus", "tpu-vm", verb, *arguments, *options, "--worker=all"]
 
 
@@ -120,30 +116,17 @@ def _ssh(flags: argparse.Namespace, script: str) -> list[str]:
 def _wait_until_begun(flags: argparse.Namespace) -> None:
     print("# Waiting for the first line of progress. Ctrl-C ends the wait and leaves the run going.", flush=True)
     deadline = time.monotonic() + 60 * flags.wait
-    while True:
-        try:
-            lines = _call(_ssh(flags, _check_script()), capture=True).splitlines()
-        except UserError as error:
-            raise UserError("Training was started, but gcloud then failed. Follow the run as shown above.") from error
-        if FAILED in lines:
-            print("\n".join(x for x in lines if x not in (FAILED, BEGUN)), file=sys.stderr)
+    while time.monotonic() < deadline:
+        logs = _call(_ssh(flags, _SHOW_LOG), capture=True)
+        statuses = set(re.findall(r"ended with status (\w*)$", logs, re.MULTILINE))
+        if statuses - {"0"}:
+            print(logs, file=sys.stderr)
             raise UserError("Training stopped on a worker, as its log above shows. Fix that, then run this again.")
-        if BEGUN in lines:
+        if statuses or re.search(PROGRESS_LINE, logs, re.MULTILINE):
             print("# Training has begun.")
             return
-        if time.monotonic() > deadline:
-            raise UserError(
-                f"Training is running, but has not begun within --wait={flags.wait}. Follow it as shown above."
-            )
-
-
-def _spacy_model(config: ConfigDict) -> str | None:
-    """WebShop tags its products' titles when it prepares its data, which each worker does for itself."""
-    if not any("webshop" in str(x).lower() for name, x in flatten(config).items() if name.endswith("env.name")):
-        return None
-    from pcsd_jax.envs.webshop.data import SPACY_MODEL
-
-    return SPACY_MODEL
+        time.sleep(CHECK_SECONDS)
+    raise UserError(f"Training is running, but has not begun within --wait={flags.wait}. Follow it as shown above.")
 
 
 def _wandb_variables() -> dict[str, str]:
@@ -218,7 +201,7 @@ def _call(command: list[str], capture: bool = False) -> str:
         raise UserError(f"{command[0]} failed, as it says above. {advice}Fix that, then run this again.") from error
 
 
-def _install_script(packages: list[str], spacy_model: str | None) -> str:
+def _install_script(config: ConfigDict, packages: list[str]) -> str:
     """Unpacks the checkout, and installs it with `packages`.
 
     The stock images' Python is too old, so uv fetches another. TextWorld's dependencies need a compiler. A new VM
@@ -238,8 +221,11 @@ fi
 . venv/bin/activate
 export CMAKE_TOOLCHAIN_FILE="$PWD/copy/envs/alfworld/planner.cmake"
 uv/bin/uv pip install -q -e './copy[tpu]' {shlex.join(["pip", *packages])}"""
-    if spacy_model:  # spaCy installs it with pip, which is why pip is among the packages.
-        script += f"\nuv/bin/uv pip show -q {spacy_model} || venv/bin/python -m spacy download {spacy_model}"
+    if any("webshop" in str(x).lower() for name, x in flatten(config).items() if name.endswith("env.name")):
+        from pcsd_jax.envs.webshop.data import SPACY_MODEL
+
+        # Each worker prepares WebShop's data with this model. spaCy installs it with pip.
+        script += f"\nuv/bin/uv pip show -q {SPACY_MODEL} || venv/bin/python -m spacy download {SPACY_MODEL}"
     return script
 
 
@@ -256,19 +242,3 @@ if [ -e train.log ]; then cat train.log >>earlier.log; fi
 . copy/{VARIABLES}
 export PCSD_COMMIT={shlex.quote(commit)} PCSD_COORDINATOR=auto
 setsid bash -c {shlex.quote(supervise)} >>train.log 2>&1 </dev/null &"""
-
-
-def _check_script() -> str:
-    """Watches the run for a while. Prints BEGUN, or FAILED and the end of the log, or nothing yet."""
-    return f"""cd pcsd-pod
-for _ in $(seq {CHECK_SECONDS * 10}); do
-  if flock -n train.pid true; then
-    status=$(cat train.status 2>/dev/null || echo unknown)
-    if [ "$status" = 0 ]; then echo '{BEGUN}'; exit; fi
-    echo '{FAILED}'
-    {{ tail -n 30 train.log; echo; echo "Training ended with status $status."; }} | sed "s/^/$(hostname): /"
-    exit
-  fi
-  if grep -qE '{PROGRESS_LINE}' train.log; then echo '{BEGUN}'; exit; fi
-  sleep 0.1
-done"""

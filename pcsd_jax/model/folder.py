@@ -8,7 +8,6 @@ import dataclasses
 import json
 import logging
 import re
-import shlex
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,7 +17,7 @@ import huggingface_hub
 from huggingface_hub.utils import tqdm
 
 from pcsd_jax.envs.text_files import read_text
-from pcsd_jax.errors import UserError, command_line, gist, user_path
+from pcsd_jax.errors import UserError, gist, user_path
 from pcsd_jax.model.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, apply_adapter
 from pcsd_jax.model.spec import STANDARD_SPECS, ModelSpec, text_config
 from pcsd_jax.model.tensors import EMBEDDING, HEAD, Tensors, has_own_head, open_file, plain_name
@@ -173,22 +172,11 @@ def _read_json(folder: Path, name: str) -> dict[str, Any]:
 
 
 def _lacks(folder: Path, name: str) -> UserError:
-    """Returns the error for a folder that is no model, with advice for what it seems to be."""
-    advice = "Copy the model again, whole. Its weights must be safetensors."
-    inner = [*folder.glob("*/config.json"), *folder.glob(f"*/{ADAPTER_CONFIG}"), *folder.glob("snap*/*/config.json")]
-    places = [folder, *folder.resolve().parents][:4]  # A run keeps its weights in checkpoints/UPDATE/weights.
-    if run := next((x for x in places if (x / "metrics.jsonl").is_file() and (x / "config.json").is_file()), None):
-        command = f"{command_line('export')} --workdir={shlex.quote(str(run))} --out=FOLDER"
-        advice = f"It belongs to a run. Write its weights as a model with `{command}`, and give that folder."
-    elif any(any(place.glob("model_world_size_*.pt")) for place in (folder, folder / "actor", folder.parent)):
-        advice = "It belongs to a verl checkpoint. Merge that first, with `python -m verl.model_merger merge`."
-    elif any(folder.glob("*.gguf")):
-        advice = "GGUF files cannot be trained. Give the model's original Hugging Face folder or name."
-    elif name == WEIGHTS and any(folder.glob("pytorch_model*.bin*")):
-        advice = "Its weights are .bin files. Convert them to safetensors with transformers' save_pretrained()."
-    elif inner:
-        advice = f"Did you mean {max(inner).parent}?"
-    return UserError(f"The model folder {folder} has no {name}. {advice}")
+    return UserError(
+        f"The model folder {folder} has no {name}. Give a whole Hugging Face folder with safetensors weights. The "
+        "command `export` writes one from a run, verl's model_merger from its checkpoint, and transformers' "
+        "save_pretrained() from .bin files."
+    )
 
 
 def _has_weights(folder: Path) -> bool:
@@ -215,14 +203,10 @@ def _adapter_folder(folder: Path) -> Path | None:
 
 def _named_base(adapter: Path, files: list[str]) -> Path:
     settings = _read_json(adapter, ADAPTER_CONFIG)
-    name, setting = settings.get("base_model_name_or_path"), f"base_model_name_or_path in {adapter / ADAPTER_CONFIG}"
-    if not name:
-        advice = f"Give {adapter.parent} as model.path" if _has_weights(adapter.parent) else f"Set {setting}"
-        raise UserError(f"{adapter} holds an adapter that names no base model. {advice}.")
     try:
-        base = find_folder(str(name), files, settings.get("revision"))
+        base = find_folder(str(settings.get("base_model_name_or_path")), files, settings.get("revision"))
+        if _adapter_folder(base):
+            raise UserError(f"{base} holds an adapter too.")
     except UserError as error:
-        raise UserError(f"The adapter's base model cannot be found, so correct {setting}. {error}") from error
-    if _adapter_folder(base):
-        raise UserError(f"The adapter's base model {name} holds an adapter too. Merge that one, or correct {setting}.")
+        raise UserError(f"Correct base_model_name_or_path in {adapter / ADAPTER_CONFIG}. {error}") from error
     return base

@@ -52,14 +52,19 @@ def apply_adapter(base: Tensors, tied: bool, folder: Path, settings: Mapping[str
     factors = [match for name in adapter if (match := _FACTOR.fullmatch(name))]
     tensors |= {name: tensor for name, tensor in adapter.items() if not _FACTOR.fullmatch(name)}
     for module, is_embedding in {(match["module"], bool(match["embedding"])) for match in factors}:
+        rank, alpha = _setting(settings, "r", module, folder), _setting(settings, "lora_alpha", module, folder)
+        names = [f"{module}.lora_embedding_{x}" if is_embedding else f"{module}.lora_{x}.weight" for x in "AB"]
+        # A is [rank, inputs] and B is [outputs, rank]. Only an embedding is stored as [inputs, outputs].
+        a, b = (adapter[x].read().astype(np.float32) if x in adapter else np.empty(0) for x in names)
+        left, right = (a.T, b.T) if is_embedding else (b, a)
         weight = tensors.get(f"{module}.weight")
-        update = _read_update(adapter, module, is_embedding, settings, folder)
-        if weight is None or weight.shape != (update.left.shape[0], update.right.shape[1]):
+        if weight is None or (left.shape, right.shape) != ((weight.shape[0], rank), (rank, weight.shape[-1])):
             raise UserError(
-                f"The adapter in {folder} does not fit its base model at {module}. "
-                "Use it with the model that it was trained on."
+                f"The adapter in {folder} has no matrices of rank {rank} that fit its base model at {module}. Check "
+                f"`r` in its {ADAPTER_CONFIG}, and use it with the model that it was trained on."
             )
-        tensors[f"{module}.weight"] = dataclasses.replace(weight, update=update)
+        scale = alpha / math.sqrt(rank) if settings.get("use_rslora") else alpha / rank
+        tensors[f"{module}.weight"] = dataclasses.replace(weight, update=LowRankUpdate(left, right, scale))
 
     if shares_head and tensors.get(HEAD) is tensors.get(EMBEDDING):
         tensors.pop(HEAD, None)
@@ -78,31 +83,11 @@ def _refuse_variants(settings: Mapping[str, Any], folder: Path) -> None:
 
 def _open_adapter(folder: Path) -> Tensors:
     """Returns the adapter's tensors, under the names that the base model uses."""
-    if not (folder / ADAPTER_WEIGHTS).is_file():
-        raise UserError(f"The adapter in {folder} has no {ADAPTER_WEIGHTS}. Save it again with save_pretrained().")
     if not (stored := open_file(folder / ADAPTER_WEIGHTS)):
         raise UserError(f"{folder / ADAPTER_WEIGHTS} holds no tensors. Save the adapter again.")
     # A raw state dict also has the adapter's name, and that of the wrapper around a saved module, in its keys.
     wrappers = re.compile(r"^base_model\.model\.|\.default\b|\.modules_to_save\b")
     return {wrappers.sub("", name): tensor for name, tensor in stored.items()}
-
-
-def _read_update(
-    adapter: Tensors, module: str, is_embedding: bool, settings: Mapping[str, Any], folder: Path
-) -> LowRankUpdate:
-    rank, alpha = _setting(settings, "r", module, folder), _setting(settings, "lora_alpha", module, folder)
-    a_name, b_name = (f"{module}.lora_embedding_{x}" if is_embedding else f"{module}.lora_{x}.weight" for x in "AB")
-    for name, rank_axis in ((a_name, 0), (b_name, 1)):
-        if name not in adapter or len(adapter[name].shape) != 2 or adapter[name].shape[rank_axis] != rank:
-            raise UserError(
-                f"The adapter in {folder} has no matrix {name} of rank {rank}, which its {ADAPTER_CONFIG} calls for. "
-                "Check `r` there, or save the adapter again."
-            )
-    a, b = (adapter[name].read().astype(np.float32) for name in (a_name, b_name))  # [rank, inputs], [outputs, rank]
-    scale = alpha / math.sqrt(rank) if settings.get("use_rslora") else alpha / rank
-    if is_embedding:  # An embedding is stored as [inputs, outputs], and a linear layer as [outputs, inputs].
-        return LowRankUpdate(a.T, b.T, scale)
-    return LowRankUpdate(b, a, scale)
 
 
 def _setting(settings: Mapping[str, Any], name: str, module: str, folder: Path) -> float:

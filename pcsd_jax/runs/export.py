@@ -33,7 +33,7 @@ from pcsd_jax.runs.checkpoints import Checkpoints
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import Choice
 from pcsd_jax.runs.sharing import shareable
-from pcsd_jax.settings import flatten, override, restore_config
+from pcsd_jax.settings import flatten, override, resolved, restore_config
 
 DIALOGUE_FILE = "dialogue.json"
 FORMAT = 1
@@ -72,7 +72,7 @@ def export(
     number, trained = Checkpoints(workdir).weights({name: _on_cpu(x) for name, x in shapes.items()}, update)
     prompts = stored.get("prompts") or _recovered_prompts(config, stored)
     sees_skills = stored.get("student_sees_skills", config.method == "skill_grpo")
-    write_export(out, config, tensors, trained, prompts, sees_skills, dtype)
+    write_export(out, config, tensors, trained, prompts, sees_skills, dtype, workdir)
     return number
 
 
@@ -84,6 +84,7 @@ def write_export(
     prompts: Mapping[str, Any],
     student_sees_skills: bool,
     dtype: str = "float32",
+    run: Workdir | None = None,
 ) -> None:
     """`trained` holds "params" or "lora". `prompts` is a `PromptFormat.record()`, or a mixture's by part, or empty."""
     _check_request(out, dtype)
@@ -95,7 +96,7 @@ def write_export(
         with staged(user_path(out).resolve(), wait=False) as folder:
             save_model(folder, read_config(base.folder), params, base.spare)
             copy_tokenizer(base.folder, folder)
-            _write_settings(folder, config, _dialogue_settings(config, prompts, student_sees_skills))
+            _write_settings(folder, config, _dialogue_settings(config, prompts, student_sees_skills, run))
     except filelock.Timeout as error:
         raise UserError(f"Another export is writing {out}. Wait for it, or give another --out.") from error
     except (OSError, safetensors.SafetensorError) as error:
@@ -149,7 +150,9 @@ def _write_settings(folder: Path, config: ConfigDict, dialogue: dict[str, Any]) 
         (folder / name).write_text(json.dumps(content, indent=1) + "\n")
 
 
-def _dialogue_settings(config: ConfigDict, prompts: Mapping[str, Any], sees_skills: bool) -> dict[str, Any]:
+def _dialogue_settings(
+    config: ConfigDict, prompts: Mapping[str, Any], sees_skills: bool, run: Workdir | None
+) -> dict[str, Any]:
     fields = {name: value for name, value in flatten(config).items() if _PLAYING_FIELDS.fullmatch(name)}
     settings: dict[str, Any] = {"format": FORMAT, "student_sees_skills": sees_skills, "templates": {}}
     parts = {f"parts.{name}.": record for name, record in prompts.items()} if "parts" in config else {"": prompts}
@@ -162,6 +165,9 @@ def _dialogue_settings(config: ConfigDict, prompts: Mapping[str, Any], sees_skil
         # The export holds the templates' texts, and needs no skills that only the teacher read.
         if name in settings["templates"] or (plain_name(name) == "env.skills_dir" and not sees_skills):
             fields[name] = ""
+    first, settings["is_old"] = identity.first_trained(config, run) or (config, False)
+    templates = {name: text for name, text in flatten(first).items() if plain_name(name) == "env.prompt"}
+    settings["held_out_by"] = {name: text for name, text in templates.items() if name in fields}
     shared = shareable(fields)
     withheld = [name for name in fields if shared[name] is None and fields[name] is not None]
     return settings | {"config": unflatten_dict(shared, sep="."), "withheld": withheld}
@@ -201,3 +207,11 @@ def read_settings(folder: Path, scratch: Path, overrides: Mapping[str, Any] | No
         fields[field] = str(scratch / f"template{number}.txt")
         Path(fields[field]).write_text(text, encoding="utf-8")
     return override(config, fields | dict(overrides))
+
+
+def read_training(folder: Path, scratch: Path, overrides: Mapping[str, Any] | None = None) -> tuple[ConfigDict, bool]:
+    """Returns what `identity.first_trained` did for the export's run, which decides the rows that it held out."""
+    settings = read_json_object(folder / DIALOGUE_FILE, "export's settings file")
+    withheld = {name: value for name, value in (overrides or {}).items() if name in settings.get("withheld", ())}
+    config = read_settings(folder, scratch, withheld | settings.get("held_out_by", {}))
+    return resolved(config), settings.get("is_old", True)

@@ -20,7 +20,7 @@ from pcsd_jax.model.weights import TensorFiles
 from pcsd_jax.rollout.task_source import Job, validation_job
 from pcsd_jax.runs import identity
 from pcsd_jax.runs.checkpoints import Checkpoints
-from pcsd_jax.runs.export import DIALOGUE_FILE, read_settings
+from pcsd_jax.runs.export import DIALOGUE_FILE, read_settings, read_training
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import Choice, best_checkpoint
 from pcsd_jax.sampling.draw import NO_TRUNCATION, Truncation
@@ -43,11 +43,12 @@ class Agent:
         shows_skills: bool = False,
         splits: Sequence[str] | None = None,
         truncation: Truncation = NO_TRUNCATION,
+        earlier: tuple[ConfigDict, bool] | None = None,
     ) -> None:
         """`splits` are those that it will play: all by default, and the validation splits if the list is empty."""
         show_progress()
         self.config = config = identity.located(run, resolved(config)) if run else resolved(config)
-        self.environments, self.shows_skills = Environments(config, run), shows_skills
+        self.environments, self.shows_skills = Environments(config, run, earlier), shows_skills
         validation = self.environments.validation_splits
         self.splits = ("train", *validation) if splits is None else splits or validation
         self.tasks = self.environments.tasks
@@ -111,12 +112,13 @@ def load_agent(path: str | Path, update: Choice = None, overrides: Mapping[str, 
             if update is not None:
                 raise UserError(f"{path} is an export, which holds one model. Leave out `update`.")
             run, config = None, read_settings(user_path(path), Path(scratch), overrides)
+            earlier = read_training(user_path(path), Path(scratch), overrides)
         else:
-            run = Workdir(path)
+            run, earlier = Workdir(path), None
             if not run.is_started or any(run.glob("*.safetensors")):
                 raise UserError(f"{path} is neither a run's folder nor an export with a {DIALOGUE_FILE}.")
             config = override(run.config(), overrides or {})
-        with Agent(config, run, update, sees_skills(resolved(config), run)) as agent:
+        with Agent(config, run, update, sees_skills(resolved(config), run), earlier=earlier) as agent:
             yield agent
 
 

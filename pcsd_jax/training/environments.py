@@ -110,12 +110,17 @@ class Part:
 class Environments:
     """All the parts of a run, which share one tokenizer."""
 
-    def __init__(self, config: ConfigDict, run: Workdir | None = None) -> None:
-        """The tasks that a started `run` held out stay held out, and so do those of the run in `start_from`."""
+    def __init__(
+        self, config: ConfigDict, run: Workdir | None = None, earlier: tuple[ConfigDict, bool] | None = None
+    ) -> None:
+        """The tasks that a started `run` held out stay held out, and so do those of the run in `start_from`.
+
+        An export has no run, and gives what `identity.first_trained` would as `earlier`.
+        """
         self.config = config
         self.parts = {name: Part(name, own, lambda: self.chat) for name, own in part_configs(config).items()}
         parts = self.parts.values()
-        if earlier := identity.first_trained(config, run):
+        if earlier := earlier or identity.first_trained(config, run):
             for part in parts:
                 part.split_as_in(*earlier)
         self.validation_splits = [x.prefix + split for x in parts for split in x.environment.validation_splits]

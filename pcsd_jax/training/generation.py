@@ -1,7 +1,7 @@
 """Lets a method have the policy write text during an update."""
 
 import collections
-import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -14,18 +14,17 @@ from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.objective.methods import Generate
 from pcsd_jax.rollout.task_source import GENERATION
-from pcsd_jax.sampling.sampler import Request, Sampler
+from pcsd_jax.sampling.sampler import Request
 from pcsd_jax.training.plan import Plan
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Writer:
     """Provides `Update.generate`. It compiles nothing, and takes no memory, until a method asks for text."""
 
-    plan: Plan
-    chat: Chat
-    stop: pod.StopRequest
-    _samplers: dict[tuple[int, int], Sampler] = dataclasses.field(default_factory=dict, init=False)
+    def __init__(self, plan: Plan, chat: Chat, stop: pod.StopRequest) -> None:
+        self.plan, self.chat, self.stop = plan, chat, stop
+        # Each pair of limits has a sampler of its own, which is kept for its compiled programs.
+        self._sampler = functools.cache(lambda *limits: plan.sampler(plan.model(chat.size), chat.end_ids, *limits))
 
     def for_update(self, policy: Variables, update: int) -> Generate:
         """A reply's randomness comes from the seed, the update, the number of the call and the message's index."""
@@ -43,29 +42,18 @@ class Writer:
                 Request(index, self._prompt(messages[index], max_prompt_tokens), (*seed, index), max_tokens)
                 for index in range(jax.process_index(), len(messages), jax.process_count())
             ]
-            replies = self._write(self._sampler(max_prompt_tokens, max_tokens), policy, requests, temperature)
+            replies: dict[int, str] = {}
+            with self._sampler(max_prompt_tokens, max_tokens).open(policy, temperature) as stream:
+                for request in requests:
+                    stream.submit(request)
+                while len(replies) < len(requests) and not self.stop.requested:
+                    stream.launch()
+                    replies |= {response.tag: self.chat.text(response.ids) for response in stream.collect()}
             self.stop.check()
             everyones = collections.ChainMap(*pod.exchange(replies))
             return [everyones[index] for index in range(len(messages))]
 
         return generate
-
-    def _sampler(self, max_prompt_tokens: int, max_tokens: int) -> Sampler:
-        """Each pair of limits has a sampler of its own, which is kept for its compiled programs."""
-        limits = max_prompt_tokens, max_tokens
-        if limits not in self._samplers:
-            self._samplers[limits] = self.plan.sampler(self.plan.model(self.chat.size), self.chat.end_ids, *limits)
-        return self._samplers[limits]
-
-    def _write(self, sampler: Sampler, policy: Variables, requests: Sequence[Request], temperature: float) -> dict:
-        replies: dict[int, str] = {}
-        with sampler.open(policy, temperature) as stream:
-            for request in requests:
-                stream.submit(request)
-            while len(replies) < len(requests) and not self.stop.requested:
-                stream.launch()
-                replies |= {response.tag: self.chat.text(response.ids) for response in stream.collect()}
-        return replies
 
     def _prompt(self, message: str, max_tokens: int) -> np.ndarray:
         """A message that is too long loses its beginning. The chat template round it stays whole."""

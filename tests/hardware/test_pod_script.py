@@ -72,7 +72,7 @@ def workers(tmp_path, monkeypatch):
     subprocess.run(["git", "init", "-q"], cwd=checkout, check=True)
     subprocess.run(["git", "add", "launch", "link"], cwd=checkout, check=True)
     monkeypatch.setattr(tpu_pod, "CHECKOUT", checkout)
-    monkeypatch.setattr(tpu_pod, "CHECK_SECONDS", 1)
+    monkeypatch.setattr(tpu_pod, "CHECK_SECONDS", 0.2)
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
     monkeypatch.setenv("POD", str(tmp_path / "pod"))
     monkeypatch.chdir(checkout / "configs")  # Commands may start from any folder.

@@ -161,8 +161,8 @@ def test_saved_modules_replace_the_bases_and_are_exported_as_a_plain_model(folde
         (FACTORS, {"lora_alpha": 0}, "lora_alpha=0.*verl"),
         (FACTORS, {"r": 8}, "of rank 8"),
         ({}, {}, "holds no tensors"),
-        ({f"{QUERY}.lora_A.weight": noise(4, 32)}, {}, "no matrix .*lora_B"),
-        (FACTORS | {f"{QUERY}.lora_A.weight": noise(4, 16)}, {}, "does not fit its base"),
+        ({f"{QUERY}.lora_A.weight": noise(4, 32)}, {}, "no matrices .*q_proj"),
+        (FACTORS | {f"{QUERY}.lora_A.weight": noise(4, 16)}, {}, "that fit its base"),
         (FACTORS | {f"{QUERY}.lora_magnitude_vector": noise(64)}, {}, "no place for: .*lora_magnitude_vector"),
     ],
 )
@@ -175,17 +175,15 @@ def test_an_adapter_that_cannot_be_applied_is_refused_by_name(folder, tensors, s
 @pytest.mark.parametrize("missing", ["adapter_config.json", "adapter_model.safetensors"])
 def test_half_an_adapter_is_not_overlooked(folder, missing):
     (write_adapter(folder / "lora_adapter") / missing).unlink()
-    with pytest.raises(UserError, match=f"has no {missing}"):
+    with pytest.raises(UserError, match=missing):
         open_model(folder)
 
 
 def test_an_adapter_without_a_base_says_where_to_name_one(folder, tmp_path):
-    with pytest.raises(UserError, match=r"names no base model\. Set base_model_name_or_path"):
-        open_model(write_adapter(tmp_path / "nameless"))
-    with pytest.raises(UserError, match=r"correct base_model_name_or_path.*'/absent'"):
-        open_model(write_adapter(tmp_path / "moved", base_model_name_or_path="/absent"))
-    with pytest.raises(UserError, match=f"Give {folder} as model.path"):
-        open_model(write_adapter(folder / "lora_adapter"))
+    chained = write_adapter(folder)
+    for settings in ({}, {"base_model_name_or_path": "/absent"}, {"base_model_name_or_path": str(chained)}):
+        with pytest.raises(UserError, match="Correct base_model_name_or_path"):
+            open_model(write_adapter(tmp_path / "adapter", **settings))
 
 
 def test_an_adapter_in_another_subfolder_earns_a_warning(folder, base, monkeypatch):
@@ -221,31 +219,13 @@ def test_a_tensor_that_is_not_finite_is_named_when_it_is_loaded(folder, base, va
         load(folder)
 
 
-@pytest.mark.parametrize(
-    ("name", "words"),
-    [
-        ("pytorch_model.bin", "Convert them to safetensors"),
-        ("pytorch_model-00001-of-00002.bin", "Convert them to safetensors"),
-        ("model-q4.gguf", "GGUF"),
-        ("model_world_size_8_rank_0.pt", "verl.model_merger"),
-    ],
-)
-def test_weights_in_another_format_get_advice(folder, name, words):
-    (folder / "model.safetensors").rename(folder / name)
-    with pytest.raises(UserError, match=words):
-        open_model(folder)
-
-
-def test_a_run_folder_or_a_models_parent_gets_advice(folder, tmp_path):
-    run = tmp_path / "runs/first"
-    (run / "checkpoints/3").mkdir(parents=True)
-    (run / "config.json").write_text('{"format": 1, "config": {}}')
-    (run / "metrics.jsonl").touch()
-    for path in (run, run / "checkpoints/3"):
-        with pytest.raises(UserError, match=f"export.* --workdir={run} "):
+def test_a_folder_that_is_no_model_is_refused(folder, tmp_path):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/config.json").write_text('{"format": 1, "config": {}}')
+    for path, lacking in ((folder, "model.safetensors"), (tmp_path, "config.json"), (tmp_path / "run", "model_type")):
+        with pytest.raises(UserError, match=f"has no {lacking}"):
             open_model(path)
-    with pytest.raises(UserError, match=f"Did you mean {folder}"):
-        open_model(tmp_path)
 
 
 @pytest.fixture

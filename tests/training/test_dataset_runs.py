@@ -156,6 +156,10 @@ def test_a_released_run_resumes_and_keeps_its_held_out_rows_under_another_templa
         assert last[name] == pytest.approx(released["update_2"][name], rel=1e-4), name
     (result,) = pcsd.evaluate(run, overrides={"env.prompt": "hint {question}"})
     assert sorted(episode["task"] for episode in result["episodes"]) == released["held_out"]
+    pcsd.export(run, "exported")
+    given = {"env.train_data": "rows.csv", "env.reward": config.env.reward, "env.prompt": "hint {question}"}
+    with pcsd.load_agent("exported", overrides=given) as agent:
+        assert sorted(task.id for task in agent.tasks("valid")) == released["held_out"]
 
 
 def sometimes(completion_ids, **columns):
