@@ -29,7 +29,7 @@ class Message:
     content: str
     tool_calls: tuple[Fields, ...] = ()  # as chat templates take them, with the arguments decoded and no id
     reasoning: str = ""  # if the reply has it apart from its content
-    # The keys that were not understood. Those of a content part are named content.KEY.
+    # The keys that were not understood. Those of a content part or a call are named content.KEY or tool_calls.KEY.
     unread: Fields = dataclasses.field(default_factory=dict, compare=False)
 
 
@@ -68,6 +68,8 @@ def _message(record: Fields, subject: str) -> Message:
     if speaker == "function_call":  # ShareGPT writes the calls in the place of the content.
         calls, content = content, ""
     if role != "assistant":
+        if calls:
+            raise UserError(f"{subject} has tool_calls, but is not the assistant's. Correct its role.")
         # A tool's result follows its call, so its id and name say nothing new.
         unread = other_keys(record, _ROLE + _CONTENT + (("tool_call_id", "name") if role == "tool" else ()))
         return Message(role, _content(content, subject, unread), unread=unread)
@@ -76,7 +78,7 @@ def _message(record: Fields, subject: str) -> Message:
     calls = _decoded(calls or [], "tool calls")
     calls = _objects([calls] if isinstance(calls, dict) else calls, "tool calls")
     text = "" if content is None and (calls or reasoning) else _content(content, subject, unread)
-    return Message(role, text, tuple(map(_call, calls)), reasoning, unread)
+    return Message(role, text, tuple(_call(call, unread) for call in calls), reasoning, unread)
 
 
 def _content(content: Any, subject: str, unread: Fields) -> str:
@@ -90,12 +92,13 @@ def _content(content: Any, subject: str, unread: Fields) -> str:
     return "".join(texts)
 
 
-def _call(call: Fields) -> Fields:
+def _call(call: Fields, unread: Fields) -> Fields:
     fields = call | call["function"] if isinstance(call.get("function"), dict) else call
     name, arguments = fields.get("name"), _decoded(first(fields, _ARGUMENTS) or {}, "call's arguments")
-    may_hide_arguments = not arguments and other_keys(fields, ("id", "type", "index", "function", "name", *_ARGUMENTS))
-    if not name or not isinstance(name, str) or may_hide_arguments:
+    others = other_keys(fields, ("id", "type", "index", "function", "name", *_ARGUMENTS))
+    if not name or not isinstance(name, str) or (others and not arguments):  # Another key may hold the arguments.
         raise UserError(f'It has the tool call {call!r:.100}. Write {{"name": ..., "arguments": {{...}}}}.')
+    unread |= {f"tool_calls.{key}": value for key, value in others.items()}
     return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 

@@ -24,7 +24,6 @@ from pcsd_jax.files import staged
 from pcsd_jax.user_code import import_object, is_in_memory
 
 DATA_ENDING = re.compile(r"(\.(jsonl?|csv|tsv|parquet|pq|arrow|feather|gz))+$")
-_SAVED_NOTES = ("state.json", "dataset_dict.json", "dataset_info.json")  # `save_to_disk` writes these beside the data.
 _WITH_SPLIT = re.compile(r"(?P<place>[^:]+)(:(?P<subset>[^:/]+))?:(?P<split>[^:/]+)")
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>.+))?")
 # By default `datasets` reports each load to a counter, asks the hub's viewer about it, and lists installed frameworks.
@@ -135,7 +134,7 @@ def _splits(place: str, subset: str | None) -> dict[str, list[str]]:
         if not (hub := _HUB_NAME.fullmatch(place)):
             raise FileNotFoundError("there is no such folder")
         return _data_files(datasets.load_dataset_builder(hub["name"], subset, revision=hub["revision"]))
-    if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():  # `save_to_disk` wrote it.
+    if _was_saved_to_disk(folder):
         saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
         parts = saved if isinstance(saved, dict) else {"train": saved}
         return {name: [file["filename"] for file in part.cache_files] for name, part in parts.items()}
@@ -149,10 +148,14 @@ def _check_none_is_left_out(place: str, files: list[Path]) -> None:
     """The library guesses splits from the files' names, and passes over those that fit none or have another format."""
     folder = user_path(place).absolute()
     found = [folder / x for x in glob.glob("**", root_dir=folder, recursive=True) if DATA_ENDING.search(x.lower())]
-    if others := sorted(x.name for x in set(found) - set(files) if x.name not in _SAVED_NOTES):
+    if (others := sorted(x.name for x in set(found) - set(files))) and not _was_saved_to_disk(folder):
         raise UserError(
             f"{place} also has {others!r:.200}, which would be left out. Name the files, as in {place}/*.parquet."
         )
+
+
+def _was_saved_to_disk(folder: Path) -> bool:
+    return (folder / "state.json").exists() or (folder / "dataset_dict.json").exists()
 
 
 def _data_files(builder: Any) -> dict[str, list[str]]:

@@ -161,7 +161,8 @@ def _is_learnt(reply: Message, subject: str) -> bool:
 def _marks_allow(fields: Fields, subject: str) -> bool:
     for key, value in fields.items():
         is_switched_off = key in _ALWAYS_ON and isinstance(value, int | float) and value != 1
-        if is_switched_off or (key in MARKS and value not in (0, 1)):
+        is_measured_loss = key == "loss" and isinstance(value, int | float)  # Data sets note one, to filter by.
+        if is_switched_off or (key in MARKS and value not in (0, 1) and not is_measured_loss):
             raise UserError(
                 f"{subject} has {key}={value!r:.40}, but a reply is imitated whole or not at all. Remove that key, "
                 "and give each reply that is not to be learnt a loss of 0."

@@ -75,6 +75,7 @@ def test_what_the_datasets_library_saved(tmp_path):
     features = datasets.Features(prompt=text, answer=text, info=datasets.List(datasets.Json()))
     data = datasets.Dataset.from_list(rows, features)
     data.save_to_disk(tmp_path / "one", num_shards=2)
+    datasets.load_from_disk(tmp_path / "one").shuffle(0)  # This leaves a cache file in the folder.
     datasets.DatasetDict(train=data.select([0]), test=data.select([3, 1])).save_to_disk(tmp_path / "[two]")
     data.to_parquet(tmp_path / "rows.parquet")
     assert rows_of(tmp_path / "one") == rows_of(tmp_path / "rows.parquet") == rows

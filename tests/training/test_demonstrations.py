@@ -134,11 +134,11 @@ def test_harmless_keys_and_a_spelt_out_end_token_change_nothing(read, caplog):
 
 def test_every_key_that_is_not_understood_is_named_once(read, caplog):
     messages = [says("user", "Hello", mood=1), says("assistant", [{"text": "Hi", "tone": 0}], mood=2, reasoning="Hm")]
-    record = {"messages": messages, "source": "web"}
+    record = {"messages": messages, "source": "web", "loss": 0.37}
     assert read(GOOD, record, record).fingerprint() == read(GOOD, GOOD, GOOD).fingerprint()
     (warning,) = caplog.messages
     named = sorted(re.findall(r"'([\w.]+)' \(.*?line 2\)", warning))
-    assert named == ["content.tone", "mood", "reasoning", "source"]
+    assert named == ["content.tone", "loss", "mood", "reasoning", "source"]
 
 
 @pytest.mark.parametrize(
@@ -292,6 +292,7 @@ def test_what_the_template_would_drop_is_refused(read, record, cause):
         ({"messages": HELLO[1:]}, "starts with a reply"),
         ({"messages": ["Hello"]}, "list of objects"),
         ({"messages": [{"from": "narrator", "value": "Hello"}]}, "message 1 has the role 'narrator'"),
+        ({"messages": [says("user", "", tool_calls=[CALL]), HELLO[1]]}, "is not the assistant's"),
         (answered(None), "message 2's content is None"),
         (answered("Hi", weight=0.5), "message 2 has weight=0.5"),
         (answered("Hi", loss_mask=[1, 0]), r"message 2 has loss_mask=\[1, 0\]"),
