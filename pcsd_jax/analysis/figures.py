@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from pcsd_jax.analysis.tables import Estimate, mean_interval
+from pcsd_jax.analysis.tables import SPREADS, Estimate
 from pcsd_jax.files import printable
 from pcsd_jax.runs.folder import Workdir
 
@@ -28,7 +28,7 @@ STYLE: Any = {
     "axes.grid": True,
     "grid.alpha": 0.3,
 }
-BANDS = "95% t intervals over three or more seeds"  # That of two seeds is so wide that it would fill the panel.
+CAPTIONS = {"interval": "95% t intervals over three or more seeds", "sd": "standard deviations over seeds"}
 # What curves can be drawn against → its key in a row of metrics, and its label.
 X_AXES = {"updates": ("update", "update"), "tokens": ("tokens", "tokens sampled"), "hours": ("hours", "hours")}
 BARS_WIDTH = 0.84  # of all settings' bars for one task type
@@ -60,7 +60,9 @@ def save(pictures: Mapping[str, Figure | None], out: Workdir) -> str:
 
 
 @matplotlib.rc_context(STYLE)
-def curves(logs: Mapping[str, Sequence[Log]], titles: Mapping[str, str], x_axis: str = "updates") -> Figure | None:
+def curves(
+    logs: Mapping[str, Sequence[Log]], titles: Mapping[str, str], spread: str = "interval", x_axis: str = "updates"
+) -> Figure | None:
     """A panel for each metric in `titles`. `logs` holds each setting's seeds."""
     x_key, x_label = X_AXES[x_axis]
     lines = {(metric, name): _points(seeds, x_key, metric) for metric in titles for name, seeds in logs.items()}
@@ -71,7 +73,7 @@ def curves(logs: Mapping[str, Sequence[Log]], titles: Mapping[str, str], x_axis:
     for panel, (metric, title) in zip(panels, titles.items(), strict=True):
         for name, colour in colours.items():
             if lines[metric, name]:
-                _curve(panel, np.array(lines[metric, name]), colour)
+                _curve(panel, np.array(lines[metric, name]), colour, spread)
         panel.set(title=printable(title), xlabel=x_label)
         if x_axis == "updates":
             panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -81,11 +83,11 @@ def curves(logs: Mapping[str, Sequence[Log]], titles: Mapping[str, str], x_axis:
             bottom, top = panel.get_ylim()
             panel.set_ylim(max(0, bottom), min(1.01, top))
             panel.yaxis.set_major_formatter(PercentFormatter(1))
-    return _finish(figure, colours, f"Means, and any thin lines are single seeds. Bands are {BANDS}.")
+    return _finish(figure, colours, f"Means, and any thin lines are single seeds. Bands are {CAPTIONS[spread]}.")
 
 
 @matplotlib.rc_context(STYLE)
-def bars(splits: Sequence[Panel]) -> Figure | None:
+def bars(splits: Sequence[Panel], spread: str = "interval") -> Figure | None:
     if not (colours := _colours(name for split in splits for name in split.bars)):
         return None
     figure, panels = _figure(len(splits), 1, (10, 3))
@@ -97,13 +99,13 @@ def bars(splits: Sequence[Panel]) -> Figure | None:
                 panel.bar(place, mean, width, color=colours[name])
                 if len(seeds) > 1:
                     panel.plot([place] * len(seeds), seeds, "ko", markerfacecolor="white", markersize=2.5, mew=0.5)
-                if low is not None and len(seeds) != 2:
+                if low is not None and _shows_spread(spread, len(seeds)):
                     panel.vlines(place, low, high, color="black", linewidth=0.7)
         panel.set_xticks(range(len(split.types)), map(printable, split.types))
         panel.grid(False, axis="x")
         panel.set_ylabel(split.measure)
         _label(panel, split)
-    note = f"A point for each seed. Lines are {BANDS}, or for one seed the 95% interval over tasks."
+    note = f"A point for each seed. Lines are {CAPTIONS[spread]}, or for one seed the 95% interval over tasks."
     return _finish(figure, colours, note)
 
 
@@ -162,14 +164,14 @@ def _points(seeds: Sequence[Log], x_key: str, metric: str) -> list[list[tuple[fl
     return [by_seed for _, by_seed in sorted(points.items()) if len(by_seed) == len(seeds)]
 
 
-def _curve(panel: Any, points: np.ndarray, colour: Any) -> None:
+def _curve(panel: Any, points: np.ndarray, colour: Any, spread: str) -> None:
     """`points` is [updates, seeds, 2]. Seeds are averaged update by update, along both axes."""
     places, values = points[..., 0], points[..., 1]
-    mean, low, high = np.array([mean_interval(by_seed) for by_seed in values], float).T
+    mean, low, high = np.array([SPREADS[spread](by_seed) for by_seed in values], float).T
     panel.plot(places.mean(axis=1), mean, color=colour, marker=".", markersize=4, zorder=3)
     if 1 < values.shape[1] <= MOST_SEED_LINES:
         panel.plot(places, values, color=colour, linewidth=0.5, alpha=0.35)
-    if values.shape[1] > 2:
+    if _shows_spread(spread, values.shape[1]):
         panel.fill_between(places.mean(axis=1), low, high, color=colour, alpha=0.06, linewidth=0)
 
 
@@ -178,6 +180,11 @@ def _label(panel: Any, split: Panel) -> None:
     if split.measure == "success":
         panel.set_ylim(0, 1.02)
         panel.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _shows_spread(spread: str, seeds: int) -> bool:
+    """The t interval of two seeds is so wide that it would fill the panel."""
+    return not (spread == "interval" and seeds == 2)
 
 
 def _colours(names: Iterable[str]) -> dict[str, Any]:

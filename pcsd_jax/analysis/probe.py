@@ -1,6 +1,7 @@
 """Plays, scores and takes gradients as a run's first update would, but changes no weights and writes nothing."""
 
 import contextlib
+import copy
 import dataclasses
 import logging
 import math
@@ -16,8 +17,8 @@ from tqdm.auto import tqdm
 
 from pcsd_jax.analysis.probe_findings import MISMATCHED, POLICY, STUDENT, Findings, Gradient, Reading
 from pcsd_jax.episodes import TEACHER, Context, Episode, groups_of, turns_of
-from pcsd_jax.learning.samples import Sample, minibatches, sample_of, why_no_gradient
-from pcsd_jax.learning.step import Learner, token_values
+from pcsd_jax.learning.samples import Sample, minibatches, padded_columns, sample_of, why_no_gradient
+from pcsd_jax.learning.step import Learner, token_values, tokens_of
 from pcsd_jax.mixtures import part_weights
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.objective.controls import other_contexts
@@ -59,8 +60,10 @@ def probe(config: ConfigDict, tasks: int | None = None, devices: Sequence[Any] |
         log.info("Taking the gradient of each term of the loss.")
         scored = [episode for episode in student if not episode.failure]
         gradients, counted_tokens = _term_gradients(trainer, _first_minibatches(trainer, scored))
-    term, cause = distillation_term(trainer.method.loss), why_no_gradient(scored, config, counted_tokens)
-    return Findings(config, reading, {STUDENT: student} | taught, gradients, term, cause)
+        term = distillation_term(trainer.method.loss)
+        follows_coef = term is not None and _is_proportional_to_coef(trainer, scored, term)
+    cause = why_no_gradient(scored, config, counted_tokens)
+    return Findings(config, reading, {STUDENT: student} | taught, gradients, term, follows_coef, cause)
 
 
 def distillation_term(loss: Loss) -> str | None:
@@ -188,6 +191,31 @@ def _choosing_learner(trainer: Trainer) -> Learner:
     base = {"params": trainer.frozen["params"]} if trainer.config.model.lora_rank else {}
     state = snapshot_shapes(trainer.experiment.plan, method).state
     return Learner(step, learner.collator, state, base, columns, learner.targets)
+
+
+def _is_proportional_to_coef(trainer: Trainer, scored: Sequence[Episode], name: str) -> bool:
+    """Whether doubling `pcsd.coef` doubles the term. The method's credit may apply the coefficient, as in `opd`."""
+    method, turns = trainer.method, sorted(turns_of(scored), key=lambda turn: not turn.views)[:64]
+    lengths = np.array([[len(turn.response_ids)] for turn in turns])
+    mask = np.arange(trainer.config.rollout.max_response_tokens) < lengths
+
+    def term(coef: float) -> np.ndarray:
+        config = copy.deepcopy(trainer.config)
+        config.pcsd.coef = coef
+        credit = checked_credit(method, scored, dataclasses.replace(trainer.next_update(), config=config))
+        padded = padded_columns([sample_of(x, credit) for x in turns], trainer.programs.learner.columns, len(turns))
+
+        @jax.jit
+        def values(padded: dict, learned: object) -> Array:
+            ones = jnp.ones(mask.shape)  # This stands for what only the model could give.
+            tokens = tokens_of(jnp.asarray(mask), padded["old_logp"] - 0.1, ones, padded, learned)
+            return _terms_of(method.loss)[name](method.weighted(tokens._replace(divergence=ones), config), config)
+
+        learned = jax.device_get(trainer.snapshot.state.learned)
+        return np.asarray(values(padded | {"update": np.int32(1)}, learned))[mask]
+
+    once, twice = term(1.0), term(2.0)
+    return bool(np.linalg.norm(twice - 2 * once) < 1e-3 * np.linalg.norm(once))
 
 
 def _terms_of(loss: Loss) -> Mapping[str, Loss]:

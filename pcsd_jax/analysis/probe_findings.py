@@ -34,6 +34,7 @@ class Findings(NamedTuple):
     episodes: Mapping[str, Sequence[Episode]]  # By player, all from the same jobs. The student's are scored.
     gradients: Mapping[str, Gradient]  # by term
     distillation: str | None  # the name of that term
+    follows_coef: bool  # whether it is proportional to pcsd.coef
     why_no_gradient: str = ""  # the likely cause, in case the loss has none
 
 
@@ -68,7 +69,7 @@ def summarise(found: Findings) -> dict[str, Any]:
     norms = {name: gradient.norm for name, gradient in found.gradients.items() if 0 < gradient.norm < np.inf}
     factor = norms[POLICY] / norms[found.distillation] if POLICY in norms and found.distillation in norms else None
     summary |= {"gradients": found.gradients, "equalising_factor": factor}
-    summary["equalising_coef"] = factor and factor * found.config.pcsd.coef
+    summary["equalising_coef"] = factor * found.config.pcsd.coef if factor and found.follows_coef else None
     return summary | {"verdict": _verdict(found, summary)}
 
 
@@ -144,11 +145,9 @@ def _verdict(found: Findings, summary: Mapping[str, Any]) -> str:
     if norms.get(POLICY) == 0:
         words.append("The policy's gradient is zero. Try more --tasks, or a larger group, so that rewards differ.")
     if factor := summary["equalising_factor"]:
-        words.append(
-            f"Distillation's gradient is {1 / factor:.2g} times the policy's. If the term is proportional to "
-            f"pcsd.coef, the two are equal at --config.pcsd.coef={summary['equalising_coef']:.2g} "
-            f"(now {config.pcsd.coef:g})."
-        )
+        words.append(f"Distillation's gradient is {1 / factor:.2g} times the policy's.")
+    if coef := summary["equalising_coef"]:
+        words.append(f"The two would be equal at --config.pcsd.coef={coef:.2g} (now {config.pcsd.coef:g}).")
     return " ".join(words)
 
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from pcsd_jax.analysis import figures
 from pcsd_jax.analysis.results import AREAS, Column, Comparison, Setting, compare, metric_name
-from pcsd_jax.analysis.tables import Estimate, Table, cell, csv_text, latex_text, markdown_text, mean_interval
+from pcsd_jax.analysis.tables import SPREADS, Estimate, Table, cell, csv_text, latex_text, markdown_text, mean_interval
 from pcsd_jax.errors import UserError
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import Choice
@@ -18,10 +18,6 @@ from pcsd_jax.settings import suggestion
 
 Line = tuple[Setting, Setting | None]  # A row of a table gives the first setting, minus the second if there is one.
 GATES = {"distill/gap_mean": "Mean gap, teacher minus student", "distill/gate_ratio": "Share of weights > 0.5"}
-LEGEND = (
-    "Headings give the episodes of one run. ± is the 95% t interval of the mean over seeds. With one seed, the 95% "
-    "interval is over the tasks: it leaves out how training varies by seed."
-)
 
 
 def write_report(
@@ -29,11 +25,13 @@ def write_report(
     out: Workdir,
     update: Choice = None,
     against: Sequence[str] = (),
+    spread: str = "interval",
+    each_seed: bool = False,
     metrics: Sequence[str] = (),
     x_axis: str = "updates",
 ) -> str:
     """Writes report.md, .tex and .csv and the figures, and returns the Markdown. The options are the command's."""
-    report = Report(compare(paths, update), update, against)
+    report = Report(compare(paths, update), update, against, spread, each_seed)
     tables, pictures = report.tables(), report.pictures(metrics, x_axis)
     text = "\n".join([*(x.markdown() for x in tables), *(f"Note: {markdown_text(x)}\n" for x in report.notes)])
     latex = "\n".join([*(x.latex() for x in tables), *(f"Note: {latex_text(x)}\n" for x in report.notes)])
@@ -56,11 +54,11 @@ def seed_means(column: Column, setting: Setting, minus: Setting | None = None) -
     return {seed: float(outcomes.mean()) for seed, outcomes in values(column, setting, minus).items()}
 
 
-def estimate(column: Column, setting: Setting, minus: Setting | None = None) -> Estimate:
-    """The mean and its interval over the seeds. One seed gets an interval over its tasks instead."""
+def estimate(column: Column, setting: Setting, minus: Setting | None = None, spread: str = "interval") -> Estimate:
+    """The mean and its spread over the seeds. One seed gets an interval over its tasks instead."""
     seeds = list(values(column, setting, minus).values())
     if len(seeds) != 1 or (first := seeds[0]).ndim == 0:
-        return mean_interval([outcomes.mean() for outcomes in seeds])
+        return SPREADS[spread]([outcomes.mean() for outcomes in seeds])
     if column.measure == "success" and not minus:
         return Estimate(float(first.mean()), *success_interval(first))
     return mean_interval(np.ma.compressed(first.mean(axis=1)))
@@ -71,7 +69,15 @@ def shared_seeds(setting: Setting, minus: Setting | None) -> list[int]:
 
 
 class Report:
-    def __init__(self, comparison: Comparison, update: Choice, against: Sequence[str]) -> None:
+    def __init__(
+        self,
+        comparison: Comparison,
+        update: Choice,
+        against: Sequence[str],
+        spread: str = "interval",
+        each_seed: bool = False,
+    ) -> None:
+        self.spread, self.each_seed = spread, each_seed
         self.comparison, self.settings, self.notes = comparison, comparison.settings, list(comparison.notes)
         checkpoints: dict[Choice, str] = {None: "each run's last checkpoint", "best": "each run's best checkpoint"}
         self.checkpoint = checkpoints.get(update, "the checkpoint asked for")
@@ -174,10 +180,10 @@ class Report:
         }
         panels = list(map(self._panel, self.splits))
         return {
-            "curves": figures.curves(logs, outcomes, x_axis),
-            "distillation": figures.curves(logs, GATES, x_axis),
-            "metrics": figures.curves(logs, {name: name for name in metrics}, x_axis),
-            "bars": figures.bars(panels),
+            "curves": figures.curves(logs, outcomes, self.spread, x_axis),
+            "distillation": figures.curves(logs, GATES, self.spread, x_axis),
+            "metrics": figures.curves(logs, {name: name for name in metrics}, self.spread, x_axis),
+            "bars": figures.bars(panels, self.spread),
             "radar": figures.radar(panels),
         }
 
@@ -208,7 +214,7 @@ class Report:
         labels: dict[Column, str] | None = None,
         names_both: bool = False,
     ) -> Table:
-        """A row for each line. `labels` are the columns, by default overall."""
+        """A row for each line, and on request for each of its seeds. `labels` are the columns, by default overall."""
         kinds = {"success": "", "score": " score", "area": " curve area", "score area": " score curve area"}
         labels = labels or {
             x: (x.split.removesuffix(" in training") if x in self.areas else x.split) + kinds[x.measure]
@@ -218,25 +224,41 @@ class Report:
         rows = []
         for setting, minus in lines:
             name = f"{setting.name} minus {minus.name}" if minus and names_both else setting.name
-            cells = [self._cell(column, setting, minus) for column in labels]
-            rows.append([name, str(setting.update), str(len(shared_seeds(setting, minus))), *cells])
+            seeds = shared_seeds(setting, minus)
+            rows.append([name, str(setting.update), str(len(seeds)), *(self._cell(x, setting, minus) for x in labels)])
+            for seed in seeds if self.each_seed and len(seeds) > 1 else ():
+                rows.append([f"{name}, seed {seed}", "", "", *(self._cell(x, setting, minus, seed) for x in labels)])
 
         parts, measures = [f"Results are those of {self.checkpoint}.", caption], {column.measure for column in labels}
         if measures & {"success", "area"}:
             parts.append("Success is in percent.")
         if measures & {"score", "score area"}:
             parts.append("Scores are out of 100." if self._scores_are_shares else "Scores are on their own scale.")
-        return Table(title, " ".join([*parts, LEGEND]), ["Setting", "Update", "Seeds", *header], rows)
+        parts.append("Headings give the episodes of one run.")
+        parts += self._explain_spread({len(shared_seeds(*line)) for line in lines})
+        return Table(title, " ".join(parts), ["Setting", "Update", "Seeds", *header], rows)
 
-    def _cell(self, column: Column, setting: Setting, minus: Setting | None) -> str:
-        """A score on its own scale gets at least three digits."""
-        if not (seeds := len(values(column, setting, minus))):
+    def _explain_spread(self, seed_counts: set[int]) -> Iterator[str]:
+        if seed_counts - {1} and self.spread == "sd":
+            yield "± is the standard deviation over seeds."
+        elif seed_counts - {1}:
+            yield "± is the 95% t interval of the mean over seeds."
+            if 2 in seed_counts:
+                yield "With two seeds it is 9 standard deviations: see --spread=sd and --each-seed."
+        if 1 in seed_counts and self.comparison.played:
+            yield "With one seed, the 95% interval is over the tasks: it leaves out how training varies by seed."
+
+    def _cell(self, column: Column, setting: Setting, minus: Setting | None, seed: int | None = None) -> str:
+        """The mean over all seeds, or the value of one. A score on its own scale gets at least three digits."""
+        by_seed = seed_means(column, setting, minus)
+        if not by_seed or seed not in (None, *by_seed):
             return ""
         scale, digits = 100, 1
         if column.measure.startswith("score") and not self._scores_are_shares:
             means = [mean for x in self.settings for mean in seed_means(column._replace(type=OVERALL), x).values()]
             scale, digits = 1, max(1, 2 - math.floor(math.log10(max(map(abs, means)) or 1)))
-        return cell(estimate(column, setting, minus), scale, f"{'+' if minus else ''}z.{digits}f", seeds)
+        value = estimate(column, setting, minus, self.spread) if seed is None else Estimate(by_seed[seed])
+        return cell(value, scale, f"{'+' if minus else ''}z.{digits}f", len(by_seed))
 
     def _episodes(self, column: Column) -> int | None:
         """The episodes of one run behind a column, if that is known."""
@@ -250,7 +272,9 @@ class Report:
         own = [column for column in self.columns if column.split == split and column.type != TYPE_MEAN]
         columns = [column for column in own if column.measure == own[0].measure]
         bars = {
-            setting.name: [(estimate(x, setting), list(seed_means(x, setting).values())) for x in columns]
+            setting.name: [
+                (estimate(x, setting, None, self.spread), list(seed_means(x, setting).values())) for x in columns
+            ]
             for setting in self.settings
             if values(columns[-1], setting)
         }

@@ -1,6 +1,6 @@
 """Applies the paper's two robustness analyses, which `gaps.py` defines, to the episodes that runs saved."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,12 @@ from ml_collections import ConfigDict
 from pcsd_jax.analysis import figures, gaps
 from pcsd_jax.analysis.stored_runs import updates_to_read
 from pcsd_jax.analysis.tables import Table, as_json, cell, markdown_text, mean_interval
-from pcsd_jax.envs.protocol import Task
-from pcsd_jax.episodes import TEACHER, Context
+from pcsd_jax.episodes import TEACHER, Context, Episode, groups_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware import pod
 from pcsd_jax.learning.scoring import Teacher
 from pcsd_jax.objective.controls import other_contexts
-from pcsd_jax.objective.methods import Method, placed_context, skills_context
+from pcsd_jax.objective.methods import placed_context
 from pcsd_jax.runs import identity
 from pcsd_jax.runs.episode_log import as_episode, read_records
 from pcsd_jax.runs.folder import Workdir
@@ -27,7 +26,8 @@ from pcsd_jax.training.programs import build_programs_for
 from pcsd_jax.training.state import load_frozen
 
 MOVABLE = ("model.path", "env.skills_dir", "env.template")  # These name contents that may have moved since the run.
-Saved = dict[Any, Task]  # The saved turns that have gaps, each with its task.
+Saved = dict[Any, tuple[Episode, Sequence[Episode]]]  # The saved turns that have gaps, with their episode and group.
+Contexts = dict[Any, Context]  # What the teacher reads for each turn.
 
 
 def write_analyses(
@@ -69,16 +69,14 @@ def write_analyses(
     if method.weighting_reads_tokens or all(turn.weight is None for turns in saved for turn in turns):
         notes.append(f"No row is what {name} trained with. The weightings get its gaps only for comparison.")
 
-    # The first release saved no contexts, which can be made again only where they are the skills.
-    knows_contexts = _reads_skills(method) or all(turn.contexts for turns in saved for turn in turns)
-    if config.teacher == "frozen" and knows_contexts:
+    if config.teacher == "frozen":
         changes = list(map(Rescorer(config, runs, weigh).changes, saved))
         changes = [{x: run[x] for x in changes[0] if all(x in other for other in changes)} for run in changes]
         numbers["teacher_quality"] = fits = gaps.summarise_changes(changes)
         pictures["teacher_quality"] = figures.teacher_quality(jax.tree.map(lambda *x: np.concatenate(x), *changes))
         tables.append(gaps.teacher_table(fits, caption))
     else:
-        notes.append("Teacher quality is not analysed, since the run did not keep the teacher's weights or contexts.")
+        notes.append("Teacher quality is not analysed, since the run did not keep the teacher's weights.")
 
     text = "\n".join([*(table.markdown() for table in tables), *(f"{markdown_text(x)}\n" for x in notes)])
     if pod.is_leader():
@@ -89,8 +87,11 @@ def write_analyses(
 
 def read_turns(run: Workdir, update: int | None) -> Saved:
     """A turn has no gaps if no teacher scored it, or if its step was skipped."""
-    episodes = [as_episode(x) for number in updates_to_read(run, update) for x in read_records(run, number)]
-    if not (turns := {turn: x.task for x in episodes for turn in x.turns if turn.gap is not None}):
+    turns: Saved = {}
+    for number in updates_to_read(run, update):
+        for group in groups_of([as_episode(x) for x in read_records(run, number) if not x.get("failure")]):
+            turns |= {turn: (x, group) for x in group for turn in x.turns if turn.gap is not None}
+    if not turns:
         raise UserError(f"{run.path} saved no gaps. Give a run of a method with a teacher, such as pcsd or sdar.")
     return turns
 
@@ -108,32 +109,45 @@ class Rescorer:
         self.teacher = Teacher(scorer, environments.chat, environments.skill_texts(), kept_prefixes=0)
 
     def changes(self, saved: Saved) -> gaps.Changes:
-        config, environments = self.experiment.config, self.experiment.environments
-        if _reads_skills(self.experiment.method):
-            removed, exchanged = "skills removed", "another type's skills"
-            own = {turn: placed_context(environments.skills_for(task), config) for turn, task in saved.items()}
-            spare = [placed_context(text, config) for text in environments.skill_texts()]
-        else:
-            removed, exchanged = "context removed", "another task's context"
-            own, spare = {turn: turn.contexts[TEACHER] for turn in saved}, []
-
-        worse = {removed: dict.fromkeys(own, Context())}
-        by_task = {task.id: own[turn] for turn, task in saved.items()}
-        others = dict(zip(by_task, other_contexts(list(by_task.values()), spare), strict=True))
-        if not any(context.is_empty for context in others.values()):
-            worse[exchanged] = {turn: others[task.id] for turn, task in saved.items()}
-
+        own, worse = _saved_contexts(saved) if self.experiment.method.views else self._skill_contexts(saved)
         (gap, mask), own_logp = gaps.padded([turn.gap for turn in saved]), self._logp(own)
         return {name: gaps.weight_changes(gap, self._logp(x) - own_logp, mask, self.weigh) for name, x in worse.items()}
 
-    def _logp(self, contexts: Mapping[Any, Context]) -> np.ndarray:
+    def _skill_contexts(self, saved: Saved) -> tuple[Contexts, dict[str, Contexts]]:
+        """What the method's `context` makes of each task's own skills, and of worse ones."""
+        environments, context = self.experiment.environments, self.experiment.method.context
+        assert context  # The turns have gaps, so there was a teacher.
+
+        def with_skills(skills: Callable[[Episode], str]) -> Contexts:
+            texts = {turn: context(episode, group, skills(episode)) for turn, (episode, group) in saved.items()}
+            return {turn: placed_context(text, self.experiment.config) for turn, text in texts.items()}
+
+        own = {episode.task.id: Context(environments.skills_for(episode.task)) for episode, _ in saved.values()}
+        worse = {"skills removed": with_skills(lambda episode: "")}
+        if others := _exchanged(own, spare=list(map(Context, environments.skill_texts()))):
+            worse["another type's skills"] = with_skills(lambda episode: others[episode.task.id].before_template)
+        return with_skills(lambda episode: own[episode.task.id].before_template), worse
+
+    def _logp(self, contexts: Contexts) -> np.ndarray:
         """The teacher's log-probs of the turns, as [turns, longest response]."""
         views = self.teacher.score(self.weights, {turn: {TEACHER: context} for turn, context in contexts.items()})
         return gaps.padded([views[turn][TEACHER].logp for turn in contexts])[0]
 
 
-def _reads_skills(method: Method) -> bool:
-    return method.context is skills_context and not method.views
+def _saved_contexts(saved: Saved) -> tuple[Contexts, dict[str, Contexts]]:
+    """What the teacher read in training, and worse. `views` cannot be called again, since it may have had state."""
+    own = {turn: turn.contexts[TEACHER] for turn in saved}
+    worse = {"context removed": dict.fromkeys(own, Context())}
+    # Going backwards leaves each task with the context of its first turn.
+    if others := _exchanged({episode.task.id: own[turn] for turn, (episode, _) in reversed(saved.items())}):
+        worse["another task's context"] = {turn: others[episode.task.id] for turn, (episode, _) in saved.items()}
+    return own, worse
+
+
+def _exchanged(by_task: Mapping[str, Context], spare: Sequence[Context] = ()) -> dict[str, Context]:
+    """Another task's context for each task's id. It is empty unless every task can have one."""
+    others = other_contexts(list(by_task.values()), spare)
+    return {} if any(context.is_empty for context in others) else dict(zip(by_task, others, strict=True))
 
 
 def _shared_config(runs: Sequence[Workdir], overrides: Mapping[str, Any]) -> ConfigDict:

@@ -27,12 +27,21 @@ class Estimate(NamedTuple):
 
 def mean_interval(samples: ArrayLike) -> Estimate:
     """The mean of independent samples, with Student's t interval. One sample has none."""
+    count = np.size(samples)
+    return mean_and_sd(samples, times=stats.t.ppf(0.975, count - 1) / np.sqrt(count or 1))
+
+
+def mean_and_sd(samples: ArrayLike, times: float = 1) -> Estimate:
+    """The mean, and `times` sample standard deviations (with n − 1) to either side of it. One sample has none."""
     samples = np.asarray(samples, float)
     mean = float(samples.mean()) if len(samples) else math.nan
     if len(samples) < 2:
         return Estimate(mean)
-    reach = float(stats.t.ppf(0.975, len(samples) - 1) * samples.std(ddof=1) / np.sqrt(len(samples)))
-    return Estimate(mean, mean - reach, mean + reach)
+    deviation = float(times * samples.std(ddof=1))
+    return Estimate(mean, mean - deviation, mean + deviation)
+
+
+SPREADS = {"interval": mean_interval, "sd": mean_and_sd}  # by the value of a report's --spread
 
 
 def as_json(value: Any) -> Any:

@@ -91,6 +91,13 @@ def report_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", help="default: report/ in the one RUN, or beside the first of many")
     parser.add_argument("--update", type=update_or_best, help="a checkpoint's number, or best (default: the last)")
     parser.add_argument("--against", action="append", default=[], metavar="NAME", help="a row to subtract; repeatable")
+    parser.add_argument(
+        "--spread",
+        choices=("interval", "sd"),
+        default="interval",
+        help="what ± is over seeds: the 95%% t interval (default), or the standard deviation",
+    )
+    parser.add_argument("--each-seed", action="store_true", help="add a row for each seed to the tables")
     parser.add_argument("--metric", action="append", default=[], metavar="NAME", help="one to draw too; repeatable")
     parser.add_argument(
         "--x-axis", choices=("updates", "tokens", "hours"), default="updates", help="what curves are drawn against"
@@ -103,7 +110,8 @@ def report(flags: argparse.Namespace) -> None:
     from pcsd_jax.analysis.stored_runs import output_folder
 
     out = output_folder(flags.runs, flags.out)
-    print(write_report(flags.runs, out, flags.update, flags.against, flags.metric, flags.x_axis))
+    options = flags.update, flags.against, flags.spread, flags.each_seed, flags.metric, flags.x_axis
+    print(write_report(flags.runs, out, *options))
     print(f"The tables and figures are in {out.path}")
 
 

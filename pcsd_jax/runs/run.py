@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 import logging
 import math
 import secrets
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 from pcsd_jax.episodes import Episode, TokenReport, Turn, groups_of
@@ -190,12 +192,13 @@ class Run:
             yield
         except Diverged as error:
             update = self.update + 1
-            name = f"diverged/{update:06d}.jsonl.gz"
+            name = f"diverged/{update:06d}"
             if pod.is_leader():
-                self.workdir.write(name, encode_episodes(episodes, {}, chat))
+                self.workdir.write(f"{name}.npz", _as_npz(error, self.config.rollout.max_response_tokens))
+                self.workdir.write(f"{name}.jsonl.gz", encode_episodes(episodes, {}, chat))
             raise UserError(
                 f"{self.config.train.max_skipped_steps} steps in a row had a non-finite gradient in update {update}. "
-                f"Its episodes are in {self.workdir.path / name}. Check the loss, or lower train.learning_rate."
+                f"The batch is in {self.workdir.path / name}.*; check the loss on it, or lower train.learning_rate."
             ) from error
 
     def _check_hosts_agree(self, fingerprints: Mapping[str, str]) -> None:
@@ -267,3 +270,14 @@ class Run:
         if saves_left > 0 and (free := shutil.disk_usage(self.workdir.path).free) < needed:
             advice = "Lower checkpoint.keep, or give a --workdir on a larger disk or in a bucket."
             log.warning("Checkpoints need %.1f GB more, and %.1f GB are free. %s", needed / 1e9, free / 1e9, advice)
+
+
+def _as_npz(error: Diverged, width: int) -> bytes:
+    """Holds each column as [turns, width] or [turns, 1], and as `rows` the numbers of the mini-batch's turns."""
+    arrays, file = {"rows": error.rows}, io.BytesIO()
+    for name in error.samples[0].columns:
+        column = [sample.columns[name] for sample in error.samples]
+        padded = 1 if all(len(values) == 1 for values in column) else width
+        arrays[name] = np.stack([np.pad(values, (0, padded - len(values))) for values in column])
+    np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
+    return file.getvalue()

@@ -131,7 +131,7 @@ def findings(student=1, teacher=3, mismatched=1, tasks=8, config=(), **changes):
     players = {"student": student, "teacher": teacher, "mismatched": mismatched}
     by_player = {name: episodes(wins) for name, wins in players.items() if wins is not None}
     gradients = {"policy": Gradient(2.0, 1.0), "distillation": Gradient(0.1, 0.3)}
-    found = Findings(tiny_config("unused", **dict(config)), "by task", by_player, gradients, "distillation")
+    found = Findings(tiny_config("unused", **dict(config)), "by task", by_player, gradients, "distillation", True)
     return found._replace(**changes)
 
 
@@ -142,6 +142,11 @@ def test_differences_are_paired_by_task():
     summary = summarise(findings(episodes=episodes | {"mismatched": episodes["student"]}))
     assert summary["intervals"]["teacher"][0] < summary["intervals"]["student"][1]
     assert summary["differences"]["teacher - student"] == (0.25, 0.25, 0.25)
+
+
+def test_no_coefficient_is_named_for_a_term_that_does_not_follow_it():
+    summary = summarise(findings(follows_coef=False))
+    assert (summary["equalising_factor"], summary["equalising_coef"]) == (20, None) and "coef" not in summary["verdict"]
 
 
 def test_the_gap_is_split_by_outcome():
@@ -241,7 +246,7 @@ def test_a_chats_teacher_reads_its_text_once_in_each_prompt(tmp_path):
         prompts += [experiment.environments.chat.in_context(turn.prompt_ids, context)[1] for turn in played.turns]
     assert len(turns) > len(found.episodes["teacher"])
     assert_sampled_by(plain_model(experiment), load_frozen(experiment.plan, experiment.tensors), turns, prompts)
-    assert found.gradients["distillation"].norm > 0
+    assert found.follows_coef and found.gradients["distillation"].norm > 0
 
 
 @pytest.mark.slow

@@ -141,7 +141,7 @@ def test_without_skills_the_teacher_is_the_model_that_sampled_the_first_update(r
     turns = list(saved)
     # Whole sequences, skills first, in place of the cached prefix.
     chat = rescorer.experiment.environments.chat
-    skills = [chat.prefix(rescorer.experiment.environments.skills_for(task)) for task in saved.values()]
+    skills = [chat.prefix(rescorer.experiment.environments.skills_for(x.task)) for x, _ in saved.values()]
     whole = [(np.r_[ids, x.prompt_ids], x.response_ids) for x, ids in zip(turns, skills, strict=True)]
     teacher = plain_scores(rescorer.experiment.plan.model(chat.size), jax.device_get(rescorer.weights), whole)[0]
     shifts = [turn.sampler_logp - row[: len(turn.gap)] for turn, row in zip(turns, np.array(teacher), strict=True)]

@@ -243,16 +243,22 @@ def test_standard_deviations_and_each_seeds_value(tmp_path):
     for seed, wins in enumerate((4, 10)):
         write_run(tmp_path / f"grpo{seed}", wins, {"method": "grpo", "seed": seed})
         write_run(tmp_path / f"pcsd{seed}", wins + 1 + 2 * seed, {"seed": seed})
-    report = report_of(tmp_path)
+    report = Report(compare([str(tmp_path)]), None, (), spread="sd", each_seed=True)
+    table = report.split_table("seen")
+    rows = [(row[0], row[-1]) for row in table.rows[:3]]
+    assert rows == [("grpo", "35.0 ± 21.2"), ("grpo, seed 0", "20.0"), ("grpo, seed 1", "50.0")]
+    assert "standard deviation" in table.caption and "t interval" not in table.caption
+    assert [row[3] for row in report.tables()[-1].rows] == ["+10.0 ± 7.1", "+5.0", "+15.0"]
     row = number(report, "grpo")
     assert (float(row["sd"]), row["by_seed"]) == (pytest.approx(0.3 / np.sqrt(2)), "0:0.2 1:0.5")
+    assert "--spread=sd" in report_of(tmp_path).split_table("seen").caption
 
 
-@pytest.mark.parametrize(("seeds", "lines"), [([0.2, 0.5], []), ([0.2, 0.35, 0.5], [[0.1, 0.6]])])
-def test_bars_show_each_seed_and_no_interval_of_two(seeds, lines):
-    split = figures.Panel("seen", "success", ["Overall"], {"grpo": [(Estimate(0.35, 0.1, 0.6), seeds)]})
-    (panel,) = figures.bars([split]).axes
-    assert list(panel.lines[0].get_ydata()) == seeds
+@pytest.mark.parametrize(("spread", "lines"), [("interval", []), ("sd", [[0.1, 0.6]])])
+def test_bars_show_each_seed_and_no_interval_of_two(spread, lines):
+    split = figures.Panel("seen", "success", ["Overall"], {"grpo": [(Estimate(0.35, 0.1, 0.6), [0.2, 0.5])]})
+    (panel,) = figures.bars([split], spread).axes
+    assert list(panel.lines[0].get_ydata()) == [0.2, 0.5]
     assert [drawn.get_segments()[0][:, 1].tolist() for drawn in panel.collections] == lines
 
 

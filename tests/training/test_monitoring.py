@@ -5,7 +5,7 @@ import pytest
 from corridor_runs import train
 
 from pcsd_jax.errors import UserError
-from pcsd_jax.runs.episode_log import read_episode_file, read_records
+from pcsd_jax.runs.episode_log import read_records
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.runs.metrics import best_checkpoint, checkpoint_updates, read_metrics
 from pcsd_jax.training.trainer import Trainer
@@ -18,7 +18,7 @@ def test_divergence_stops_the_run_and_keeps_the_batch(tiny_model, tmp_path, warn
     with pytest.raises(UserError, match="3 steps in a row"):
         train(tiny_model, tmp_path, advantage=f"{tmp_path}/mine.py:broken")
     assert read_metrics(Workdir(tmp_path))[1]["steps/skipped"] == 2
-    assert np.isnan(read_episode_file(tmp_path / "diverged/000002.jsonl.gz")[0]["turns"][0]["advantage"])
+    assert np.isnan(np.load(tmp_path / "diverged/000002.npz")["advantage"]).all()
     assert "valid format" in warnings.text and "difference in reward" in warnings.text
 
 
