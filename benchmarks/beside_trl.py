@@ -1,13 +1,15 @@
 """How long does a GRPO update on the reading task take here, and in TRL's GRPOTrainer? Do the two learn the same?
 
-    python benchmarks/beside_trl.py [--ours_only] [--config.a.b=VALUE ...]
+    python benchmarks/beside_trl.py [--ours_only] [--tunix=PYTHON] [--skip_rows] [--config.a.b=VALUE ...]
 
 Each side trains in a process of its own, on the same questions, and samples its own replies. Then both compute the loss
-and the gradient of one batch, with the same advantages and old log-probs.
+and the gradient of one batch, with the same advantages and old log-probs. Every side trains on every row.
 """
 
 import json
 import os
+import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ import safetensors.numpy
 from measuring import flag_parser, in_new_process, peak_host_bytes, run_script
 from ml_collections import ConfigDict
 
+from pcsd_jax.envs.dataset.rewards import load_rewards
 from pcsd_jax.errors import UserError
 from pcsd_jax.settings import load_config, parse_overrides
 
@@ -78,6 +81,23 @@ def run_trl(*arguments: Any) -> dict[str, Any]:
     return run(*arguments)
 
 
+def run_tunix(python: str, fields: dict[str, Any], questions: list[dict[str, Any]], scratch: Path) -> dict[str, Any]:
+    from pcsd_jax.model.folder import find_folder
+
+    rewards = [reward.path for reward in load_rewards(fields["env"]["reward"]).values()]
+    job = {"fields": fields, "folder": str(find_folder(fields["model"]["path"])), "rewards": rewards}
+    (scratch / "tunix.json").write_text(json.dumps(job | {"questions": questions}), "utf-8")
+    here = Path(__file__).resolve().parent
+    # Its environment has not installed this package, whose reward it calls.
+    environment = os.environ | {"PYTHONPATH": str(here.parent), "JAX_COMPILATION_CACHE_DIR": str(scratch / "tunix")}
+    done = subprocess.run(
+        [python, here / "tunix_side.py", scratch / "tunix.json"], env=environment, stdout=subprocess.PIPE
+    )
+    if done.returncode:
+        raise UserError(f"Tunix's side failed. benchmarks/README.md says what {python} must have installed.")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
 def relative_difference(ours: Path, theirs: Path) -> float:
     """Of two whole gradients: the norm of their difference, over the second one's norm."""
     first, second = safetensors.numpy.load_file(ours), safetensors.numpy.load_file(theirs)
@@ -97,7 +117,11 @@ def describe(name: str, side: dict[str, Any]) -> None:
 def main() -> None:
     parser = flag_parser(__doc__)
     parser.add_argument("--ours_only", action="store_true", help="only time our side")
+    parser.add_argument("--tunix", metavar="PYTHON", help="also time Tunix, with the Python of its own environment")
+    parser.add_argument("--skip_rows", action="store_true", help="also time ours without the rows of advantage 0")
     flags, rest = parser.parse_known_args()
+    if flags.tunix and (flags.ours_only or not shutil.which(flags.tunix)):
+        raise UserError("--tunix takes the path of a Python that has Tunix, and does not go with --ours_only.")
     config = load_config("reading", SETTINGS | parse_overrides(rest))
     if config.method != "grpo" and not flags.ours_only:
         raise UserError("TRL's trainer is compared with the method grpo. To time another, add --ours_only.")
@@ -109,6 +133,11 @@ def main() -> None:
         ours = in_new_process(run_ours, fields, scratch)
         describe("Ours", ours)
         result: dict[str, Any] = {"ours": ours}
+        if flags.skip_rows:
+            skipping = fields | {"train": fields["train"] | {"every_row": False}}
+            result["ours_skipping"] = in_new_process(run_ours, skipping, scratch / "skipping")
+            describe("Ours, skipping rows", result["ours_skipping"])
+            result["skipping_speedup"] = sum(ours["seconds"]) / sum(result["ours_skipping"]["seconds"])
         if not flags.ours_only:
             ours["loss"], batch, questions = in_new_process(our_gradient, fields, scratch)
             trl = result["trl"] = in_new_process(run_trl, fields, questions, batch, scratch / "trl.safetensors")
@@ -117,6 +146,10 @@ def main() -> None:
             result["gradient_difference"] = relative_difference(
                 scratch / "ours/model.safetensors", scratch / "trl.safetensors"
             )
+            if flags.tunix:
+                result["tunix"] = run_tunix(flags.tunix, fields, questions, scratch)
+                describe("Tunix", result["tunix"])
+                result["tunix_speedup"] = sum(result["tunix"]["seconds"]) / sum(ours["seconds"])
     print(json.dumps(result))
 
 
