@@ -14,10 +14,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from dry_run import play
 from measuring import Clock, flag_parser, jax_clock, jax_matmul_rate, run_script
 from ml_collections import ConfigDict
 
-from pcsd_jax.analysis.forecast import SKILLS_TOKENS, Workload, play, synthetic_workload
+from pcsd_jax.analysis.forecast import SKILLS_TOKENS, Workload, synthetic_workload
 from pcsd_jax.commands.flags import positive
 from pcsd_jax.episodes import TEACHER, Context, ScoredTurn, View
 from pcsd_jax.hardware.compiling import compile_all

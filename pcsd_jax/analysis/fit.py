@@ -142,8 +142,8 @@ class AbstractRun:
     programs: Programs
     stages: list[Stage]
 
-    def arguments(self, program: str) -> tuple:
-        return next(call.arguments for call in self.programs.calls if call.name == program)
+    def argument_bytes(self, program: str) -> list[int]:
+        return next(list(map(bytes_on_device, x.arguments)) for x in self.programs.calls if x.name == program)
 
     def large_programs(self) -> int:
         """Counts the programs that contain the model's layers, with every shape of each."""

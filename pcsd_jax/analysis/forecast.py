@@ -1,4 +1,4 @@
-"""Forecasts an update's time, by giving a seeded workload to the real scheduler and packer.
+"""Forecasts an update's time, by counting the work in a seeded workload. benchmarks/counts.py checks the result.
 
 The workload is random tokens. Its lengths are those of an early update in SDAR's published ALFWorld logs. Its shared
 beginnings were measured with SmolLM2's tokenizer on 16 real games, each played 8 times with random admissible actions.
@@ -8,22 +8,18 @@ A real policy repeats itself more than that, and so shares more.
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from pcsd_jax.analysis.fit import AbstractRun
-from pcsd_jax.hardware.compiling import bytes_on_device
-from pcsd_jax.hardware.devices import Choices, Peak
-from pcsd_jax.learning.packing import Row
+from pcsd_jax.hardware.devices import Peak
+from pcsd_jax.learning.packing import MicroBatch, Row
 from pcsd_jax.learning.samples import minibatches
 from pcsd_jax.mixtures import part_configs
-from pcsd_jax.model.spec import ModelSpec, byte_count, memory_shapes
-from pcsd_jax.sampling.sampler import Stream
-from pcsd_jax.sampling.scheduler import Scheduler
-from pcsd_jax.sampling.work import Decode, Prefill, Request, Response, Sampled, SamplerShape, Work
+from pcsd_jax.model.spec import byte_count, memory_shapes
 from pcsd_jax.training.plan import SKILLS_TOKENS, parameter_count
 from pcsd_jax.training.speed import forward_flops
 
@@ -43,7 +39,7 @@ WIN_RATE = 0.22  # of the untrained model. The other episodes run to env.max_tur
 
 # These are assumptions, which no accelerator has confirmed. The first also stands for all that is no matrix product.
 FLOPS_SHARE, BANDWIDTH_SHARE, LINKS_SHARE = 0.55, 0.7, 0.7
-COLLECTIVE_SECONDS = 1e-5  # to start one
+KERNELS_SECONDS, COLLECTIVES_SECONDS = 3e-5, 2e-5  # to start those of one pass through a layer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,157 +99,99 @@ def synthetic_workload(
     return Workload(episodes, skills)
 
 
-class DryStream:
-    """Acts as a `Stream` in which every response has `max_tokens` ids, made up from its seed."""
-
-    def __init__(self, shape: SamplerShape, choices: Choices, devices: int) -> None:
-        self._scheduler = Scheduler(shape, choices, devices)
-        self.statistics = self._scheduler.statistics
-        self.launched: list[Work] = []  # the work of the last launch
-
-    def submit(self, request: Request) -> None:
-        self._scheduler.submit(request)
-
-    def launch(self) -> None:
-        self.launched = list(self._scheduler.plan())
-
-    def collect(self) -> list[Response]:
-        work = self.launched[-1] if self.launched else None
-        if not isinstance(work, Decode):
-            return []
-        steps = np.arange(self._scheduler.shape.sync_tokens)
-        ids = (work.key[:, :1] + work.position[:, None] + steps) % 1000
-        ids = np.where(steps < work.budget[:, None], ids, -1)
-        return self._scheduler.finish(Sampled(ids, np.zeros(ids.shape), np.zeros(ids.shape), work.budget <= len(steps)))
-
-
-def play(stream: Stream | DryStream, episodes: Sequence[list[Row]], slots: int) -> Iterator[None]:
-    """Asks for the episodes' responses as the `Player` would, and yields after each launch.
-
-    An episode's next request comes one visit to the host after its response, which is the time that its actor has.
-    """
-    unstarted = collections.deque(enumerate(episodes))
-    live: dict[int, collections.deque[Row]] = {}
-    stepping: list[int] = []
-    while unstarted or live:
-        while unstarted and len(live) < 2 * slots:
-            index, episode = unstarted.popleft()
-            live[index] = collections.deque(episode)
-            stepping.append(index)
-        stream.launch()
-        yield
-        for index in stepping:
-            if live[index]:
-                row = live[index].popleft()
-                stream.submit(Request(index, row.prompt_ids, (index, len(live[index])), len(row.response_ids)))
-            else:
-                del live[index]
-        stepping = [response.tag for response in stream.collect()]
+def packed_rows(run: AbstractRun, workload: Workload) -> Iterator[tuple[str, list[Row]]]:
+    """Yields each list of rows that an update packs together, after the name of the program that takes it."""
+    train, programs = run.plan.config.train, {call.name for call in run.programs.calls}
+    turns = [turn for episode in workload.episodes for turn in episode]
+    by_skills: dict[bytes, list[Row]] = collections.defaultdict(list)
+    for episode, skills in zip(workload.episodes, workload.skills, strict=True):
+        by_skills[skills.tobytes()] += episode
+    yield from ((name, turns) for name in ("reference", "old log-probs") if name in programs)
+    yield from (("teacher", group) for group in by_skills.values() if "teacher" in programs)
+    for members in minibatches(turns, train.minibatch_rows, (0,)) * train.epochs:
+        yield "accumulate", [turns[index] for index in members]
 
 
 class Cost(NamedTuple):
-    """The work of one call of a program, on the device that has the most to do."""
+    """Some work of the device that has the most to do."""
 
     flops: float
     bytes: float  # of weights, gradients and the cache, read or written; activations are not counted
     sent: float = 0  # bytes, to other devices
-    collectives: float = 0
+    layers: float = 0  # passes through a layer, forward or backward
 
 
 def count_costs(run: AbstractRun, workload: Workload) -> dict[str, list[Cost]]:
-    """Lists the calls of each phase, in the order of an update."""
-    plan, programs = run.plan, {call.name for call in run.programs.calls}
-    rows: list[Row] = []
-    by_skills: dict[bytes, list[Row]] = collections.defaultdict(list)
-    for turns, skills in zip(workload.episodes, workload.skills, strict=True):
-        rows += turns
-        by_skills[skills.tobytes()] += turns
-
-    costs = _sampling(run, workload)
-    for name in ("reference", "old log-probs"):
-        if name in programs:
-            costs[name] = list(_forward_passes(run, name, plan.spec, rows))
-    if "teacher" in programs:
-        spec, prefix = plan.teacher_spec or plan.spec, len(workload.skills[0])
-        costs["teacher"] = [x for own in by_skills.values() for x in _forward_passes(run, "teacher", spec, own, prefix)]
-    steps = minibatches(rows, plan.config.train.minibatch_rows, (0,)) * plan.config.train.epochs
-    return costs | {"step": [x for members in steps for x in _step(run, [rows[index] for index in members])]}
-
-
-def _sampling(run: AbstractRun, workload: Workload) -> dict[str, list[Cost]]:
-    """Lists the calls of the first host, which has the most groups to play."""
-    sampler, spec, group_size = run.programs.sampler, run.plan.spec, run.plan.config.rollout.group_size
-    shape, devices = sampler.shape, len(sampler.local.devices)
-    weights = bytes_on_device(run.arguments("decode")[0])
-    states, with_a_position = (byte_count(memory_shapes(spec, count, run.plan.compute.dtype)) for count in (0, 1))
-    collectives = 2 * spec.layers if devices > 1 else 0  # Each MLP gathers all devices' tokens, and scatters its sum.
-
-    def cost(tokens: float, scored: float, pairs: float, read: float, steps: int = 1) -> Cost:
-        sent = collectives * (devices - 1) * tokens * spec.width * run.plan.compute.dtype.itemsize
-        # A recurrent state is read and written once for each decoded token, and for each chunk of a prefill.
-        cache = read * (with_a_position - states) + 2 * states * (scored or tokens / shape.chunk)
-        one_step = forward_flops(spec, tokens, scored, pairs), weights + cache, sent, collectives
-        return Cost(*(steps * x for x in one_step))
-
-    def busiest(by_row: np.ndarray) -> float:
-        return float(by_row.reshape(devices, -1).sum(axis=1).max())
-
-    costs: dict[str, list[Cost]] = {"prefill": [], "decode": []}
-    stream = DryStream(shape, sampler.local.choices, devices)
-    own = [x for index, x in enumerate(workload.episodes) if index // group_size % sampler.hosts == 0]
-    for _ in play(stream, own, sampler.slots):
-        for work in stream.launched:
-            if isinstance(work, Prefill):
-                read = busiest(work.start + work.length)
-                costs["prefill"].append(cost(work.ids.size / devices, 0, read * shape.chunk, read))
-            elif isinstance(work, Decode):
-                steps, width = min(shape.sync_tokens, int(work.budget.max())), len(work.slot) / devices
-                read = busiest(np.where(work.budget > 0, work.position + steps / 2, 0))
-                costs["decode"].append(cost(width, width, read, read, steps))
+    """Lists the work of each phase, in the order of an update."""
+    layout, packer, costs = run.plan.layout, run.programs.learner.collator.packer, _sampling(run, workload.episodes)
+    for program, rows in packed_rows(run, workload):
+        own = costs.setdefault("step" if program == "accumulate" else program, [])
+        own += [_micro_batch(run, program, batch, len(workload.skills[0])) for batch in packer.split(rows)]
+        if program == "accumulate":  # The optimiser reads and writes its state and the gradient. pmap sums that here.
+            state, gradient, _ = run.argument_bytes("apply")
+            sent = 0 if layout.is_sharded else 2 * gradient * (1 - 1 / len(layout.devices))
+            own.append(Cost(0, 2 * (state + gradient), sent))
     return costs
 
 
-def _forward_passes(
-    run: AbstractRun, program: str, spec: ModelSpec, rows: Sequence[Row], prefix: int = 0
-) -> Iterator[Cost]:
-    """Yields the cost of each micro-batch, with its padding."""
-    weights, devices = parameter_count(spec) * run.plan.compute.dtype.itemsize, len(run.plan.layout.devices)
+def _sampling(run: AbstractRun, episodes: Sequence[list[Row]]) -> dict[str, list[Cost]]:
+    """Each distinct prompt is read once. Decoding lasts as long as the longest episode, or as the slots are busy."""
+    plan, shape, spec = run.plan, run.programs.sampler.shape, run.plan.spec
+    devices, on_host, weights = len(plan.layout.devices), len(plan.local.devices), run.argument_bytes("decode")[0]
+    states, with_a_position = (byte_count(memory_shapes(spec, count, plan.compute.dtype)) for count in (0, 1))
+
+    def cost(calls: float, rows: float, length: int, read: float) -> list[Cost]:
+        """A call takes `rows` of `length` tokens, and reads and writes their recurrent states."""
+        tokens, read = calls * rows * length, read / devices
+        moved = calls * (weights + 2 * states * rows) + read * (with_a_position - states)
+        sent = 2 * spec.layers * (on_host - 1) * tokens * spec.width * plan.compute.dtype.itemsize  # around each MLP
+        return [
+            Cost(forward_flops(spec, tokens, tokens * (length == 1), read * length), moved, sent, calls * spec.layers)
+        ]
+
+    turns = [turn for episode in episodes for turn in episode]
+    prompts = np.array(list({turn.prompt_ids.tobytes(): len(turn.prompt_ids) for turn in turns}.values()))
+    size, sync = shape.prefill_sizes(plan.layout.choices, on_host)[0], shape.sync_tokens
+    # A response takes whole visits to the host, and its episode's next prompt comes one visit later.
+    visits = [sum(math.ceil(len(turn.response_ids) / sync) + 1 for turn in episode) for episode in episodes]
+    steps = sync * max(*visits, (sum(visits) - len(turns)) / (devices * shape.slots))
+    read = sum(len(turn.response_ids) * (turn.length + len(turn.prompt_ids)) / 2 for turn in turns)
+    return {
+        "prefill": cost(
+            prompts.sum() / devices / size, size / shape.chunk, shape.chunk, prompts @ prompts / 2 / shape.chunk
+        ),
+        "decode": cost(steps, shape.slots, 1, read),
+    }
+
+
+def _micro_batch(run: AbstractRun, program: str, batch: MicroBatch, skills: int) -> Cost:
+    plan, held, devices, trains = run.plan, run.argument_bytes(program), len(batch.bins), program == "accumulate"
+    spec, prefix = (plan.teacher_spec or plan.spec, skills) if program == "teacher" else (plan.spec, 0)
+    scored = max(sum(len(row.response_ids) for row in members) for members in batch.bins)
+    pairs = max(sum(row.length * (prefix + row.length / 2) for row in members) for members in batch.bins)
+    flops = forward_flops(spec, batch.shape.tokens, scored, pairs)
+    weights = parameter_count(spec) * plan.compute.dtype.itemsize
     # A scorer may hold a whole copy of the weights. Otherwise fsdp gathers them again for each micro-batch.
-    gathers = run.plan.layout.is_sharded and (
-        program == "accumulate" or bytes_on_device(run.arguments(program)[0]) < weights
-    )
-    sent, collectives = (weights * (devices - 1) / devices, spec.layers) if gathers else (0, 0)
-    for batch in run.programs.learner.collator.packer.split(rows):
-        scored = max(sum(len(row.response_ids) for row in members) for members in batch.bins)
-        pairs = max(sum(row.length * (prefix + row.length / 2) for row in members) for members in batch.bins)
-        yield Cost(forward_flops(spec, batch.shape.tokens, scored, pairs), weights, sent, collectives)
-
-
-def _step(run: AbstractRun, rows: Sequence[Row]) -> Iterator[Cost]:
-    """Yields the costs of a mini-batch's gradients, and then that of the optimiser."""
-    plan, (state, sums, _) = run.plan, run.arguments("apply")
-    devices, gradient = len(plan.layout.devices), bytes_on_device(sums)
+    gathered = weights * (1 - 1 / devices) * (plan.layout.is_sharded and (trains or held[0] < weights))
+    if not trains:
+        return Cost(flops, weights, gathered, spec.layers)
     # Forward, the inputs' gradients, the weights' unless they are frozen, and forward again under full remat.
     passes = 2 + (not plan.compute.lora_rank) + (plan.compute.remat == "full")
-    # fsdp gathers the weights twice, and sums the gradient of each micro-batch. pmap sums once, in the optimiser.
-    scattered = gradient * (devices - 1) if plan.layout.is_sharded else 0
-    for x in _forward_passes(run, "accumulate", plan.spec, rows):
-        yield Cost(passes * x.flops, passes * x.bytes + 2 * gradient, 2 * x.sent + scattered, 3 * x.collectives)
+    flops *= passes
     if run.programs.learner.targets:  # A divergence takes both heads forward twice, and the student's backward.
-        widths = 4 * plan.spec.width + 2 * (plan.teacher_spec or plan.spec).width
-        yield Cost(2 * widths * plan.spec.vocab * sum(len(row.response_ids) for row in rows) / devices, 0)
-    summed = 0 if plan.layout.is_sharded else 2 * gradient * (devices - 1) / devices
-    yield Cost(0, 2 * bytes_on_device(state) + 2 * gradient, summed)
+        flops += 2 * (4 * spec.width + 2 * (plan.teacher_spec or spec).width) * spec.vocab * scored
+    sent = 2 * gathered + held[3] * (devices - 1) * plan.layout.is_sharded  # fsdp also sums each call's gradient.
+    return Cost(flops, passes * weights + 2 * held[3], sent, passes * spec.layers)
 
 
-def seconds_by_limit(calls: Iterable[Cost], peak: Peak) -> dict[str, float]:
-    """Splits the calls' seconds by what limits them (compute, memory or links), with the largest part first."""
-    seconds: dict[str, float] = collections.defaultdict(float)
-    for cost in calls:
-        compute, memory = cost.flops / (FLOPS_SHARE * peak.flops), cost.bytes / (BANDWIDTH_SHARE * peak.bandwidth)
-        seconds["compute" if compute > memory else "memory"] += max(compute, memory)
-        seconds["links"] += cost.sent / (LINKS_SHARE * peak.links) + cost.collectives * COLLECTIVE_SECONDS
-    return {limit: part for limit, part in sorted(seconds.items(), key=lambda item: -item[1]) if part}
+def seconds_by_cause(costs: Sequence[Cost], peak: Peak) -> dict[str, float]:
+    total = Cost(*map(sum, zip(*costs, strict=True)))
+    return {
+        "compute": total.flops / (FLOPS_SHARE * peak.flops),
+        "memory": total.bytes / (BANDWIDTH_SHARE * peak.bandwidth),
+        "kernels": total.layers * KERNELS_SECONDS,
+        "links": total.sent / (LINKS_SHARE * peak.links) + sum(x.layers for x in costs if x.sent) * COLLECTIVES_SECONDS,
+    }
 
 
 def hours_of_run(seconds: Mapping[str, float], config: ConfigDict) -> float:

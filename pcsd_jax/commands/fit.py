@@ -60,11 +60,11 @@ def run(flags: argparse.Namespace) -> None:
 
     lengths, seconds = (flags.prompt_tokens, flags.response_tokens, skills_tokens), dict[str, float]()
     workload = forecast.synthetic_workload(config, plan.spec.vocab, *lengths)
-    print(f"\nEstimated seconds for an update of {workload.describe()}, and what limits them:", flush=True)
-    for phase, calls in forecast.count_costs(abstract, workload).items():
-        limits = forecast.seconds_by_limit(calls, PEAKS[device.device_kind])
+    print(f"\nEstimated seconds for an update of {workload.describe()}, and what takes them:", flush=True)
+    for phase, costs in forecast.count_costs(abstract, workload).items():
+        limits = forecast.seconds_by_cause(costs, PEAKS[device.device_kind])
         seconds[phase] = sum(limits.values())
-        print(f"  {phase:16}{seconds[phase]:6.1f}  {', '.join(f'{name} {x:.1f}' for name, x in limits.items())}")
+        print(f"  {phase:16}{seconds[phase]:6.1f}  {', '.join(f'{name} {x:.1f}' for name, x in limits.items() if x)}")
     hours, seconds["total"] = forecast.hours_of_run(seconds, config), sum(seconds.values())
     print(f"  {'total':16}{seconds['total']:6.1f}")
     print(f"That makes {hours:.1f} hours for {config.train.updates} such updates and their validation.")

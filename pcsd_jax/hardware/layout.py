@@ -1,10 +1,12 @@
 """Says how each weight is split over the devices, and puts arrays there."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -69,6 +71,17 @@ def weight_path(keys: jax.tree_util.KeyPath) -> tuple[str, ...]:
     """Returns a leaf's names if it is a weight or an optimiser's moment of one, and otherwise none."""
     names = tuple(key.key for key in keys if isinstance(key, DictKey))
     return names if isinstance(keys[-1], DictKey) else ()
+
+
+def unstacked(variables: dict, take: Callable[[Any, int], Any] = operator.getitem) -> dict:
+    """Gives each layer weights of its own ("layers_0", ...), which are `take(stack, layer)`."""
+    parts = {}
+    for (collection, first, *rest), leaf in flatten_dict(variables).items():
+        if first == STACK:
+            parts |= {(collection, f"{STACK}_{layer}", *rest): take(leaf, layer) for layer in range(len(leaf))}
+        else:
+            parts[(collection, first, *rest)] = leaf
+    return unflatten_dict(parts)
 
 
 def placed(tree: Any, sharding: jax.sharding.Sharding) -> Any:

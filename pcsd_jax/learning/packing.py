@@ -36,6 +36,7 @@ class Shape(NamedTuple):
     tokens: int
     rows: int
     length: int  # of the longest row that it takes
+    page: int = PAGE  # All of a packer's shapes have the same.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,10 +54,10 @@ class Row:
         has_response = np.array_equal(self.prompt_ids[prompt : earlier.length], earlier.response_ids)
         return has_response and np.array_equal(self.prompt_ids[:prompt], earlier.prompt_ids)
 
-    def paged_ids(self) -> np.ndarray:
-        """[pages, PAGE], with zeros after the response."""
-        padding = np.zeros(-self.length % PAGE, np.int32)
-        return np.concatenate([self.prompt_ids, self.response_ids, padding], dtype=np.int32).reshape(-1, PAGE)
+    def paged_ids(self, page: int = PAGE) -> np.ndarray:
+        """[pages, page], with zeros after the response."""
+        padding = np.zeros(-self.length % page, np.int32)
+        return np.concatenate([self.prompt_ids, self.response_ids, padding], dtype=np.int32).reshape(-1, page)
 
 
 # A row as its path through the tree of pages. Two rows have the same number where they share a page.
@@ -80,8 +81,8 @@ class MicroBatch:
         used = 0
         for rows in self.bins:
             inner = set().union(*(path[:-1] for path in rows.values()))
-            gaps = {path[-1]: -row.length % PAGE for row, path in rows.items() if path[-1] not in inner}
-            used += PAGE * len(inner | gaps.keys()) - sum(gaps.values())
+            gaps = {path[-1]: -row.length % self.shape.page for row, path in rows.items() if path[-1] not in inner}
+            used += self.shape.page * len(inner | gaps.keys()) - sum(gaps.values())
         return self.tokens - used
 
 
@@ -138,14 +139,14 @@ class Packer:
 
     def split(self, rows: Sequence[Row]) -> Iterator[MicroBatch]:
         """Puts every row into exactly one bin. The result depends on nothing but the rows."""
-        waiting = _Waiting(rows)
+        waiting = _Waiting(rows, self.shapes[0].page)
         while waiting.paths:
             shape = self._next_shape(waiting)
             yield MicroBatch(shape, [self._fill(shape, waiting) for _ in range(self.devices)])
 
     def _next_shape(self, waiting: "_Waiting") -> Shape:
         """Finds the mix of shapes that holds the waiting pages with the least padding, and returns its largest."""
-        longest = max(waiting.lengths)
+        longest, page = max(waiting.lengths), self.shapes[0].page
         long_enough = [shape for shape in self.shapes if shape.length >= longest]
         if not long_enough:
             # A teacher's context can make a row longer than any that was sampled. Doubling keeps such shapes few.
@@ -153,14 +154,14 @@ class Packer:
             while length < longest:
                 length *= 2
             rows = max(self.shapes[0].tokens // length, 1)
-            return Shape(rows * length, ROW_COPIES * rows, length)  # More rows fit where they share that context.
+            return Shape(rows * length, ROW_COPIES * rows, length, page)  # More rows fit if they share that context.
         if self.for_chats:
             return max(self.shapes, key=lambda shape: self._finished_pages(shape, waiting) / shape.tokens)
         # Short replies to one prompt add few tokens each, so a bin may run out of rows first.
-        per_row = PAGE * waiting.pages / len(waiting.paths)
+        per_row = page * waiting.pages / len(waiting.paths)
         filled = {shape: shape.rows * per_row / shape.tokens for shape in long_enough}
         enough = min(FULL_ENOUGH, max(filled.values()))
-        usable = {shape.tokens // PAGE: shape for shape in reversed(long_enough) if filled[shape] >= enough}
+        usable = {shape.tokens // page: shape for shape in reversed(long_enough) if filled[shape] >= enough}
         extra_bins = waiting.pages // max(usable) + self.devices - 1
         pages = math.ceil((waiting.pages + extra_bins * REPEATED_PAGES) / self.devices)
         if pages > 8 * max(usable):
@@ -188,7 +189,7 @@ class Packer:
             return len(path) - bisect.bisect(path, False, key=lambda page: page not in pages)
 
         def room() -> int:
-            return shape.tokens // PAGE - len(pages) if len(chosen) < shape.rows else -1
+            return shape.tokens // shape.page - len(pages) if len(chosen) < shape.rows else -1
 
         if shape.length > self.shapes[0].length:  # This shape is here for the rows that the main one cannot take.
             for row in [row for row in waiting.paths if row.length > self.shapes[0].length]:
@@ -213,12 +214,12 @@ class Packer:
 class _Waiting:
     """The rows that are in no bin yet, in depth-first order."""
 
-    def __init__(self, rows: Sequence[Row]) -> None:
+    def __init__(self, rows: Sequence[Row], size: int) -> None:
         numbers: dict[tuple[int, bytes], int] = {}  # (the page before, the page's ids) → the page's number
         paths = {}
         for row in rows:
             path, page = [], -1
-            for ids in row.paged_ids().view(f"V{4 * PAGE}").ravel().tolist():  # each page's ids as bytes
+            for ids in row.paged_ids(size).view(f"V{4 * size}").ravel().tolist():  # each page's ids as bytes
                 page = numbers.setdefault((page, ids), len(numbers))
                 path.append(page)
             paths[row] = tuple(path)
@@ -275,11 +276,11 @@ def _cheapest_cover(pages: int, sizes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def lay_out(rows: Bin, shape: Shape, max_response: int) -> tuple[Pages, Responses]:
-    """Writes one bin as host arrays. The rows must be in depth-first order."""
-    page_count = shape.tokens // PAGE
-    ids, positions = np.zeros((2, page_count, PAGE), np.int32)
-    last_page_below = np.arange(page_count, dtype=np.int32)  # An unused page is seen only by itself.
-    table, owned = np.full((2, shape.rows, shape.length // PAGE), NO_PAGE, np.int32)
+    """Writes one bin as host arrays, which `Pages` explains. The rows must be in depth-first order."""
+    size, page_count = shape.page, shape.tokens // shape.page
+    ids, positions = np.zeros((2, page_count, size), np.int32)
+    last_page_below = np.arange(page_count, dtype=np.int32)  # the last page that can see each one
+    table, owned = np.full((2, shape.rows, shape.length // size), NO_PAGE, np.int32)
     owner = np.full(page_count, NO_PAGE, np.int32)
 
     # These arrays have one entry for each page of each row.
@@ -289,25 +290,26 @@ def lay_out(rows: Bin, shape: Shape, max_response: int) -> tuple[Pages, Response
     row, depth = np.nonzero(np.arange(table.shape[1]) < page_counts[:, None])
 
     # Where rows share a page that one of them ends in, the longer row comes later, and so its ids are kept.
-    ids[page] = np.concatenate([ids[:0], *(member.paged_ids() for member in rows)])
-    positions[page] = depth[:, None] * PAGE + np.arange(PAGE)
+    ids[page] = np.concatenate([ids[:0], *(member.paged_ids(size) for member in rows)])
+    positions[page] = depth[:, None] * size + np.arange(size)
     table[row, depth] = page
     np.maximum.at(last_page_below, page, table[row, page_counts[row] - 1])
     _, first = np.unique(page, return_index=True)
     owned[row[first], depth[first]] = page[first]
     owner[page[first]] = row[first] * table.shape[1] + depth[first]
-    ends = np.repeat((last_page_below + 1) * PAGE, PAGE)
+    ends = np.repeat((last_page_below + 1) * size, size)
     pages = Pages(ids.ravel(), positions.ravel(), ends, table, owned, owner)
-    return pages, _find_responses(list(rows), table, shape.tokens, max_response)
+    return pages, _find_responses(list(rows), table, shape, max_response)
 
 
-def _find_responses(rows: Sequence[Row], table: np.ndarray, tokens: int, max_response: int) -> Responses:
+def _find_responses(rows: Sequence[Row], table: np.ndarray, shape: Shape, max_response: int) -> Responses:
+    tokens, size = shape.tokens, shape.page
     prompt_lengths = np.array([len(row.prompt_ids) for row in rows], int)
     response_lengths = np.array([len(row.response_ids) for row in rows], int)
     # These arrays have one entry for each response token of each row.
     row, step = np.nonzero(np.arange(max_response) < response_lengths[:, None])
     position = prompt_lengths[row] + step
-    token, before = (table[row, x // PAGE] * PAGE + x % PAGE for x in (position, position - 1))
+    token, before = (table[row, x // size] * size + x % size for x in (position, position - 1))
 
     is_response = np.zeros(tokens, bool)
     is_response[token] = True

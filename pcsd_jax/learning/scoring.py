@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from pcsd_jax.episodes import Context, Turn, View
 from pcsd_jax.hardware.compiling import Call, Program
-from pcsd_jax.hardware.layout import AXIS, EACH, SAME, STACK, placed, role_of, weight_path
+from pcsd_jax.hardware.layout import AXIS, EACH, SAME, STACK, placed, role_of, unstacked, weight_path
 from pcsd_jax.learning.packing import Collator, Row
 from pcsd_jax.learning.samples import TeacherTargets
 from pcsd_jax.learning.step import map_over_devices
@@ -44,9 +44,9 @@ class Scores(NamedTuple):
 class Scorer:
     """Computes log-probs with any weights that have the structure of `variables`.
 
-    Under fsdp every micro-batch gathers all the weights again. With `whole`, each device holds a whole copy for as long
-    as it scores, which takes more memory and leaves the links between the devices idle. `usual_prefix` is the
-    number of tokens in the longest skills. With `keeps_hidden`, it also returns what a method's `divergence` needs.
+    Under fsdp every micro-batch gathers all the weights again. With `whole_weights`, each device holds a whole copy
+    while it scores, which takes more memory and leaves the links idle. Unrolled layers need that copy too.
+    `longest_skills` counts tokens. With `keeps_hidden`, it also returns what a method's `divergence` needs.
     """
 
     def __init__(
@@ -54,17 +54,20 @@ class Scorer:
         model: LanguageModel,
         collator: Collator,
         variables: Variables,
-        whole: bool,
-        usual_prefix: int,
+        whole_weights: bool,
+        longest_skills: int,
         keeps_hidden: bool = False,
     ) -> None:
         layout, dtype = collator.layout, model.compute.dtype
-        self.model, self.collator, self._usual_prefix = model, collator, usual_prefix
+        self.model, self.collator, self._longest_skills = model, collator, longest_skills
         self.targets = TeacherTargets(model, layout, collator.max_response) if keeps_hidden else None
         self.weight_shapes = layout.sharded_shapes(variables, dtype)
-        if whole:
-            model = dataclasses.replace(model, compute=dataclasses.replace(model.compute, sharded=False))
-            self.weight_shapes = placed(self.weight_shapes, layout.same)
+        unrolled, sharded = model.compute.unrolled and whole_weights, model.compute.sharded and not whole_weights
+        compute = dataclasses.replace(model.compute, unrolled=unrolled, sharded=sharded, remat=None)
+        model = dataclasses.replace(model, compute=compute)
+        if whole_weights:
+            shapes = jax.eval_shape(unstacked, self.weight_shapes) if unrolled else self.weight_shapes
+            self.weight_shapes = placed(shapes, layout.same)
 
         def score(weights: Variables, pages: Pages, responses: Responses, prefix: Prefix | None) -> tuple[Scores]:
             output = model.forward(weights, pages, prefix)
@@ -78,14 +81,14 @@ class Scorer:
             return lax.with_sharding_constraint(weight.astype(dtype), layout.same)
 
         def converted(keys: jax.tree_util.KeyPath, weight: Array) -> Array:
-            if not whole:
+            if not whole_weights:
                 return weight.astype(dtype)
             # Stacked matrices go layer by layer. A TPU would otherwise gather into a second whole copy first.
             path = weight_path(keys)
             return lax.map(gathered, weight) if STACK in path and role_of(path).fsdp_axes else gathered(weight)
 
         def convert(variables: Variables) -> Variables:
-            return jax.tree.map_with_path(converted, variables)
+            return jax.tree.map_with_path(converted, unstacked(variables) if unrolled else variables)
 
         specs = jax.tree.map(lambda x: x.sharding.spec, self.weight_shapes)
         self._score = map_over_devices(layout, score, (specs, EACH, EACH, SAME), (SAME,))
@@ -117,7 +120,7 @@ class Scorer:
         return self.collator.run(rows, lambda _, *batch: self._score(weights, *batch, prefix)[0], by_row)
 
     def prefix_shapes(self) -> Prefix:
-        memory = memory_shapes(self.model.spec, self._padded_length(self._usual_prefix), self.model.compute.dtype)
+        memory = memory_shapes(self.model.spec, self._padded_length(self._longest_skills), self.model.compute.dtype)
         return placed(Prefix(memory, jax.ShapeDtypeStruct((), jnp.int32)), self.collator.layout.same)  # type: ignore[arg-type]
 
     def calls(self, name: str, variables: Variables, with_prefix: bool) -> list[Call]:
@@ -128,26 +131,28 @@ class Scorer:
             for shape in self.collator.packer.shapes
         ]
         if with_prefix:
-            ids = self.collator.abstract((np.zeros(self._padded_length(self._usual_prefix), np.int32), np.int32(0)))
+            ids = self.collator.abstract((np.zeros(self._padded_length(self._longest_skills), np.int32), np.int32(0)))
             calls.append(Call("read prefix", self._read_prefix, (self.weight_shapes, *ids)))
         if self._needs_copy(variables):
             calls.append(Call("copy weights", self._convert, (variables,), has_layers=False))
         return calls
 
     def _needs_copy(self, variables: Variables) -> bool:
+        if jax.tree.structure(variables) != jax.tree.structure(self.weight_shapes):
+            return True
         pairs = zip(jax.tree.leaves(variables), jax.tree.leaves(self.weight_shapes), strict=True)
         return any(x.dtype != to.dtype or not x.sharding.is_equivalent_to(to.sharding, x.ndim) for x, to in pairs)
 
     def _padded_length(self, length: int) -> int:
         """Doubles the usual length until the prefix fits, because each padded length needs programs of its own."""
-        padded = TILE * max(math.ceil(self._usual_prefix / TILE), 1)
+        padded = TILE * max(math.ceil(self._longest_skills / TILE), 1)
         while padded < length:
             padded *= 2
         return padded
 
 
 class Teacher:
-    """Scores each turn's response after the student's prompt with a context added.
+    """Scores each turn's response after the student's prompt, to which `Chat.in_context` has added a context.
 
     It caches the keys and values of up to `kept_prefixes` texts of `skills`, so that must be 0 if its weights change.
     """
@@ -170,8 +175,8 @@ class Teacher:
     def _by_prefix(self, contexts: Mapping[Turn, Mapping[str, Context]]) -> dict[str, dict[Row, tuple[Turn, str]]]:
         """Groups the rows to score by the text that is read once in front of them.
 
-        Each such text takes calls of its own. That pays for the library's skills, and for a text whose copies would
-        fill a micro-batch. Any other text becomes part of its rows, which are all scored together.
+        Each such text takes calls of its own. That is worth it for skill texts, which many rows share, and for a text
+        whose copies would fill a micro-batch. Any other text becomes part of its rows, which are scored together.
         """
         row_tokens = collections.Counter[str]()
         for turn, named in contexts.items():

@@ -22,7 +22,7 @@ from tqdm.auto import tqdm
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware.compiling import Call, Program
 from pcsd_jax.hardware.devices import compiler_options
-from pcsd_jax.hardware.layout import AXIS, EACH, SAME, Layout, placed, role_of, weight_path
+from pcsd_jax.hardware.layout import AXIS, EACH, SAME, STACK, Layout, placed, role_of, unstacked, weight_path
 from pcsd_jax.learning.packing import Collator, MicroBatch, Shape
 from pcsd_jax.learning.samples import (
     Sample,
@@ -40,7 +40,7 @@ from pcsd_jax.objective.losses import Sum, Tokens, check_shape, is_clipped, kl, 
 from pcsd_jax.objective.methods import Method
 from pcsd_jax.rollout.task_source import ROW_ORDER
 
-FLOOR = 0.1  # This share of the learning rate is left once it has decayed.
+FINAL_RATE_SHARE = 0.1  # This share of the learning rate is left once it has decayed.
 
 
 class State(NamedTuple):
@@ -72,9 +72,12 @@ class TrainStep:
     def accumulate(
         self, trained: Variables, base: Variables, learned: Any, sums: Sums, batch: tuple, teacher_head: Any
     ) -> tuple[Sums, dict[str, Array]]:
-        """Adds one micro-batch to `sums`. It also returns all devices' `token_values`, each [devices, rows, T]."""
+        """Adds one micro-batch to `sums`, and returns all devices' `token_values`, each [devices, rows, T]."""
         pages, responses, columns, teacher_hidden = batch
         model, method, config = self.model, self.method, self.config
+        if model.compute.unrolled:  # Each layer then has a gradient of its own, and `Linear` reads the stacks.
+            base = {"stacks": unstacked(trained, lambda stack, layer: (stack, layer))["params"]}
+            trained = unstacked(trained)
 
         def summed_loss(trained: Variables) -> tuple[Array, tuple[Tokens, dict]]:
             output = model.forward(base | trained, pages)
@@ -85,7 +88,8 @@ class TrainStep:
                 taught = tokens.mask & tokens.has_teacher
                 tokens = tokens._replace(divergence=divergences(model, self._divergence, responses, taught, *layers))
             tokens = method.weighted(tokens, config)
-            values = token_values(method, tokens, config)
+            values = token_values(method, tokens, config)  # This is where the method's loss is computed.
+            # By default the factor is 1 on response tokens, and the count is their number.
             return (values["factor"] * values["loss/total"]).sum(), (tokens, values)
 
         # This is `sums.grads + jax.grad(summed_loss)(trained)`. Given references to the sums, the backward pass adds
@@ -113,7 +117,12 @@ class TrainStep:
         def own_share_of_squares(grad: Array, spec: Any) -> Array:
             return jnp.sum(grad * grad) / (lax.axis_size(AXIS) if spec == SAME else 1)
 
-        grads = jax.tree.map(mean, sums.grads, specs)
+        grads = sums.grads
+        if self.model.compute.unrolled:
+            rest = dict(grads["params"])
+            layers = [rest.pop(f"{STACK}_{layer}") for layer in range(self.model.spec.periods)]
+            grads = {"params": rest | {STACK: jax.tree.map(lambda *parts: jnp.stack(parts), *layers)}}
+        grads = jax.tree.map(mean, grads, specs)
         squares = sum(jax.tree.leaves(jax.tree.map(own_share_of_squares, grads, specs)))
         return grads, jnp.sqrt(lax.psum(squares, AXIS))
 
@@ -158,7 +167,7 @@ def tokens_of(mask: Array, logp: Array, entropy: Array, columns: Mapping[str, An
 
 
 def token_values(method: Method, tokens: Tokens, config: ConfigDict) -> dict[str, Array]:
-    """Returns the loss as "loss/total", its mean's "factor" and "count", and all that is logged, each as [rows, T]."""
+    """Computes the loss as "loss/total", its mean's "factor" and "count", and all that is logged, each [rows, T]."""
     terms = method.loss.terms if isinstance(method.loss, Sum) else {}
     values = {"logp": tokens.logp, "gap": tokens.gap, "weight": tokens.weight, "policy/entropy": tokens.entropy}
     for name, loss in (*terms.items(), ("total", method.loss)):
@@ -216,7 +225,7 @@ def learning_rate(train: ConfigDict, update: int) -> float:
         return train.learning_rate
     done = min((update - train.warmup_updates) / (train.decay_updates - train.warmup_updates), 1)
     left = 1 - done if train.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
-    return train.learning_rate * (FLOOR + (1 - FLOOR) * left)
+    return train.learning_rate * (FINAL_RATE_SHARE + (1 - FINAL_RATE_SHARE) * left)
 
 
 def map_over_devices(layout: Layout, work: Callable, inputs: tuple, outputs: tuple, donate: tuple = ()) -> Program:
@@ -273,6 +282,8 @@ class Learner:
                 return jnp.zeros((len(layout.devices), *x.sharding.shard_shape(x.shape)))
 
             grads, learned_grads = jax.tree.map(zeros, (state.trained, state.learned))
+            if step.model.compute.unrolled:
+                grads = jax.vmap(unstacked)(grads)
             return Sums(grads, learned_grads, jnp.zeros(len(layout.devices)))
 
         def apply(state: State, sums: Sums, rate: jax.Array) -> tuple[State, jax.Array]:
@@ -301,7 +312,7 @@ class Learner:
         if config.loss.skip_cut_replies:
             is_whole = np.array([not sample.is_cut for sample in samples])
             batches = [rows[is_whole[rows]] for rows in batches if is_whole[rows].any()]
-        return self.take_steps(state, samples, batches, update, self._head(teacher))
+        return self.take_steps(state, samples, batches, update, self._teacher_head(teacher))
 
     def take_steps(
         self, state: State, samples: Sequence[Sample], batches: Sequence[np.ndarray], update: int, head: Any = None
@@ -322,7 +333,7 @@ class Learner:
     def accumulate(
         self, state: State, samples: Sequence[Sample], update: int, head: Any = None
     ) -> tuple[Sums, TokenValues]:
-        """Returns a mini-batch's summed gradients, and each sample's `token_values`."""
+        """Runs `TrainStep.accumulate` over a whole mini-batch. Returns the sums, and each sample's `token_values`."""
         method, config, sums = self.step.method, self.step.config, self._zero_sums()
         values: dict[Any, Any] = {}
         if method.skips_idle_rows(config):
@@ -344,8 +355,8 @@ class Learner:
     def gradient(
         self, state: State, samples: Sequence[Sample], update: int, teacher: Any = None
     ) -> tuple[Variables, jax.Array, TokenValues]:
-        """Returns a mini-batch's gradient before clipping, its norm and the `token_values`. It takes no step."""
-        sums, values = self.accumulate(state, samples, update, self._head(teacher))
+        """Returns a mini-batch's gradient before clipping, its norm and `token_values`. It takes no step."""
+        sums, values = self.accumulate(state, samples, update, self._teacher_head(teacher))
         grads, norm = self._mean_gradient(sums)
         return grads, norm, values
 
@@ -361,7 +372,7 @@ class Learner:
         apply = Call("apply", self._apply, (state, sums, collator.abstract(np.float32(0))), has_layers=False)
         return [*calls, apply, Call("zero sums", self._zero_sums, (), has_layers=False)]
 
-    def _head(self, teacher: Any) -> jax.Array | None:
+    def _teacher_head(self, teacher: Any) -> jax.Array | None:
         return self.targets.head(teacher) if self.targets else None
 
     def _padded(self, samples: Any, shape: Shape, update: int) -> dict[str, Any]:

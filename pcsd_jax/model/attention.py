@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from pcsd_jax.model.layers import Compute, matmul
-from pcsd_jax.model.pages import MOST_MASKED_TOKENS, NO_PAGE, PAGE, ROW_COPIES, Pages
+from pcsd_jax.model.pages import MOST_MASKED_TOKENS, NO_PAGE, ROW_COPIES, Pages
 
 KeysValues = tuple[Array, Array]
 MASKED = -1e30  # It is finite, so that a fully masked tile gives no NaN.
@@ -213,22 +213,26 @@ def cudnn_attention(
 
     Where many rows share few pages, the copies would cost more than they save. Then the pages are one masked row.
     """
-    rows, length = len(pages.table), pages.table.shape[1] * PAGE
+    page = len(q) // len(pages.owner)
+    rows, length = len(pages.table), pages.table.shape[1] * page
     if rows * length > ROW_COPIES * len(q):
         return _as_one_row(q, k, v, pages.ends, prefix, prefix_length)
 
+    def as_pages(x: Array) -> Array:
+        return x.reshape(-1, page, *x.shape[-2:])
+
     def as_rows(x: Array) -> Array:
-        return x.reshape(rows, length, *x.shape[1:])
+        return x.reshape(rows, length, *x.shape[-2:])
 
     def shared(x: Array) -> Array:
         # The detour through float32 makes a shared page's gradient a float32 sum over its rows.
-        return as_rows(_take_pages(x.astype(jnp.float32), pages.table.ravel()).astype(x.dtype))
+        return as_rows(_take_pages(as_pages(x).astype(jnp.float32), pages.table.ravel()).astype(x.dtype))
 
     # A shared page's queries are computed in its first row only. The other rows hold zeros there.
-    queries, keys, values = as_rows(_permute_pages(q, pages.owned.ravel(), pages.owner)), shared(k), shared(v)
+    queries, keys, values = as_rows(_permute_pages(as_pages(q), pages.owned.ravel(), pages.owner)), shared(k), shared(v)
     # cuDNN skips what lies beyond a row's length, and may leave garbage there. Lengths are whole pages, so that
     # nothing is ever gathered from beyond them. An unused row is given one page of zeros.
-    lengths = PAGE * jnp.maximum(jnp.sum(pages.table != NO_PAGE, axis=1, dtype=jnp.int32), 1)
+    lengths = page * jnp.maximum(jnp.sum(pages.table != NO_PAGE, axis=1, dtype=jnp.int32), 1)
     mask, padded = None, 0
     if prefix is not None:
         # cuDNN's own causal mask has no offset, so behind a prefix the mask is given in full.
@@ -247,7 +251,7 @@ def cudnn_attention(
         key_value_seq_lengths=lengths + padded,
         implementation="cudnn",
     )
-    return _permute_pages(mixed.reshape(-1, *q.shape[1:]), pages.owner, pages.owned.ravel())
+    return _permute_pages(as_pages(mixed), pages.owner, pages.owned.ravel()).reshape(q.shape)
 
 
 def _as_one_row(
@@ -268,9 +272,8 @@ def _as_one_row(
 
 
 def _take_pages(x: Array, index: Array) -> Array:
-    """Puts the pages `index` [pages] of x [tokens, ...] end to end. NO_PAGE gives zeros."""
-    taken = jnp.take(x.reshape(-1, PAGE, *x.shape[1:]), index, axis=0, mode="fill", fill_value=0)
-    return taken.reshape(-1, *x.shape[1:])
+    """NO_PAGE gives zeros."""
+    return jnp.take(x, index, axis=0, mode="fill", fill_value=0)
 
 
 @jax.custom_vjp

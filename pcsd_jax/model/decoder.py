@@ -50,8 +50,8 @@ class Output(NamedTuple):
 class Decoder(nn.Module):
     """Runs the layers on `ids` and `positions` [..., tokens], by a scan over their stacked weights and memory.
 
-    The sampler sets `Compute.unrolled`, because a scan would copy every weight for every token. Then each period has
-    weights of its own, and the memory is a list.
+    A scan copies each layer's weights out of their stack, and its activations into one. `Compute.unrolled` saves that,
+    and takes longer to compile. Then each period has weights of its own, and the memory is a list.
     """
 
     spec: ModelSpec
@@ -99,9 +99,11 @@ class Period(nn.Module):
     def __call__(self, x: Array, memory: list | None, rotation: Rotation) -> tuple[Array, list]:
         kinds, compute = self.spec.period, self.compute
         memory = list(memory or [None] * len(kinds))
-        # prevent_cse makes the backward pass compute one layer again at a time. For a lone layer, the scan does that.
-        recomputed = nn.remat(Block, policy=REMAT_POLICIES[compute.remat], prevent_cse=len(kinds) > 1)
-        block = Block if compute.unrolled else recomputed
+        # prevent_cse makes the backward pass compute one layer again at a time. For a lone layer, a scan does that.
+        prevent_cse = compute.unrolled or len(kinds) > 1
+        block = (
+            nn.remat(Block, policy=REMAT_POLICIES[compute.remat], prevent_cse=prevent_cse) if compute.remat else Block
+        )
         for place, kind in enumerate(kinds):
             layer = block(self.spec, compute, self.attend, self.recur, kind, name=str(place))
             if len(kinds) == 1:

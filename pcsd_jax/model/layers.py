@@ -25,7 +25,7 @@ class Compute:
     dtype: Any = jnp.float32
     kernel: str = "xla"  # the attention: "xla", "cudnn" or "pallas"
     xla_tile: int = 64  # Queries and keys that XLA's attention takes at a time. This many stay in a CPU's cache.
-    remat: str = "full"  # "light" keeps the projections' outputs for the backward pass
+    remat: str | None = "full"  # "light" keeps the projections' outputs for the backward pass; None if there is none
     logit_chunk: int = 128  # tokens whose logits exist at one time
     lora_rank: int = 0
     lora_scale: float = 1.0
@@ -145,7 +145,10 @@ class Linear(Weighted):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         inputs, rank = x.shape[-1], self.compute.lora_rank
-        y = project(x, self.weight("weight", (self.features, inputs), nn.initializers.normal(0.02)))
+        if self.has_variable("stacks", "weight"):
+            y = _project_from_stack(x, self.get_variable("params", "weight"), *self.get_variable("stacks", "weight"))
+        else:
+            y = project(x, self.weight("weight", (self.features, inputs), nn.initializers.normal(0.02)))
         if self.bias:
             y += self.weight("bias", (self.features,), nn.initializers.zeros)
         if self.has_variable("lora", "a"):
@@ -153,6 +156,28 @@ class Linear(Weighted):
             b = self.whole("b", self.get_variable("lora", "b"), (self.features, rank))
             y += self.compute.lora_scale * project(project(x, a), b)
         return y
+
+
+@jax.custom_vjp
+def _project_from_stack(x: Array, weight: Array, stack: Array, layer: Array) -> Array:
+    """Does `project` with a float32 `weight` that equals `stack[layer]`. It is read from there, so XLA keeps no copy.
+
+    Its gradient is a product in float32, which a GPU can add to the gradients' sum in the same kernel.
+    """
+    # Without the barrier, XLA would convert all the layers in one kernel and hold them.
+    return project(x, stack[lax.optimization_barrier(layer)].astype(x.dtype))
+
+
+def _project_backward(saved: tuple[Array, Array, Array], grad: Array) -> tuple:
+    x, stack, layer = saved
+    rows, d_rows = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
+    d_x = matmul("to,oi->ti", d_rows, stack[layer].astype(x.dtype)).reshape(x.shape)
+    return d_x, matmul("to,ti->oi", d_rows, rows, jnp.float32), None, None
+
+
+_project_from_stack.defvjp(
+    lambda x, weight, *at: (_project_from_stack.fun(x, weight, *at), (x, *at)), _project_backward
+)
 
 
 def rotation_at(positions: Array, spec: ModelSpec) -> Rotation:

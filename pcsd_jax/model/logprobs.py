@@ -7,6 +7,7 @@ computes them again.
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -62,6 +63,8 @@ class LanguageModel:
         If the pages are a single row, the output's memory is that of its first `length` tokens.
         """
         offset, memory = (prefix.length, prefix.memory) if prefix else (0, None)
+        if prefix and self.compute.unrolled:
+            memory = [jax.tree.map(operator.itemgetter(index), memory) for index in range(self.spec.periods)]
         tree = tree_of(pages, self.compute.wave)
         recur = functools.partial(
             recur_over_pages, self.spec.delta_net, tree, len(pages.ids) if length is None else length
@@ -71,7 +74,8 @@ class LanguageModel:
 
     def read_prefix(self, variables: Variables, ids: Array, length: Array) -> Prefix:
         """Reads the first `length` of `ids`, which are padded to a multiple of PAGE."""
-        return Prefix(self.forward(variables, single_row(ids), length=length).memory, length)
+        memory = self.forward(variables, single_row(ids), length=length).memory
+        return Prefix(jax.tree.map(lambda *x: jnp.stack(x), *memory) if self.compute.unrolled else memory, length)
 
     def score(self, output: Output, pages: Pages, responses: Responses) -> tuple[Array, Array]:
         """Returns the responses' log-probs and entropies from `forward`'s output. Both are [rows, T], padded with 0."""

@@ -1,6 +1,6 @@
 """The form in which the model reads many sequences at once.
 
-A *row* is one sequence: a prompt, then its response. Rows are cut into *pages* of 16 tokens, and rows that begin
+A *row* is one sequence: a prompt, then its response. Rows are cut into *pages* of a few tokens, and rows that begin
 alike share the pages of their common beginning. The distinct pages lie end to end in one flat array, so the model
 computes each of them once. `learning/packing.py` chooses the rows and builds these values.
 
@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-PAGE = 16
+PAGE = 16  # Short rows get smaller pages, unless the model has recurrent layers.
 NO_PAGE = 2**24  # Out of range on purpose: gathering from it gives zeros, and scattering to it does nothing.
 ROW_COPIES = 4  # A kernel that copies pages into plain rows does so only if they take at most this many times the room.
 MOST_MASKED_TOKENS = 4096  # Otherwise it uses a dense mask, which is costly, for at most this many queries at a time.

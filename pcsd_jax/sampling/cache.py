@@ -108,32 +108,35 @@ def empty_cache(spec: ModelSpec, slots: int, capacity: int, dtype: Any) -> Cache
 
 def copy_slots(cache: Cache, work: Copy) -> Cache:
     """Copies whole blocks, so the target's positions beyond `work.length` may be overwritten too."""
+    attending = [layer for period in cache for layer in period if isinstance(layer, LayerCache)]
+    recurrent = [layer for period in cache for layer in period if isinstance(layer, LayerStates)]
 
-    def one_slot(index: Array, cache: Cache) -> Cache:
-        source, target, length = (x[index] for x in work)
-        attending = [layer for period in cache for layer in period if isinstance(layer, LayerCache)]
-        copied = iter(_copy_blocks(attending, source, target, length) if attending else [])
-        return [
-            [next(copied) if isinstance(x, LayerCache) else x.restore(source, target) for x in period]
-            for period in cache
-        ]
+    def one_slot(index: Array, layers: list[LayerStates]) -> list[LayerStates]:
+        return [layer.restore(work.source[index], work.target[index]) for layer in layers]
 
+    copied = iter(_copy_blocks(attending, work) if attending else [])
     with jax.named_scope("copied_slots"):
-        return lax.fori_loop(0, jnp.sum(work.length > 0), one_slot, cache)
+        restored = iter(lax.fori_loop(0, jnp.sum(work.length > 0), one_slot, recurrent))
+    return [[next(copied if isinstance(x, LayerCache) else restored) for x in period] for period in cache]
 
 
-def _copy_blocks(layers: list[LayerCache], source: Array, target: Array, length: Array) -> list[LayerCache]:
+def _copy_blocks(layers: list[LayerCache], work: Copy) -> list[LayerCache]:
+    """One loop takes all slots' blocks, because a GPU waits for the host on each trip of each loop."""
     size = layers[0].block_size
+    counts = jnp.where(work.source == work.target, 0, -(-work.length // size))
+    ends = jnp.cumsum(counts)
 
-    def one_block(block: Array, layers: list[LayerCache]) -> list[LayerCache]:
-        old_place, new_place = ((slot, 0, block * size, 0) for slot in (source, target))
+    def one_block(number: Array, layers: list[LayerCache]) -> list[LayerCache]:
+        index = jnp.sum(ends <= number)
+        start = (number - ends[index] + counts[index]) * size
+        old_place, new_place = ((slots[index], 0, start, 0) for slots in (work.source, work.target))
         blocks = jax.tree.map(lambda x: lax.dynamic_slice(x, old_place, (1, x.shape[1], size, x.shape[3])), layers)
         # The barrier ends each read before its write, which can then be done in place.
         blocks = lax.optimization_barrier(blocks)
         return jax.tree.map(lambda old, new: lax.dynamic_update_slice(old, new, new_place), layers, blocks)
 
     with jax.named_scope("copied_blocks"):
-        return lax.fori_loop(0, jnp.where(source == target, 0, -(-length // size)), one_block, layers)
+        return lax.fori_loop(0, ends[-1], one_block, layers)
 
 
 def choose_kernels(compute: Compute, spec: ModelSpec, shape: SamplerShape, choices: Choices) -> tuple[Kernel, Kernel]:

@@ -13,7 +13,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
-from pcsd_jax.hardware.layout import AXIS, SAME, STACK, TABLE, Layout, role_of
+from pcsd_jax.hardware.layout import AXIS, SAME, STACK, TABLE, Layout, role_of, unstacked
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.sampling.draw import VOCAB_BLOCK
 
@@ -47,7 +47,7 @@ def reshard(layout: Layout, host_devices: int, dtype: Any, variables: Variables)
             spec = tuple(specs[path])
             if path[1] == STACK:
                 layers = lax.map(functools.partial(own_part, path, spec[1:]), stored)
-                parts |= {_in_layer(path, index): layer for index, layer in enumerate(layers)}
+                parts |= flatten_dict(unstacked(unflatten_dict({path: layers})))
             else:
                 parts[path] = own_part(path, spec, stored)
         return unflatten_dict(parts)
@@ -64,14 +64,10 @@ def reshard(layout: Layout, host_devices: int, dtype: Any, variables: Variables)
 
 def resharded_shapes(variables: Variables, dtype: Any, devices: int) -> Variables:
     """Returns the shapes of one device's copy, for variables (or their shapes) with stacked layers."""
-    parts: dict[Path, Any] = {}
-    for path, leaf in flatten_dict(variables).items():
-        if path[1] == STACK:
-            part = jax.ShapeDtypeStruct(_part_shape(path, leaf.shape[1:], devices), dtype)
-            parts |= {_in_layer(path, index): part for index in range(leaf.shape[0])}
-        else:
-            parts[path] = jax.ShapeDtypeStruct(_part_shape(path, leaf.shape, devices), dtype)
-    return unflatten_dict(parts)
+    layers = flatten_dict(jax.eval_shape(unstacked, variables))
+    return unflatten_dict(
+        {at: jax.ShapeDtypeStruct(_part_shape(at, x.shape, devices), dtype) for at, x in layers.items()}
+    )
 
 
 def split_specs(weights: Variables, names: str | tuple[str, ...]) -> Variables:
@@ -91,7 +87,3 @@ def _part_shape(path: Path, shape: tuple[int, ...], devices: int) -> tuple[int, 
         return shape
     unit = VOCAB_BLOCK if role_of(path) == TABLE else 1
     return *shape[:axis], math.ceil(shape[axis] / (devices * unit)) * unit, *shape[axis + 1 :]
-
-
-def _in_layer(path: Path, index: int) -> Path:
-    return path[0], f"{STACK}_{index}", *path[2:]

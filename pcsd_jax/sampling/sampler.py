@@ -60,7 +60,7 @@ class Sampler:
         truncation: Truncation = NO_TRUNCATION,
     ) -> None:
         devices = len(local.devices)
-        compute = dataclasses.replace(model.compute, sharded=False, unrolled=True, split=devices > 1)
+        compute = dataclasses.replace(model.compute, sharded=False, unrolled=True, remat=None, split=devices > 1)
         model = dataclasses.replace(model, compute=compute)
         shape = dataclasses.replace(shape, recurrent=model.spec.is_recurrent)
         self.model, self.shape, self.local = model, shape, local
@@ -245,7 +245,7 @@ def decode(
     """Samples up to `steps` tokens in each row. At temperature 0 it takes the likeliest ones.
 
     Every device is given the rows of the whole host. It runs the layers for its own rows, and computes its part
-    of the logits for all of them.
+    of the logits for all of them. The scheduler has made each row's `work.key` from its request's seed.
     """
     width = len(work.slot) // lax.axis_size(AXIS)
     every_slot = width == len(jax.tree.leaves(cache)[0])
@@ -258,7 +258,7 @@ def decode(
         hidden, head, cache = _forward(model, kernel, recur, weights, cache, rows, own.token[:, None])
 
         hidden = lax.all_gather(hidden[:, 0], AXIS, tiled=True)
-        known_here = model.known_ids - lax.axis_index(AXIS) * len(head)
+        known_here = model.known_ids - lax.axis_index(AXIS) * len(head)  # This device has a slice of the vocabulary.
         part = dataclasses.replace(model, known_ids=known_here)  # type: ignore[arg-type]
         logits = truncation.apply(part.logits(hidden, head, jnp.where(temperature > 0, temperature, 1)))
         draw_row = functools.partial(draw, greedy=temperature == 0, vocab=model.spec.vocab)
@@ -277,6 +277,8 @@ def decode(
 
     def unfinished(carry: tuple[Array, Cache, Decode, Sampled]) -> Array:
         step, _, _, sampled = carry
+        if model.compute.kernel == "cudnn":  # To end early, a GPU would have to wait for the host after every token.
+            return step < steps
         # All hosts take the same number of steps, because a TPU's collectives may wait for the whole slice.
         return (step < steps) & (lax.psum(jnp.sum(~sampled.ended), HOSTS) > 0)
 

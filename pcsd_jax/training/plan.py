@@ -57,11 +57,12 @@ class Plan:
 
     def model(self, known_ids: int, spec: ModelSpec | None = None) -> LanguageModel:
         """Returns the policy, or with `spec` another model that is run in the same way."""
-        spec = spec or self.spec
-        kernel = _kernel(self.config, self.layout, self.compute.dtype, spec)
-        return LanguageModel(
-            spec, dataclasses.replace(self.compute, kernel=kernel), known_ids, self.config.rollout.temperature
-        )
+        spec, compute = spec or self.spec, self.compute
+        kernel = _kernel(self.config, self.layout, compute.dtype, spec)
+        # Unrolled layers move far fewer bytes on a GPU. A scan keeps memory tight, and compiles a layer's loops once.
+        needs_scan = compute.remat == "full" or compute.sharded or compute.lora_rank or spec.is_recurrent
+        compute = dataclasses.replace(compute, kernel=kernel, unrolled=kernel == "cudnn" and not needs_scan)
+        return LanguageModel(spec, compute, known_ids, self.config.rollout.temperature)
 
     def frozen_shapes(self, spec: ModelSpec | None = None) -> Variables:
         """Returns the shapes and shardings of weights that are not trained."""
@@ -74,7 +75,10 @@ class Plan:
         several = parameter_count(self.spec) >= self.layout.choices.tiny_model
         pads_rows = self.compute.kernel == "cudnn"
         shapes = bin_shapes(self.micro_tokens, longest_row, multiple, pads_rows=pads_rows, several=several)
-        return Packer(len(self.layout.devices), shapes)
+        # Each row loses about a page to its ends. Smaller pages take longer to pack, which pays only for short rows.
+        recurs = self.spec.is_recurrent or (self.teacher_spec or self.spec).is_recurrent
+        page = 4 if several and longest_row <= 512 and not recurs else PAGE
+        return Packer(len(self.layout.devices), tuple(shape._replace(page=page) for shape in shapes))
 
     def sampler(
         self,

@@ -93,8 +93,24 @@ def test_an_update_agrees_with_plain_float32(platform, kernel, games, tmp_path, 
     assert (scorer.model.compute.kernel, scorer.model.compute.dtype) == (kernel, "bfloat16")
     assert sampler.model.compute.split and not sampler.shape.is_small
     assert not scorer.weight_shapes["params"]["embed_tokens"]["weight"].sharding.is_fully_replicated
-    assert min(turn.length for turn in found["turns"]) > 256 and found["metrics"]["steps/taken"] == 1
+    assert min(turn.length for turn in found["turns"]) > 256
+    assert_agree(found, plain)
 
+
+@pytest.mark.parametrize(("parallel", "devices"), [("fsdp", 1), ("pmap", 2)])
+def test_a_gpus_unrolled_layers_agree_with_plain_float32(parallel, devices, tmp_path):
+    config = corridor(tmp_path)
+    override(config, {"parallel": parallel})
+    with pytest.MonkeyPatch.context() as patch, running_on_a_cpu("cudnn"):
+        patch.setitem(CHOICES, "cpu", CHOICES["gpu"])
+        found = one_update(config, jax.devices()[:devices])
+    programs = found["programs"]
+    assert programs.learner.step.model.compute.unrolled and "layers_1" in programs.teacher.weight_shapes["params"]
+    assert_agree(found, one_update(config, jax.devices()[:1], found["played"]))
+
+
+def assert_agree(found, plain):
+    assert found["metrics"]["steps/taken"] == 1
     assert plain["metrics"]["distill/gap_std"] > 0.15  # Otherwise a teacher that ignored its skills would pass.
 
     # bfloat16 keeps 8 bits, so one rounding of a log-prob near 4 is up to 0.016.

@@ -29,6 +29,7 @@ def test_every_row_is_laid_out_once_and_each_token_sees_exactly_its_own_past(see
     random = np.random.default_rng(seed)
     longest, tokens, devices = (random.choice(choices) for choices in ([40, 300, 1500], [64, 512, 4096], [1, 3]))
     shapes = bin_shapes(tokens, longest, 64, pads_rows=bool(seed % 2), several=bool(seed % 3))
+    shapes = tuple(shape._replace(page=4 if seed % 4 > 1 else PAGE) for shape in shapes)
     rows = branching_rows(random, 60, longest + 50 * (seed > 8))  # Some rows are longer than was planned for.
     batches = list(Packer(devices, shapes).split(rows))
     assert all(len(batch.bins) == devices and (batch.shape in shapes or seed > 8) for batch in batches)
@@ -66,7 +67,8 @@ def assert_laid_out_rightly(rows, batches):
                 past = np.flatnonzero((np.arange(len(pages.ids)) <= tokens[-1]) & (tokens[-1] < pages.ends))
                 assert pages.ids[past].tolist() == [*row.prompt_ids, *row.response_ids]
                 assert pages.positions[past].tolist() == list(range(row.length))
-                assert tree.parent[past[PAGE::PAGE] // PAGE].tolist() == (past[:-PAGE:PAGE] // PAGE).tolist()
+                if batch.shape.page == PAGE:  # Recurrent layers get no smaller pages.
+                    assert tree.parent[past[PAGE::PAGE] // PAGE].tolist() == (past[:-PAGE:PAGE] // PAGE).tolist()
                 assert previous.tolist() == past[len(row.prompt_ids) - 1 : -1].tolist()
             assert not responses.mask[len(members) :].any()
             seen += members

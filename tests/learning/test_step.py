@@ -11,8 +11,9 @@ from tiny import plain_scores, tiny_config
 
 from pcsd_jax.envs.protocol import Task
 from pcsd_jax.episodes import TEACHER, Context, Episode, ScoredTurn, View
+from pcsd_jax.hardware.devices import CHOICES
 from pcsd_jax.learning.samples import gap_statistics, sample_of, why_no_gradient
-from pcsd_jax.learning.step import Diverged, learning_rate
+from pcsd_jax.learning.step import Diverged, Learner, learning_rate
 from pcsd_jax.objective.builtin import METHODS
 from pcsd_jax.objective.losses import Tokens, distilled_loss
 from pcsd_jax.objective.methods import Credit, Method, persistent_gate
@@ -71,6 +72,17 @@ def plain(tiny_model):
         return value, grads, optax.tree.norm(grads), optax.apply_updates(trained, changes), state[1][0].mu
 
     return jax.device_get(plain_step(jax.device_get(state.trained)))
+
+
+def test_unrolled_layers_and_small_pages_give_the_same_gradient(tiny_model, plain, monkeypatch):
+    monkeypatch.setitem(CHOICES, "cpu", dataclasses.replace(CHOICES["cpu"], tiny_model=0))
+    learner, state = make_learner(tiny_model, train__remat="light", train__micro_tokens=256)
+    assert learner.collator.packer.shapes[0].page == 4
+    model = learner.step.model
+    unrolled = dataclasses.replace(model, compute=dataclasses.replace(model.compute, unrolled=True))
+    step = dataclasses.replace(learner.step, model=unrolled)
+    found = mean_gradient(Learner(step, learner.collator, state, {}, learner.columns), state)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), found, plain[1])
 
 
 @pytest.mark.parametrize(

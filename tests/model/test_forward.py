@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from stand_ins import running_on_a_cpu
 from tiny import noisy_params, plain_scores, tiny_spec
 
 from pcsd_jax.learning.packing import Packer, Row, Shape, lay_out
@@ -50,6 +51,16 @@ def test_scores_and_gradients_match_those_of_separate_rows(family, remat):
     plain = with_gradient(lambda variables: plain_scores(model, variables, ROWS))
     tolerance = {"qwen2": 2e-4, "qwen3_5": 1e-3}[family]  # The second has more layers, and gradients of over 30.
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=tolerance), ours, plain)
+
+
+def test_cudnns_rows_are_gathered_from_small_pages_too():
+    (model, variables), shape = model_and_variables("qwen2", kernel="cudnn"), Shape(256, 8, 128, page=4)
+    (batch,) = Packer(1, (shape,)).split([Row(*pair) for pair in ROWS])
+    pages, responses = jax.tree.map(jnp.asarray, lay_out(batch.bins[0], shape, 16))
+    with running_on_a_cpu("cudnn"):
+        logp, _ = jax.jit(lambda: model.score(model.forward(variables, pages), pages, responses))()
+    plain, _ = plain_scores(model, variables, [(row.prompt_ids, row.response_ids) for row in batch.bins[0]])
+    np.testing.assert_allclose(logp[: len(ROWS)], plain, atol=2e-4)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_5"])

@@ -1,14 +1,16 @@
 """The scheduler without devices: what it computes, and whether its work would leave the right things in the cache."""
 
+import runpy
+
 import numpy as np
 import pytest
+from tiny import ROOT
 
-from pcsd_jax.analysis import forecast
 from pcsd_jax.hardware.devices import CHOICES
 from pcsd_jax.sampling.work import CACHE_BLOCK, Copy, Decode, Prefill, Request, SamplerShape
 
 
-class DryStream(forecast.DryStream):
+class DryStream(runpy.run_path(ROOT / "benchmarks/dry_run.py")["DryStream"]):
     """Notes each (program, size): the size is a device's tokens for "prefill" and its rows for "decode"."""
 
     calls = frozenset()

@@ -1,6 +1,7 @@
 """Compiles the paper's run for GPUs, and lowers it for a TPU. `make test-accelerators` installs the CUDA plugin."""
 
 import dataclasses
+import importlib
 import json
 import os
 import re
@@ -8,9 +9,11 @@ import re
 import jax
 import pytest
 from jax.experimental.pallas import tpu as pltpu
-from tiny import launch
+from tiny import ROOT, launch
 
 from pcsd_jax.analysis.fit import abstract_run, described_devices
+from pcsd_jax.analysis.forecast import synthetic_workload
+from pcsd_jax.hardware.compiling import compile_all
 from pcsd_jax.hardware.devices import CHOICES
 from pcsd_jax.model.spec import STANDARD_SPECS
 from pcsd_jax.model.weights import hf_config
@@ -41,12 +44,39 @@ def figures_of(result):
     return figures
 
 
-def test_the_papers_run_fits_one_h100_within_what_the_plan_allows_for():
-    figures = figures_of(fit("--config=alfworld", "--topology=h100:1"))
+@pytest.fixture(scope="module")
+def papers_run():
+    """Its programs take long to compile, so the tests share them. conftest.py turns XLA's optimisations off."""
+    was_off = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", False)
+    run = abstract_run(load_config("alfworld", {}), described_devices("h100:1"), 1280)
+    compile_all(run.programs.calls)
+    jax.config.update("jax_disable_most_optimizations", was_off)
+    return run
+
+
+def test_the_papers_run_fits_one_h100_within_what_the_plan_allows_for(papers_run):
+    peak = max(stage.peak() for stage in papers_run.stages)
     # Weights, gradients and Adam's moments alone are 18 bytes for each of 3.09 billion parameters.
-    assert 18 * 3.08e9 < figures["peak_gib"] * GIB < USABLE * device_memory(*described_devices("h100:1"))
-    # An update is about 100 PFLOP, which takes 100 s at the peak rate.
-    assert 100 < figures["seconds"]["total"] < 400
+    assert 18 * 3.08e9 < peak < USABLE * device_memory(*described_devices("h100:1"))
+
+
+def test_the_papers_update_has_the_published_counts(papers_run, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    workload = synthetic_workload(papers_run.plan.config, papers_run.plan.spec.vocab)
+    phases = importlib.import_module("counts").count_update(papers_run, workload)
+    step, update = phases["step"], phases["update"]
+    assert update["waits"] < 20_000 and step["bytes"] / 1e9 < 2.0 * step["flops"] / 1e12
+    assert update["forecast"] == pytest.approx(update["seconds"], rel=0.1)
+    # A step takes 6 FLOPs for each token and parameter of the layers. Sharing saves some, and the head adds some.
+    tokens = sum(row.length for episode in workload.episodes for row in episode)
+    assert step["flops"] == pytest.approx(6 * 2.77e9 * tokens, rel=0.05)
+
+    page = (ROOT / "benchmarks/README.md").read_text("utf-8")
+    for phase, counts in phases.items():  # The first table with such rows is that of one H100.
+        cells = re.search(rf"^\| {phase} \|((?: [\d,.]+ \|){{8}})$", page, re.MULTILINE)[1].replace(",", "").split("|")
+        found = counts["bytes"] / 1e12, counts["waits"], counts["seconds"]
+        assert found == pytest.approx([float(cells[column]) for column in (2, 5, 6)], rel=0.03), phase
 
 
 def test_qwen35_2b_fits_one_h100_with_cudnn():
@@ -63,9 +93,10 @@ def test_the_papers_run_compiles_for_eight_h100s(two_layers):
 def test_no_layer_of_the_sampler_waits_for_the_host_or_copies_its_weights(two_layers):
     config = load_config("alfworld", {"model.path": two_layers})
     calls = abstract_run(config, described_devices("h100:1"), 1280).programs.calls
-    for name, loops in (("prefill", 0), ("decode", 1)):  # Decoding loops over its tokens.
+    for name, loops in (("prefill", 0), ("decode", 1)):  # Decoding loops over a fixed number of tokens.
         text = next(call for call in calls if call.name == name).compile().as_text()
-        assert text.count(" while(") == loops and "bf16[22016,2048]" not in text  # the gate and up weights together
+        assert text.count(" while(") == text.count("known_trip_count") == loops
+        assert "bf16[22016,2048]" not in text  # the gate and up weights together
 
 
 def test_the_papers_step_shrinks_to_the_share_that_jax_takes_by_default(monkeypatch):
@@ -107,7 +138,8 @@ def test_light_remat_runs_cudnn_once_in_every_shape(two_layers, remat, forward_p
     for call in (steps[0], steps[-1]):  # padded rows, and one row under a mask
         text = call.program.function.lower(*call.arguments).as_text()
         kernels = re.findall(r"__cudnn\$fmha\w*?(Backward)?\b", text)
-        assert (kernels.count(""), kernels.count("Backward")) == (forward_passes, 1)
+        layers = 2 if remat == "light" else 1  # Full rematerialisation keeps the scan.
+        assert (kernels.count(""), kernels.count("Backward")) == (layers * forward_passes, layers)
 
 
 @pytest.mark.parametrize("config", ["alfworld", "alfworld_qwen35"])

@@ -6,7 +6,7 @@ import pytest
 from tiny import tiny_config
 
 from pcsd_jax.analysis.fit import abstract_run
-from pcsd_jax.analysis.forecast import Cost, Workload, count_costs, hours_of_run, seconds_by_limit
+from pcsd_jax.analysis.forecast import Cost, Workload, count_costs, hours_of_run, seconds_by_cause
 from pcsd_jax.hardware.devices import Peak
 from pcsd_jax.learning.packing import Row
 from pcsd_jax.settings import load_config
@@ -48,14 +48,13 @@ WEIGHTS, PAIR = 4 * (LAYERS + TABLE), 2 * 4 * 64  # bytes, and the FLOPs for one
 def test_work_is_counted_as_by_hand(tiny_model):
     costs = costs_of_six_rows(tiny_model, train__remat="light")
     forward = 2 * LAYERS * 256 + 2 * TABLE * 40 + PAIR * 2 * 128 * 64
-    assert costs["reference"] == [Cost(forward, WEIGHTS)] * 3
-    assert costs["teacher"] == [Cost(forward + PAIR * 256 * 10, WEIGHTS)] * 3
+    assert costs["reference"] == [Cost(forward, WEIGHTS, layers=2)] * 3
+    assert costs["teacher"] == [Cost(forward + PAIR * 256 * 10, WEIGHTS, layers=2)] * 3
     # Each of two mini-batches takes a full bin, a half-empty one and the optimiser.
     assert len(costs["step"]) == 6 and (costs["step"][0].flops, costs["step"][2].flops) == (3 * forward, 0)
     assert costs_of_six_rows(tiny_model, train__remat="full")["step"][0].flops == 4 * forward
-    # 20 steps of 6 rows, which read 117 positions of the cache on average.
-    decoded = sum(cost.flops for cost in costs["decode"])
-    assert decoded == 20 * 6 * (2 * (LAYERS + TABLE) + PAIR * 117)
+    # 20 tokens take three visits of 8 steps, and then comes one more. They read 118 positions on average.
+    assert costs["decode"][0].flops == 32 * 6 * 2 * (LAYERS + TABLE) + 20 * 6 * PAIR * 118
 
 
 def test_pmap_sends_a_gradient_for_each_step_and_fsdp_for_each_micro_batch(tiny_model):
@@ -64,9 +63,10 @@ def test_pmap_sends_a_gradient_for_each_step_and_fsdp_for_each_micro_batch(tiny_
     assert [cost.sent for cost in fsdp[:2]] == pytest.approx([1.5 * WEIGHTS, 0], rel=0.02)
 
 
-def test_a_call_takes_the_longer_of_its_flops_and_its_bytes_and_then_waits_for_the_links():
-    calls = [Cost(flops=550, bytes=7), Cost(flops=55, bytes=21, sent=0.7, collectives=1000)]
-    assert seconds_by_limit(calls, Peak(100, 10, 1)) == pytest.approx({"compute": 10, "memory": 3, "links": 1.01})
+def test_the_seconds_are_those_of_the_flops_the_bytes_the_kernels_and_the_links():
+    costs = [Cost(flops=550, bytes=7, layers=1000), Cost(flops=55, bytes=21, sent=0.7, layers=1000)]
+    expected = {"compute": 11, "memory": 4, "kernels": 0.06, "links": 1.02}
+    assert seconds_by_cause(costs, Peak(100, 10, 1)) == pytest.approx(expected)
 
 
 def test_the_hours_include_validation():
