@@ -81,12 +81,14 @@ def run_trl(*arguments: Any) -> dict[str, Any]:
     return run(*arguments)
 
 
-def run_tunix(python: str, fields: dict[str, Any], questions: list[dict[str, Any]], scratch: Path) -> dict[str, Any]:
+def run_tunix(
+    python: str, fields: dict[str, Any], questions: list[dict], micro_tasks: int, scratch: Path
+) -> dict[str, Any]:
     from pcsd_jax.model.folder import find_folder
 
     rewards = [reward.path for reward in load_rewards(fields["env"]["reward"]).values()]
     job = {"fields": fields, "folder": str(find_folder(fields["model"]["path"])), "rewards": rewards}
-    (scratch / "tunix.json").write_text(json.dumps(job | {"questions": questions}), "utf-8")
+    (scratch / "tunix.json").write_text(json.dumps(job | {"questions": questions, "micro_tasks": micro_tasks}), "utf-8")
     here = Path(__file__).resolve().parent
     # Its environment has not installed this package, whose reward it calls.
     environment = os.environ | {"PYTHONPATH": str(here.parent), "JAX_COMPILATION_CACHE_DIR": str(scratch / "tunix")}
@@ -118,6 +120,9 @@ def main() -> None:
     parser = flag_parser(__doc__)
     parser.add_argument("--ours_only", action="store_true", help="only time our side")
     parser.add_argument("--tunix", metavar="PYTHON", help="also time Tunix, with the Python of its own environment")
+    parser.add_argument(
+        "--tunix_tasks", type=int, default=2, help="in one of Tunix's micro-batches, each with its group"
+    )
     parser.add_argument("--skip_rows", action="store_true", help="also time ours without the rows of advantage 0")
     flags, rest = parser.parse_known_args()
     if flags.tunix and (flags.ours_only or not shutil.which(flags.tunix)):
@@ -125,6 +130,8 @@ def main() -> None:
     config = load_config("reading", SETTINGS | parse_overrides(rest))
     if config.method != "grpo" and not flags.ours_only:
         raise UserError("TRL's trainer is compared with the method grpo. To time another, add --ours_only.")
+    if flags.tunix and (flags.tunix_tasks < 1 or config.rollout.tasks % flags.tunix_tasks):
+        raise UserError(f"--tunix_tasks must divide rollout.tasks, which is {config.rollout.tasks}.")
     if config.loss.kl_coef or config.loss.entropy_coef:
         raise UserError("The two sides are compared without regularisers. Leave loss.kl_coef and entropy_coef at 0.")
 
@@ -147,7 +154,7 @@ def main() -> None:
                 scratch / "ours/model.safetensors", scratch / "trl.safetensors"
             )
             if flags.tunix:
-                result["tunix"] = run_tunix(flags.tunix, fields, questions, scratch)
+                result["tunix"] = run_tunix(flags.tunix, fields, questions, flags.tunix_tasks, scratch)
                 describe("Tunix", result["tunix"])
                 result["tunix_speedup"] = sum(result["tunix"]["seconds"]) / sum(ours["seconds"])
     print(json.dumps(result))

@@ -27,7 +27,6 @@ from pcsd_jax.hardware.devices import keep_freed_memory
 from pcsd_jax.user_code import import_object
 
 WARM_UPS = 2  # These updates compile the programs. They are not timed, and their learning rate is 0.
-MICRO_TASKS = 2  # in a micro-batch of the step, each with its whole group
 
 
 def load_model(folder: str, mesh: jax.sharding.Mesh) -> Any:
@@ -51,7 +50,9 @@ def load_model(folder: str, mesh: jax.sharding.Mesh) -> Any:
     return params.create_model_from_safe_tensors(folder, config, mesh, dtype=np.float32)
 
 
-def same_settings(config: ConfigDict, mesh: jax.sharding.Mesh, longest_prompt: int, end_id: int) -> Any:
+def same_settings(
+    config: ConfigDict, mesh: jax.sharding.Mesh, micro_tasks: int, longest_prompt: int, end_id: int
+) -> Any:
     rollout, train = config.rollout, config.train
     rate = optax.join_schedules([lambda _: 0.0, lambda _: train.learning_rate], [WARM_UPS])
     adam = optax.adamw(rate, train.adam_b1, train.adam_b2, train.adam_eps, weight_decay=train.weight_decay)
@@ -63,7 +64,7 @@ def same_settings(config: ConfigDict, mesh: jax.sharding.Mesh, longest_prompt: i
             eval_every_n_steps=10**6,
             max_steps=WARM_UPS + train.updates + 1,
             mini_batch_size=rollout.tasks,
-            train_micro_batch_size=np.gcd(MICRO_TASKS, rollout.tasks).item(),
+            train_micro_batch_size=micro_tasks,
             rollout_micro_batch_size=rollout.tasks,
             compute_logps_chunk_size=rollout.max_response_tokens,  # Otherwise the prompts would get logits too.
         ),
@@ -77,7 +78,9 @@ def same_settings(config: ConfigDict, mesh: jax.sharding.Mesh, longest_prompt: i
     )
 
 
-def run(fields: dict[str, Any], folder: str, rewards: list[str], questions: list[dict]) -> dict[str, Any]:
+def run(
+    fields: dict[str, Any], folder: str, rewards: list[str], questions: list[dict], micro_tasks: int
+) -> dict[str, Any]:
     """Trains on the questions in their order. An update's time runs from its rewards to the next update's."""
     keep_freed_memory()  # For a fair race, this sets the memory allocator as it is set on our side.
     config, tokenizer = ConfigDict(fields), AutoTokenizer.from_pretrained(folder)
@@ -104,10 +107,8 @@ def run(fields: dict[str, Any], folder: str, rewards: list[str], questions: list
     jax.monitoring.register_event_duration_secs_listener(note_compiling)
     mesh = jax.make_mesh((1, 1), ("fsdp", "tp"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
     longest = max(len(ids) for ids in tokenizer(prompts).input_ids)
-    settings, actor = (
-        same_settings(config, mesh, longest + -longest % 8, tokenizer.eos_token_id),
-        load_model(folder, mesh),
-    )
+    settings = same_settings(config, mesh, micro_tasks, longest + -longest % 8, tokenizer.eos_token_id)
+    actor = load_model(folder, mesh)
     engine = tunix.RLEngine(actor=actor, reference=actor, tokenizer=tokenizer, cluster_config=settings)
     algorithm = tunix.GRPOConfig(
         num_generations=config.rollout.group_size, beta=0.0, epsilon=config.loss.clip, loss_agg_mode="token-mean"
@@ -117,7 +118,7 @@ def run(fields: dict[str, Any], folder: str, rewards: list[str], questions: list
     return {
         "seconds": np.diff(marks[WARM_UPS:]).tolist(),
         "compile_seconds": sum(compiling),
-        "reply_tokens": np.mean(lengths[WARM_UPS:-1]),  # Its replies are texts, without the token that ends them.
+        "reply_tokens": np.mean(lengths[WARM_UPS:-1]),  # These are the texts tokenised again, without their ends.
         "peak_bytes": peak_host_bytes(),
     }
 

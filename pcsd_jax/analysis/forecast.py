@@ -39,7 +39,7 @@ WIN_RATE = 0.22  # of the untrained model. The other episodes run to env.max_tur
 
 # These are assumptions, which no accelerator has confirmed. The first also stands for all that is no matrix product.
 FLOPS_SHARE, BANDWIDTH_SHARE, LINKS_SHARE = 0.55, 0.7, 0.7
-KERNELS_SECONDS, COLLECTIVES_SECONDS = 3e-5, 2e-5  # to start those of one pass through a layer
+KERNELS_SECONDS, COLLECTIVES_SECONDS = 3.5e-5, 2e-5  # to start the 17 or so kernels of a layer, and its two collectives
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,23 +145,18 @@ def _sampling(run: AbstractRun, episodes: Sequence[list[Row]]) -> dict[str, list
         tokens, read = calls * rows * length, read / devices
         moved = calls * (weights + 2 * states * rows) + read * (with_a_position - states)
         sent = 2 * spec.layers * (on_host - 1) * tokens * spec.width * plan.compute.dtype.itemsize  # around each MLP
-        return [
-            Cost(forward_flops(spec, tokens, tokens * (length == 1), read * length), moved, sent, calls * spec.layers)
-        ]
+        flops = forward_flops(spec, tokens, tokens if length == 1 else 0, read * length)
+        return [Cost(flops, moved, sent, calls * spec.layers)]
 
     turns = [turn for episode in episodes for turn in episode]
     prompts = np.array(list({turn.prompt_ids.tobytes(): len(turn.prompt_ids) for turn in turns}.values()))
-    size, sync = shape.prefill_sizes(plan.layout.choices, on_host)[0], shape.sync_tokens
+    size, chunk, sync = shape.prefill_sizes(plan.layout.choices, on_host)[0], shape.chunk, shape.sync_tokens
     # A response takes whole visits to the host, and its episode's next prompt comes one visit later.
     visits = [sum(math.ceil(len(turn.response_ids) / sync) + 1 for turn in episode) for episode in episodes]
     steps = sync * max(*visits, (sum(visits) - len(turns)) / (devices * shape.slots))
     read = sum(len(turn.response_ids) * (turn.length + len(turn.prompt_ids)) / 2 for turn in turns)
-    return {
-        "prefill": cost(
-            prompts.sum() / devices / size, size / shape.chunk, shape.chunk, prompts @ prompts / 2 / shape.chunk
-        ),
-        "decode": cost(steps, shape.slots, 1, read),
-    }
+    prefill = cost(prompts.sum() / devices / size, size / chunk, chunk, prompts @ prompts / 2 / chunk)
+    return {"prefill": prefill, "decode": cost(steps, shape.slots, 1, read)}
 
 
 def _micro_batch(run: AbstractRun, program: str, batch: MicroBatch, skills: int) -> Cost:

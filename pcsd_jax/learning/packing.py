@@ -195,7 +195,7 @@ class Packer:
             for row in [row for row in waiting.paths if row.length > self.shapes[0].length]:
                 if cost(row) <= room():
                     take(row)
-        while window := waiting.first(WINDOW):
+        while window := list(itertools.islice(waiting.paths, WINDOW)):
             # Rows are taken in the tree's order, which shares the most, until there is room for only about two more.
             typical = sum([len(waiting.paths[row]) for row in window]) / len(window)
             next_cost = cost(window[0])
@@ -236,9 +236,6 @@ class _Waiting:
         other = copy.copy(self)
         other.paths, other.lengths, other._uses = self.paths.copy(), self.lengths.copy(), self._uses.copy()
         return other
-
-    def first(self, count: int) -> list[Row]:
-        return list(itertools.islice(self.paths, count))
 
     def pages_used_only_by(self, row: Row) -> int:
         """Counts the pages that no other waiting row has. Rows share only beginnings, so these end the path."""

@@ -65,7 +65,7 @@ def test_pmap_sends_a_gradient_for_each_step_and_fsdp_for_each_micro_batch(tiny_
 
 def test_the_seconds_are_those_of_the_flops_the_bytes_the_kernels_and_the_links():
     costs = [Cost(flops=550, bytes=7, layers=1000), Cost(flops=55, bytes=21, sent=0.7, layers=1000)]
-    expected = {"compute": 11, "memory": 4, "kernels": 0.06, "links": 1.02}
+    expected = {"compute": 11, "memory": 4, "kernels": 0.07, "links": 1.02}
     assert seconds_by_cause(costs, Peak(100, 10, 1)) == pytest.approx(expected)
 
 
