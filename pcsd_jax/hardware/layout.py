@@ -75,7 +75,7 @@ def weight_path(keys: jax.tree_util.KeyPath) -> tuple[str, ...]:
 
 def unstacked(variables: dict, take: Callable[[Any, int], Any] = operator.getitem) -> dict:
     """Gives each layer weights of its own ("layers_0", ...), which are `take(stack, layer)`."""
-    parts = {}
+    parts: dict[tuple, Any] = {}
     for (collection, first, *rest), leaf in flatten_dict(variables).items():
         if first == STACK:
             parts |= {(collection, f"{STACK}_{layer}", *rest): take(leaf, layer) for layer in range(len(leaf))}

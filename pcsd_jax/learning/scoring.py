@@ -138,7 +138,7 @@ class Scorer:
         return calls
 
     def _needs_copy(self, variables: Variables) -> bool:
-        if jax.tree.structure(variables) != jax.tree.structure(self.weight_shapes):
+        if STACK not in self.weight_shapes["params"]:  # The layers are unrolled.
             return True
         pairs = zip(jax.tree.leaves(variables), jax.tree.leaves(self.weight_shapes), strict=True)
         return any(x.dtype != to.dtype or not x.sharding.is_equivalent_to(to.sharding, x.ndim) for x, to in pairs)
