@@ -20,7 +20,7 @@ import sys
 import sysconfig
 import types
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -189,7 +189,7 @@ def name_object(value: Any, field: str, is_data: bool = False) -> str:
                     is_in_package = Path(file).with_name("__init__.py").exists() and __name__ not in module.__name__
                     return f"{module.__name__ if is_in_package or _is_library(module) else file}:{name}"
     # A datasets.Dataset has a hash of its own, and a list of rows is hashed as it prints.
-    content = getattr(value, "_fingerprint", value) if is_data else field + _describe(value, set())
+    content = getattr(value, "_fingerprint", value) if is_data else field + _describe(value, {})
     digest = hashlib.sha256(f"{content}".encode(errors="backslashreplace")).hexdigest()[:12]
     function = value.func if isinstance(value, functools.partial) else value
     name = re.sub(r"\W", "", getattr(function, "__name__", type(function).__name__))
@@ -226,7 +226,7 @@ def receive_objects(sent: bytes) -> None:
         return (pickle.loads, (cloudpickle.dumps(value),)) if is_from_main else NotImplemented
 
     _pickles.update(pickle.loads(sent))
-    multiprocessing.reduction.ForkingPickler.reducer_override = by_value  # type: ignore[method-assign,assignment]
+    multiprocessing.reduction.ForkingPickler.reducer_override = by_value  # type: ignore[method-assign]
 
 
 def _file_of(module: Any) -> str | None:
@@ -243,16 +243,21 @@ def _users_modules() -> list[Any]:
     return [x for x in list(sys.modules.values()) if type(x) is types.ModuleType and not _is_library(x)]
 
 
-def _describe(value: Any, open_ids: set[int]) -> str:
-    """Describes an object's code and the values that it uses, alike in every process and in every cell."""
+def _describe(value: Any, described: dict[int, tuple[Any, str]]) -> str:
+    """Describes an object's code and the values that it uses, alike in every process and in every cell.
+
+    `described` holds each object that was met before, by its id, so that shared and circular parts are walked once.
+    """
     if isinstance(value, str | bytes | int | float | None):
         return repr(value)
-    if id(value) in open_ids:
-        return "..."
+    if id(value) not in described:
+        described[id(value)] = value, "a circle"
+        text = _contents(value, lambda *parts: f"({','.join(_describe(part, described) for part in parts)})")
+        described[id(value)] = value, hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+    return described[id(value)][1]
 
-    def parts(*members: Any) -> str:
-        return f"({','.join(_describe(member, open_ids | {id(value)}) for member in members)})"
 
+def _contents(value: Any, parts: Callable[..., str]) -> str:
     kind = value if isinstance(value, type | types.FunctionType) else type(value)
     is_users = not _is_library(sys.modules.get(kind.__module__, sys.modules["__main__"]))
     match value:
