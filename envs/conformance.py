@@ -1,15 +1,14 @@
 """Checks that an environment keeps the promises which the trainer relies on."""
 
-import asyncio
 import contextlib
 import dataclasses
 import inspect
 import itertools
 import random
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from pcsd_jax.envs.event_loop import await_in_background
 from pcsd_jax.envs.prompts import Template
 from pcsd_jax.envs.protocol import Environment, Observation, Reply, Task, check_members, plain_observation, plain_scores
 from pcsd_jax.envs.skills import SkillLibrary, skills_for
@@ -155,19 +154,11 @@ def _check_that_nonsense_changes_nothing(
 
 
 def _check_group_scores(environment: Any, transcripts: Sequence[_Transcript]) -> None:
-    async def wait_for(result: Any) -> Any:
-        return await result
-
-    # As in an actor, one loop on another thread awaits the results. A notebook's main thread has a loop already.
-    with (
-        _rule("groups are scored"),
-        contextlib.closing(asyncio.new_event_loop()) as loop,
-        ThreadPoolExecutor(1) as pool,
-    ):
+    with _rule("groups are scored"):
         for task, actions, _ in transcripts:
             replies = [Reply(text, [0], False) for text in (actions[-1], *NONSENSE)]
             if inspect.isawaitable(result := environment.score_group(task, replies)):
-                result = pool.submit(loop.run_until_complete, wait_for(result)).result()
+                result = await_in_background(result).result()
             plain_scores(result, task, replies)
 
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 from pcsd_jax.errors import UserError
 from pcsd_jax.user_code import import_object
 
-# Messages, each a role and its text, or else plain text that gets no chat template.
-Prompt = tuple[tuple[str, str], ...] | str
+# Messages, each a role, its text and then any tool calls; or else plain text that gets no chat template.
+Prompt = tuple[tuple[Any, ...], ...] | str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,9 +24,23 @@ class Task:
     data: Any = dataclasses.field(default=None, compare=False, repr=False)
     # The whole first prompt, in place of the template's. It is never cut.
     prompt: Prompt = dataclasses.field(default="", compare=False, repr=False)
-    # JSON schemas that the chat template shows with `prompt`, in place of the environment's `tools`.
+    # JSON schemas that the chat template shows in every turn, in place of the environment's `tools`.
     tools: tuple[Mapping[str, Any], ...] = dataclasses.field(default=(), compare=False, repr=False)
     source: str = ""  # the name of the mixture's part that the task comes from; the trainer sets it
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A whole prompt that no template writes: a task's own, or one that an agent sends. It is never cut."""
+
+    prompt: Prompt
+    tools: tuple[Mapping[str, Any], ...] = ()
+    # The index of an earlier turn, and how many of these messages are that turn's and its reply. Its ids are kept.
+    extends: tuple[int, int] | None = None
+    stop: tuple[str, ...] = ()
+    max_tokens: int | None = None
+    privileged: str | None = None  # as in `Turn`
+    is_trained: bool = True  # If False, the policy replies, but the episode gets no turn.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +55,8 @@ class Observation:
     # Named numbers for the log. An episode keeps each name's last value, and the log has the mean over those with one.
     metrics: Mapping[str, float] = dataclasses.field(default_factory=dict, hash=False)
     reward: float = 0.0  # for the action that led here; it adds to the episode's reward
+    call: Call | None = None  # what an agent asks of the model; its game must have `take_move`
+    notes: tuple[str, ...] = ()  # warnings, each of which the run logs once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +77,26 @@ class Reply(NamedTuple):
     is_cut: bool  # whether it reached rollout.max_response_tokens
 
 
+class Move(NamedTuple):
+    """What a game is told of one turn."""
+
+    action: str
+    reply: str = ""
+    reply_ids: Sequence[int] = ()
+    is_last: bool = False  # whether the turn limit allows no other
+    is_cut: bool = False
+    prompt_tokens: int = 0
+    refusal: UserError | None = None  # why a Call got no reply
+
+
+class EpisodeFailed(UserError):
+    """One episode cannot be played. The player makes the message its `failure`, and plays the others."""
+
+
+class PromptTooLong(UserError):
+    """A Call does not fit rollout.max_prompt_tokens."""
+
+
 class Game(Protocol):
     """One episode. The same actions give the same observations, unless the environment is not `replayable`.
 
@@ -69,6 +105,7 @@ class Game(Protocol):
         read_reply(text: str, ids: list[int]) -> None  is given the whole reply, before `step` is given its action
         truncate() -> Observation | None               is called when env.max_turns ends the episode; an Observation
                                                        that it returns replaces the last step's, and their rewards add
+        take_move(move: Move) -> Observation           is called in place of those two and `step`
     """
 
     def reset(self) -> Observation: ...
@@ -95,6 +132,7 @@ class Environment(Protocol):
         reference_layout: ReferenceLayout              what dialogue.layout=reference selects
         replayable: bool                               if False, a game that fails is started again, not replayed
         thread_safe: bool                              if False, rollout.threads above 1 is refused
+        makes_calls: bool                              if True, games give Calls, and each has a thread to wait in
         check_splits(splits: Sequence[str]) -> None    raises or warns, before these splits' tasks are played
         forgives_nonsense: bool                        if False, a meaningless action may change the game
         sample_actions: Sequence[str]                  what `check_environment` plays if the games list no actions
@@ -163,6 +201,8 @@ def plain_observation(observation: Observation, task: Task) -> Observation:
             score=None if observation.score is None else float(observation.score),
             reward=float(observation.reward),
             metrics={valid_unicode(name): float(value) for name, value in observation.metrics.items()},
+            call=observation.call,
+            notes=tuple(observation.notes),
         )
     except (AttributeError, TypeError, ValueError) as error:
         raise UserError(

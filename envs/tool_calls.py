@@ -1,10 +1,11 @@
-"""Finds a tool call in a reply, in whichever form the model's chat template has taught it."""
+"""Finds the tool calls in a reply, in whichever form the model's chat template has taught it."""
 
 import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+_TAGGED = re.compile(r"<tool_call>(?:(?!<tool_call>).)*?</tool_call>", re.DOTALL)
 _FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*", re.DOTALL)
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}  # Qwen3.5's template writes these as Python does.
@@ -28,9 +29,20 @@ def parse_tool_call(reply: str, tools: Sequence[Mapping[str, Any]]) -> tuple[str
     return "", False
 
 
+def split_tool_calls(reply: str, tools: Sequence[Mapping[str, Any]]) -> tuple[str, list[dict[str, Any]]]:
+    """Returns the reply's other text, and each well-formed call's name and arguments. A malformed one stays text."""
+    calls = []
+    for text in _TAGGED.findall(reply) or [reply]:
+        call, is_valid = parse_tool_call(text, tools)
+        if is_valid:
+            calls.append(json.loads(call))
+            reply = reply.replace(text, "", 1)
+    return reply.strip() if calls else reply, calls
+
+
 def _xml_call(name: str, body: str, tools: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None:
     functions = [tool.get("function", tool) for tool in tools]
-    parameters = {function.get("name"): function.get("parameters", {}) for function in functions}
+    parameters = {function.get("name"): function.get("parameters") or {} for function in functions}
     schemas = parameters.get(name, {}).get("properties", {})
     arguments, position = {}, 0
     while parameter := _PARAMETER.match(body, position):

@@ -13,7 +13,6 @@ from typing import Any, Self
 import numpy as np
 
 from pcsd_jax.envs.protocol import Task
-from pcsd_jax.errors import UserError
 
 TEACHER = "teacher"  # The name of the view that the loss reads as `tokens.teacher_logp`.
 
@@ -38,6 +37,7 @@ class Turn:
     weight: np.ndarray | None = None  # [response]
     entropy: np.ndarray | None = None  # [response] of the distribution that each token was sampled from
     reward: float = 0.0  # what the environment gave for this turn's action; the episode's reward includes it
+    privileged: str | None = None  # what an agent's call gave the teacher in place of the task's text; "" is no teacher
 
     @property
     def length(self) -> int:
@@ -104,10 +104,6 @@ class Episode:
     def map_turns(self, change: Callable[[Any], Turn]) -> Self:
         """Returns the same episode with `change(turn)` in place of each turn."""
         return dataclasses.replace(self, turns=tuple(map(change, self.turns)))
-
-
-class EpisodeFailed(UserError):
-    """One episode cannot be played. The player makes the message its `failure`, and plays the others."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

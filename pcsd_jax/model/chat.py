@@ -106,8 +106,7 @@ class Chat:
 
     def opening(self, messages: Messages, tools: Tools = ()) -> np.ndarray:
         """Returns the ids of a chat, up to where the reply begins."""
-        tools = json.loads(self.as_text(json.dumps(tools, ensure_ascii=False)))
-        return self.verbatim(self.template.opening(self._escaped(messages), tools))
+        return self.verbatim(self.template.opening(self._escaped(messages), self._escaped_json(tools)))
 
     def prompt(self, message: str) -> np.ndarray:
         """Returns the opening of a chat that has one user message, which is stripped."""
@@ -212,7 +211,10 @@ class Chat:
             )
 
     def _escaped(self, messages: Messages) -> Messages:
-        return [(role, self.as_text(text)) for role, text in messages]
+        return [(role, self.as_text(text), *map(self._escaped_json, calls)) for role, text, *calls in messages]
+
+    def _escaped_json(self, value: Any) -> Any:
+        return json.loads(self.as_text(json.dumps(value, ensure_ascii=False)))
 
     def _prefix(self, text: str) -> np.ndarray:
         """Returns the ids of a text that stands before all messages, after the start token if that stands apart."""

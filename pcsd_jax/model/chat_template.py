@@ -19,7 +19,7 @@ DATE = datetime.datetime(2024, 7, 26)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 
 Tools = Sequence[Mapping[str, Any]]
-Messages = Sequence[tuple[str, str]]  # Each is a role and its text.
+Messages = Sequence[tuple[Any, ...]]  # Each is a role, its text, and then any tool calls.
 
 
 class ChatTemplate:
@@ -44,7 +44,7 @@ class ChatTemplate:
         """Returns a chat's text up to where the first reply begins. It raises if the template leaves a part out."""
         system = messages[0][1] if messages[0][0] == "system" else ""
         frame = self._frame(system, json.dumps(tools))
-        if [role for role, _ in messages] == (["system", "user"] if system else ["user"]):
+        if [message[0] for message in messages] == (["system", "user"] if system else ["user"]):
             return frame(messages[-1][1])
         self._check_later(messages[1:])
         return self._render(messages, tools)
@@ -120,8 +120,10 @@ class ChatTemplate:
     def _check_later(self, messages: Messages) -> None:
         if not self._shows_later_messages:
             raise self._cannot("show more than one message", "Let the user and the assistant take turns")
-        for role, _ in messages:
+        for role, _, *calls in messages:
             self.check_role(role)
+            if calls and self._tool_sample == self._sample([("user", _USER)]).partition(_USER)[0]:
+                raise self._cannot("show tool calls", "Use a model that was trained with tools")
 
     def _check_role(self, role: str) -> None:
         if self._shows_later_messages and role != "assistant":
@@ -143,8 +145,8 @@ class ChatTemplate:
             return ""
 
     def _render(self, messages: Sequence[Any], tools: Tools = (), ask_for_reply: bool = True) -> str:
-        """A message is a role and its text, or else a dict."""
-        chat = [x if isinstance(x, dict) else {"role": x[0], "content": x[1]} for x in messages]
+        """A message is as in `Messages`, or else a dict."""
+        chat = [x if isinstance(x, dict) else _as_dict(*x) for x in messages]
         try:
             return self._tokenizer.apply_chat_template(
                 chat,
@@ -160,6 +162,10 @@ class ChatTemplate:
 
     def _cannot(self, what: str, fix: str) -> UserError:
         return UserError(f"The chat template in {self._folder} does not {what}. {fix}.")
+
+
+def _as_dict(role: str, text: str, *calls: Any) -> dict[str, Any]:
+    return {"role": role, "content": text} | ({"tool_calls": list(calls)} if calls else {})
 
 
 @functools.cache

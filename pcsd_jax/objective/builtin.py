@@ -29,7 +29,8 @@ skill_sd = Method(
 def _advantage_scale(tokens: Tokens) -> Array:
     """Scales A up where the teacher agrees with it. The scaled share starts at a half, and is gone by update 100."""
     share = 0.5 * jnp.maximum(0, 1 - tokens.update / 100)
-    agreement = jnp.exp(jnp.sign(tokens.advantage) * (tokens.teacher_logp - tokens.old_logp))
+    gap = jnp.where(tokens.has_teacher, tokens.teacher_logp - tokens.old_logp, 0)
+    agreement = jnp.exp(jnp.sign(tokens.advantage) * gap)
     return 1 - share + share * jnp.clip(agreement, 0.8, 1.2)
 
 

@@ -6,7 +6,7 @@ If a control gains as much as its method, the gain does not come from what the t
 import dataclasses
 from collections.abc import Sequence
 
-from pcsd_jax.episodes import TEACHER, Context, Group, turns_of
+from pcsd_jax.episodes import TEACHER, Context, Episode, Group
 from pcsd_jax.errors import UserError
 from pcsd_jax.objective.builtin import METHODS
 from pcsd_jax.objective.methods import Method, Update, Views, placed_context
@@ -30,9 +30,27 @@ def with_other_context(method: Method) -> Method:
     return dataclasses.replace(method, views=_views)
 
 
+def contexts_by_turn(groups: Sequence[Group], update: Update) -> list[list[Context]]:
+    """Returns [turns][groups]: each task's own context in that turn. Only an agent's calls make the turns differ."""
+    longest = [max(group, key=lambda episode: len(episode.turns)) for group in groups]
+
+    def text(episode: Episode, number: int) -> str:
+        own = episode.turns[min(number, len(episode.turns) - 1)].privileged if episode.turns else None
+        return update.skills_for(episode.task) if own is None else own
+
+    numbers = range(max(len(episode.turns) for episode in longest))
+    return [[placed_context(text(episode, number), update.config) for episode in longest] for number in numbers]
+
+
 def _views(groups: Sequence[Group], update: Update) -> Views:
-    others = other_contexts([placed_context(update.skills_for(group[0].task), update.config) for group in groups])
-    return {turn: {TEACHER: other} for group, other in zip(groups, others, strict=True) for turn in turns_of(group)}
+    others = [other_contexts(contexts) for contexts in contexts_by_turn(groups, update)]
+    return {
+        turn: {TEACHER: others[number][place]}
+        for place, group in enumerate(groups)
+        for episode in group
+        for number, turn in enumerate(episode.turns)
+        if turn.privileged != ""
+    }
 
 
 # A config names these as in `method=pcsd_jax.objective.controls:pcsd`.

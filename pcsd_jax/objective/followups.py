@@ -25,7 +25,8 @@ def _beliefs(episode: Episode, prior: float) -> np.ndarray:
     prior = np.clip(prior, 1e-4, 1 - 1e-4)
     evidence, values = 0.0, [prior]
     for turn in episode.turns:
-        evidence = DISCOUNT * evidence + np.sum(turn.teacher_logp - turn.old_logp, dtype=float)
+        gain = np.sum(turn.teacher_logp - turn.old_logp, dtype=float) if turn.views else 0.0
+        evidence = DISCOUNT * evidence + gain
         log_odds = np.log(prior / (1 - prior)) + evidence
         belief = (1 + np.tanh(log_odds / 2)) / 2  # This form of the sigmoid cannot overflow.
         values.append(np.clip(belief, 1e-6, 1 - 1e-6))

@@ -115,7 +115,7 @@ class Method:
     loss: Loss = distilled_loss
     # (gap, mask, config) → `tokens.weight`. It also gets the Tokens if it has a parameter named `tokens`.
     weighting: Callable[..., Array] | None = persistent_gate
-    # (episode, its group, its task's skills) → the teacher's text. None means that there is no teacher.
+    # (episode, its group, its task's skills or a call's own text) → the teacher's text. None means that there is no teacher.
     context: Callable[[Episode, Group, str], str] | None = skills_context
     student_sees_skills: bool = False
 
@@ -205,10 +205,12 @@ def teacher_views(method: Method, episodes: Sequence[Episode], update: Update) -
     by_turn: dict[ScoredTurn, dict[str, Context]] = {}
     for group in groups:
         for episode in group:
-            text = method.context(episode, group, update.skills_for(episode.task))
-            if not isinstance(text, str):
-                raise UserError(f"The context of {name} returned {text!r:.80}. Return a string.")
-            by_turn |= {turn: {TEACHER: placed_context(text, update.config)} for turn in episode.turns}
+            for own in dict.fromkeys(turn.privileged for turn in episode.turns if turn.privileged != ""):
+                text = method.context(episode, group, own or update.skills_for(episode.task))
+                if not isinstance(text, str):
+                    raise UserError(f"The context of {name} returned {text!r:.80}. Return a string.")
+                context = placed_context(text, update.config)
+                by_turn |= {turn: {TEACHER: context} for turn in episode.turns if turn.privileged == own}
     return by_turn
 
 

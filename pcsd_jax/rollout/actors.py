@@ -17,11 +17,11 @@ from collections.abc import Callable, Hashable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, Self, TypeVar
 
-from pcsd_jax.envs.protocol import Observation, Reply, Task
-from pcsd_jax.episodes import EpisodeFailed
+from pcsd_jax.envs.protocol import EpisodeFailed, Move, Observation, Reply, Task
 from pcsd_jax.errors import Stopped, UserError
+from pcsd_jax.files import printable
 from pcsd_jax.rollout import game_server
-from pcsd_jax.rollout.game_server import Factories, Key, Move
+from pcsd_jax.rollout.game_server import Factories, Key
 from pcsd_jax.user_code import objects_for_actors
 
 PAUSES = (1.0, 3.0, 9.0)  # The seconds before each further try. They let a server that is away come back.
@@ -136,6 +136,7 @@ class Actors:
         self._paused: dict[_Game, float] = {}  # when each is tried again
         self._numbers = itertools.count()
         self._quiet_until: dict[str, float] = {}  # by the place of a failure
+        self._noted: set[str] = set()
         self._actors = [self._launch(failures=0) for _ in range(processes)]
 
     def start(self, name: Hashable, task: Task) -> None:
@@ -283,6 +284,9 @@ class Actors:
     def _take(self, game: _Game, place: int, seen: Observation) -> None:
         if place == len(game.results):
             game.results.append(seen)
+            for note in set(getattr(seen, "notes", ())) - self._noted:  # A group's scores are a list, and have none.
+                self._noted.add(note)
+                log.warning("%s", printable(note, 1000))
         elif game.requests[0][0] == "start" and _differ(seen, game.results[place]):
             self._warn(f"The task {game.task.id!r}", "went differently when it was replayed, so it starts again")
             self._close(game)

@@ -1,6 +1,7 @@
 """Turns an episode's turns into a prompt, and a reply into an action. docs/dialogue.md describes the two dialogues."""
 
 import bisect
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -22,12 +23,12 @@ from pcsd_jax.envs.prompts import (
     observations_and_actions,
     parse_response,
 )
-from pcsd_jax.envs.protocol import Observation, Prompt, Task
+from pcsd_jax.envs.protocol import Call, EpisodeFailed, Observation, Prompt, PromptTooLong, Task
 from pcsd_jax.envs.text_files import read_text
-from pcsd_jax.episodes import EpisodeFailed, Turn
+from pcsd_jax.episodes import Turn
 from pcsd_jax.errors import UserError
 from pcsd_jax.model.chat import Chat
-from pcsd_jax.model.chat_template import Tools
+from pcsd_jax.model.chat_template import Messages, Tools
 from pcsd_jax.user_code import import_object
 
 # The config fields that can name a template.
@@ -174,10 +175,16 @@ class Dialogue:
             )
 
     def task_prompt(self, task: Task, turns: Sequence[Turn], now: Observation, skills: str) -> tuple[np.ndarray, bool]:
-        """Does what `prompt` does, but starts an episode with its task's own prompt if it has one."""
+        """Does what `prompt` does, but with the task's own prompt, system prompt and tools if it has them."""
+        if now.call:
+            return self._called(now.call, turns, skills)
         if task.prompt and not turns:
             return self._own_prompt(task, skills), False
-        return self.prompt(turns, now, skills)
+        own = {"system_prompt": _own_system_prompt(task.prompt), "tools": task.tools}
+        dialogue = copy.copy(self) if any(own.values()) else self
+        if dialogue is not self:
+            dialogue.prompt_format = dataclasses.replace(self.prompt_format, **{k: x for k, x in own.items() if x})
+        return dialogue.prompt(turns, now, skills)
 
     def prompt(self, turns: Sequence[Turn], now: Observation, skills: str = "") -> tuple[np.ndarray, bool]:
         """Returns the ids of the prompt that follows `turns`, and whether anything was cut to make it fit."""
@@ -202,12 +209,17 @@ class Dialogue:
                 return reply, action, bool(valid)
         raise UserError(f"The parser returned {parsed!r:.200}. Make it return (action, valid), the action a string.")
 
-    def stop_length(self, response_ids: np.ndarray) -> int | None:
+    def read_for_agent(self, response_ids: np.ndarray) -> tuple[str, str, bool]:
+        """Does what `read` does, but an agent's action is all that follows the reasoning."""
+        answer = self._after_reasoning(reply := self.chat.whole_reply(response_ids))
+        return reply, answer or "", answer is not None
+
+    def stop_length(self, response_ids: np.ndarray, also: tuple[str, ...] = ()) -> int | None:
         """Returns the response's length if it contains a stop string, else None. This is the sampler's stop rule."""
-        if not self.prompt_format.stop_strings:
+        if not (strings := self.prompt_format.stop_strings + also):
             return None
         answer = self._after_reasoning(self.chat.whole_reply(response_ids)) or ""
-        return len(response_ids) if any(string in answer for string in self.prompt_format.stop_strings) else None
+        return len(response_ids) if any(string in answer for string in strings) else None
 
     def room_for(self, skills: str) -> int:
         """Returns the length of the longest prompt with these skills in it."""
@@ -246,7 +258,7 @@ class Dialogue:
         system, own_systems = self.prompt_format.system_prompt, 0
         for task in tasks:
             if isinstance(task.prompt, str):
-                if task.tools:
+                if task.prompt and task.tools:
                     raise UserError(f"The task {task.id} has tools, so its prompt must be messages. Set env.prompt.")
                 continue
             if marker := self.chat.marker_in("\n".join(text for _, text in task.prompt)):
@@ -266,13 +278,31 @@ class Dialogue:
             log.warning(message, own_systems, len(tasks))
 
     def _own_prompt(self, task: Task, skills: str = "") -> np.ndarray:
-        ids = self._ids(task.prompt, task.tools, skills)
-        if len(ids) > self.room_for(skills):
+        try:
+            return self._called(Call(task.prompt, task.tools), (), skills)[0]
+        except PromptTooLong as error:
             raise EpisodeFailed(
-                f"The prompt of the task {task.id} ({task.text[:60]!r}) has {len(ids)} tokens, and "
-                f"rollout.max_prompt_tokens is {self.max_tokens}. Raise that, or set rollout.too_long=skip."
+                f"The task {task.id} ({task.text[:60]!r}) does not fit. {error} Or set rollout.too_long=skip."
+            ) from error
+
+    def _called(self, call: Call, turns: Sequence[Turn], skills: str) -> tuple[np.ndarray, bool]:
+        """Tokenising a reply again could change its ids, so a call keeps those of the turn that it extends.
+
+        They hold earlier reasoning too. If that is too much, the messages are written afresh, which counts as a cut.
+        """
+        if call.extends and not isinstance(call.prompt, str):
+            ids = self._extended(turns[call.extends[0]], call.prompt[call.extends[1] :])
+            if len(ids) <= self.room_for(skills):
+                return ids, False
+        ids = self._ids(call.prompt, call.tools, skills)
+        if len(ids) > self.room_for(skills):
+            raise PromptTooLong(
+                f"The prompt has {len(ids)} tokens, and rollout.max_prompt_tokens is {self.max_tokens}. Raise that."
             )
-        return ids
+        return ids, call.extends is not None
+
+    def _extended(self, turn: Turn, messages: Messages) -> np.ndarray:
+        return np.concatenate([turn.prompt_ids, turn.response_ids, self.chat.follow_up(turn.response_ids, messages)])
 
     def _ids(self, prompt: Prompt, tools: Tools = (), skills: str = "") -> np.ndarray:
         """Skills open the last message. The dialogue's system prompt and tools stand in where a prompt has none."""
@@ -282,8 +312,8 @@ class Dialogue:
                 raise UserError("A prompt of plain text cannot show a system prompt. Set env.prompt, or drop that.")
             return self.chat.plain_opening(lead + prompt)
         system = _own_system_prompt(prompt) or system
-        *earlier, (role, text) = prompt[1:] if prompt[0][0] == "system" and prompt[1:] else prompt
-        messages = [*([("system", system)] if system else []), *earlier, (role, lead + text)]
+        *earlier, (role, text, *calls) = prompt[1:] if prompt[0][0] == "system" and prompt[1:] else prompt
+        messages = [*([("system", system)] if system else []), *earlier, (role, lead + text, *calls)]
         return self.chat.opening(messages, tools or self.prompt_format.tools)
 
     def _after_reasoning(self, reply: str) -> str | None:
@@ -304,8 +334,8 @@ class Dialogue:
                 return message
 
         def with_ends(length: int, cuts_actions: bool) -> str:
-            actions = _ends("\n".join(now.admissible), length).splitlines() if cuts_actions else now.admissible
-            shorter = dataclasses.replace(now, text=_ends(now.text, length), admissible=tuple(actions))
+            actions = tuple(_ends("\n".join(now.admissible), length).splitlines()) if cuts_actions else now.admissible
+            shorter = dataclasses.replace(now, text=_ends(now.text, length), admissible=actions)
             return self.prompt_format.message(steps, history, shorter)
 
         for cuts_actions in (False, True):
@@ -334,7 +364,7 @@ class ChatDialogue(Dialogue):
         last = turns[-1]
         is_result = self.prompt_format.tools and last.valid_format
         message = ("tool", now.text) if is_result else ("user", self.prompt_format.follow_up(len(turns), now))
-        ids = np.concatenate([last.prompt_ids, last.response_ids, self.chat.follow_up(last.response_ids, [message])])
+        ids = self._extended(last, [message])
         if len(ids) <= self.room_for(skills):
             return ids, False
         # The chat is full. A new one starts from a rebuilt message, which repeats the task and the latest steps.
@@ -349,7 +379,7 @@ def build_dialogue(config: ConfigDict, environment: object, chat: Chat) -> Dialo
     return kind(chat, load_prompt_format(config, environment), config.env.history, config.rollout.max_prompt_tokens)
 
 
-def _own_system_prompt(messages: Sequence[tuple[str, str]]) -> str:
+def _own_system_prompt(messages: Prompt) -> str:
     return messages[0][1] if len(messages) > 1 and messages[0][0] == "system" and messages[0][1].strip() else ""
 
 

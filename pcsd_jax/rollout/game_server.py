@@ -4,12 +4,10 @@ The trainer sends (key, verb, arguments, alone), where the verb names a method o
 ("began", key, None) when it starts the work, and then with ("result", key, value) or ("error", key, error).
 """
 
-import asyncio
 import concurrent.futures
 import contextlib
 import ctypes
 import dataclasses
-import functools
 import inspect
 import os
 import pickle
@@ -18,14 +16,15 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Awaitable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Iterator, Mapping
 from io import BufferedReader
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 
-from pcsd_jax.envs.protocol import Game, Observation, Reply, Task, load_environment, plain_observation, plain_scores
+from pcsd_jax.envs.event_loop import await_in_background
+from pcsd_jax.envs.protocol import Game, Move, Observation, Reply, Task, load_environment, plain_observation, plain_scores
 from pcsd_jax.errors import UserError
 from pcsd_jax.files import printable
 from pcsd_jax.user_code import receive_objects
@@ -37,15 +36,6 @@ _GRACE_SECONDS = 1.0  # An actor has this long to close its games before it is k
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-class Move(NamedTuple):
-    """What a game is told of one turn."""
-
-    action: str
-    reply: str = ""
-    reply_ids: Sequence[int] = ()
-    is_last: bool = False  # whether the turn limit allows no other
-
-
 def as_listed(task: Task) -> Task:
     """Returns a mixture's task as its own environment listed it, without the part's name."""
     return dataclasses.replace(task, id=task.id.removeprefix(f"{task.source}/"), source="") if task.source else task
@@ -53,6 +43,8 @@ def as_listed(task: Task) -> Task:
 
 def make_move(game: Game, task: Task, move: Move) -> Observation:
     """Takes a step, and calls the game's optional methods before and after it."""
+    if hasattr(game, "take_move"):
+        return plain_observation(game.take_move(move), task)
     if hasattr(game, "read_reply"):
         game.read_reply(move.reply, list(move.reply_ids))
     seen = plain_observation(game.step(move.action), task)
@@ -67,6 +59,7 @@ class GameServer:
     """Answers each game's requests in order.
 
     With one thread, games run on the main thread, which alone can use signals. Groups are always scored there.
+    An agent's game only waits for the agent, so it has a thread whatever the limit.
     """
 
     def __init__(self, replies: Connection, threads: int) -> None:
@@ -75,6 +68,7 @@ class GameServer:
         self._games: dict[int, tuple[Game, Task]] = {}
         # Each game keeps to one thread, as database connections and browsers require.
         self._workers: dict[int, concurrent.futures.ThreadPoolExecutor] = {}
+        self._agents: set[int] = set()  # the numbers of their games
         self._in_background: set[concurrent.futures.Future] = set()
         self._may_run, self._may_send = threading.Semaphore(threads), threading.Lock()
 
@@ -120,12 +114,15 @@ class GameServer:
             self._dispatch((number, -1), "finish", (number,))
 
     def _dispatch(self, key: Key, verb: str, arguments: tuple) -> None:
-        if self._threads == 1 or verb in ("load", "score_group"):
+        if verb == "start" and getattr(self._environments.get(arguments[1].source), "makes_calls", False):
+            self._agents.add(key[0])
+        is_agent = key[0] in self._agents
+        if (self._threads == 1 and not is_agent) or verb in ("load", "score_group"):
             self._answer(key, verb, arguments)
             return
 
         def answer_when_free() -> None:
-            with self._may_run:
+            with contextlib.nullcontext() if is_agent else self._may_run:
                 self._answer(key, verb, arguments)
 
         if key[0] not in self._workers:
@@ -133,6 +130,7 @@ class GameServer:
         self._track(self._workers[key[0]].submit(answer_when_free))
         if verb == "finish":
             self._workers.pop(key[0]).shutdown(wait=False)
+            self._agents.discard(key[0])
 
     def _answer(self, key: Key, verb: str, arguments: tuple) -> None:
         async def answer_later(result: Awaitable) -> None:
@@ -143,7 +141,7 @@ class GameServer:
         with self._reporting_errors(key):
             result = getattr(self, verb)(*arguments)
             if inspect.isawaitable(result):
-                self._track(asyncio.run_coroutine_threadsafe(answer_later(result), self._event_loop))
+                self._track(await_in_background(answer_later(result)))
             else:
                 self._send("result", key, result)
 
@@ -165,13 +163,6 @@ class GameServer:
     def _track(self, future: concurrent.futures.Future) -> None:
         self._in_background.add(future)
         future.add_done_callback(self._in_background.discard)
-
-    @functools.cached_property
-    def _event_loop(self) -> asyncio.AbstractEventLoop:
-        """The actor has one loop, because a client's connections belong to the loop that opened them."""
-        loop = asyncio.new_event_loop()
-        threading.Thread(target=loop.run_forever, daemon=True).start()
-        return loop
 
 
 def supervise(actor: int, lifeline: int) -> int:

@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import dataclasses
+import functools
+import itertools
 import logging
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -12,8 +14,8 @@ import jax
 from ml_collections import ConfigDict
 from tqdm.auto import tqdm
 
-from pcsd_jax.envs.protocol import Observation, Reply, Task
-from pcsd_jax.episodes import Episode, EpisodeFailed, Turn, has_success
+from pcsd_jax.envs.protocol import Call, EpisodeFailed, Move, Observation, Reply, Task
+from pcsd_jax.episodes import Episode, Turn, has_success
 from pcsd_jax.errors import Stopped, UserError
 from pcsd_jax.files import printable
 from pcsd_jax.hardware import pod
@@ -21,12 +23,12 @@ from pcsd_jax.mixtures import part_configs
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.rollout.actors import Actors, GameRestarted
 from pcsd_jax.rollout.dialogue import Dialogue
-from pcsd_jax.rollout.game_server import Move
 from pcsd_jax.rollout.task_source import Job
 from pcsd_jax.sampling.sampler import Request, Response, Sampler, Stream
 
 _IDLE_SECONDS = 0.01  # The longest wait for any actor. On a pod, the other hosts wait with this one.
 _HOPELESS = 256  # A long evaluation stops early once this many episodes, and most of those begun, have failed.
+_ROUNDS = 4  # Agents are awaited in batches of this fraction of the live episodes, so that their waits overlap.
 
 Skills = Callable[[Task], str]
 
@@ -40,6 +42,7 @@ class Player:
     sampler: Sampler
     actors: Actors
     stop: pod.StopRequest = dataclasses.field(default_factory=pod.StopRequest)
+    has_agents: bool = False  # whether some part's games make calls
 
     def play(
         self, variables: Variables, jobs: Sequence[Job], temperature: float, skills: Skills | None = None
@@ -74,7 +77,7 @@ class _Rollout:
         for index, job in jobs.items():
             self._groups[job.group].append(index)
         self._scoring: dict[tuple[str, int], list[int]] = {}  # the episodes of each group that an actor is scoring
-        self._failed = 0
+        self._failed, self._has_agents = 0, player.has_agents
 
         # Spare episodes keep the slots full while others wait for their actors. But a spare chat would take over the
         # slot whose cache another chat needs for its next turn.
@@ -113,23 +116,30 @@ class _Rollout:
         """Plays one episode. Each `yield` waits for what the line before it asked of the game or the sampler."""
         config, dialogue = self._configs[job.task.source], self._dialogues[job.task.source]
         skills = self._skills(job.task) if self._skills else ""
-        stop = dialogue.stop_length if dialogue.prompt_format.stop_strings else None
         seen: Observation = yield
         turns, metrics = list[Turn](), dict(seen.metrics)
-        while True:
-            prompt_ids, prompt_cut = dialogue.task_prompt(job.task, turns, seen, skills)
-            seed, max_tokens = (*job.seed, len(turns)), config.rollout.max_response_tokens
-            self._stream.submit(Request(index, prompt_ids, seed, max_tokens, stop=stop))
-            response: Response = yield
+        for number in itertools.count(1):  # An agent's calls that become no turn count toward the limit too.
+            is_last, call = number >= config.env.max_turns, seen.call or Call("")
+            try:
+                prompt_ids, prompt_cut = dialogue.task_prompt(job.task, turns, seen, skills)
+            except UserError as error:
+                if seen.call is None:
+                    raise
+                self._actors.act(index, Move("", is_last=is_last, refusal=error))
+                result: Observation = yield
+            else:
+                seed = (*job.seed, len(turns)) if call.is_trained else (*job.seed, len(turns), number)
+                most, stop = config.rollout.max_response_tokens, functools.partial(dialogue.stop_length, also=call.stop)
+                rule = stop if dialogue.prompt_format.stop_strings or call.stop else None
+                self._stream.submit(Request(index, prompt_ids, seed, min(call.max_tokens or most, most), stop=rule))
+                response: Response = yield
 
-            text, action, valid_format = dialogue.read(response.ids)
-            is_last = len(turns) + 1 >= config.env.max_turns
-            self._actors.act(index, Move(action, text, response.ids.tolist(), is_last))
-            result: Observation = yield
+                text, action, valid_format = (dialogue.read_for_agent if seen.call else dialogue.read)(response.ids)
+                is_cut = int(response.ids[-1]) not in dialogue.chat.end_ids and stop(response.ids) is None
+                self._actors.act(index, Move(action, text, response.ids.tolist(), is_last, is_cut, len(prompt_ids)))
+                result = yield
 
-            has_end_token = int(response.ids[-1]) in dialogue.chat.end_ids
-            turns.append(
-                Turn(
+                turn = Turn(
                     observation=seen.text,
                     prompt_ids=prompt_ids,
                     response_ids=response.ids,
@@ -140,14 +150,16 @@ class _Rollout:
                     valid_format=valid_format,
                     admissible=result.accepted,
                     prompt_cut=prompt_cut,
-                    response_cut=not has_end_token and dialogue.stop_length(response.ids) is None,
+                    response_cut=is_cut,
                     reward=result.reward,
+                    privileged=call.privileged,
                 )
-            )
+                turns += [turn] if call.is_trained else []
             metrics.update(result.metrics)
             if result.done or is_last:
-                return self._judged(Episode(job.task, job.group, seen.goal, tuple(turns), metrics=metrics), result)
+                break
             seen = result
+        return self._judged(Episode(job.task, job.group, seen.goal, tuple(turns), metrics=metrics), result)
 
     def _judged(self, episode: Episode, last: Observation) -> Episode:
         """Gives the episode the outcome of its last observation, and its reward."""
@@ -169,7 +181,7 @@ class _Rollout:
     def _due(self, stepping: list[int]) -> list[int]:
         """With one thread every actor is awaited, so that no batch depends on how fast an actor was."""
         if self._actors.threads == 1:
-            return stepping
+            return [] if self._has_agents and _ROUNDS * len(stepping) < len(self._live) else stepping
         is_sampling = len(self._live) > len(stepping)
         return self._timed(self._actors.arrived, stepping, 0 if is_sampling else _IDLE_SECONDS)
 

@@ -14,7 +14,7 @@ _HUB_NAME = r"\w[\w.-]*(/[\w.@-]+)?"
 # The fields whose text may be shared, each with the form that the text must have.
 _SHARED_TEXTS = {
     **{name: _MODULE_OR_CHOICE for name, x in flatten(base.get_config()).items() if x and isinstance(x, str)},
-    **dict.fromkeys(("env.name", "env.reward", "env.make", "env.engine", "env.won_by"), _MODULE_OR_CHOICE),
+    **dict.fromkeys(("env.name", "env.reward", "env.make", "env.agent", "env.engine", "env.won_by"), _MODULE_OR_CHOICE),
     **dict.fromkeys(("dialogue.parser", "rollout.task_source", "log.loggers"), _MODULE_OR_CHOICE),
     **dict.fromkeys(("model.path", "teacher_path"), _HUB_NAME),
     **dict.fromkeys(("dialogue.system_prompt", "dialogue.stop_strings", "env.prompt", "env.privileged"), ".*"),

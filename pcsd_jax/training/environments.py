@@ -54,6 +54,7 @@ class Part:
                 "threads. Set it to 1, and raise env.actors to play more games at once."
             )
         self.validated_splits = getattr(self.environment, "validated_splits", self.environment.validation_splits[:1])
+        self.makes_calls = getattr(self.environment, "makes_calls", False)
         self.prompt_format = load_prompt_format(config, self.environment)
         skills_dir = config.env.skills_dir or getattr(self.environment, "skills_dir", "")
         self.library = SkillLibrary.load(skills_dir) if skills_dir else None
@@ -148,8 +149,12 @@ class Environments:
         """Lists the tasks that a run trains on and those that it validates on."""
         return [task for part in self.parts.values() for task in part.played_tasks()]
 
-    def has_teacher_text(self) -> bool:
-        return any(x.library or any(t.privileged for t in x.environment.tasks("train")) for x in self.parts.values())
+    def has_teacher_text(self, calls_may_have: bool = True) -> bool:
+        """Only playing shows whether an agent's calls give texts of their own."""
+        return any(
+            x.library or (calls_may_have and x.makes_calls) or any(t.privileged for t in x.environment.tasks("train"))
+            for x in self.parts.values()
+        )
 
     def skill_texts(self, student_sees_skills: bool = False) -> list[str]:
         """Lists the libraries' distinct texts for the training tasks, and for validation if the student sees them."""
@@ -236,7 +241,7 @@ def start_player(environments: Environments, sampler: Sampler, stop: StopRequest
     factories = {name: (part.config.env.name, env_options(part.config)) for name, part in parts.items()}
     processes = config.env.actors or min(os.cpu_count() or 1, MOST_ACTORS, sampler.slots)
     actors = Actors(factories, processes, config.env.timeout, config.rollout.threads)
-    return Player(config, dialogues, sampler, actors, stop or StopRequest())
+    return Player(config, dialogues, sampler, actors, stop or StopRequest(), any(x.makes_calls for x in parts.values()))
 
 
 def _joined(by_part: Sequence[Mapping[str, str]]) -> dict[str, str]:

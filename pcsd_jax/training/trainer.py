@@ -85,6 +85,7 @@ class Trainer:
     def score(self, episodes: Sequence[Episode]) -> list[Episode]:
         """Gives each turn its advantage, and the log-probs of the old policy, the reference and the teacher."""
         with self.stopwatch.phase("scoring"):
+            self._check_calls_teach(episodes)
             scored = with_advantages(_finished(episodes), self.experiment.advantage, self.config)
             scored = self._with_old_and_reference_logp(scored)
             # The method chooses the teacher's contexts only now, so that it can go by the other scores.
@@ -167,6 +168,16 @@ class Trainer:
         summary = summarise(episodes) | {"restarted_episodes": statistics["restarted_episodes"]}
         speed = {f"speed/{key}": x for key, x in statistics.items() if key.endswith("_seconds") and name == "train"}
         return episodes, {f"{name}/{key}": value for key, value in summary.items()} | speed
+
+    def _check_calls_teach(self, episodes: Sequence[Episode]) -> None:
+        """The set-up makes this check for other environments, whose texts are known before they are played."""
+        if self.player.has_agents and self.method.reads_skills and not (self.config.teacher_path or self.snapshot.update):
+            calls_have = any(turn.privileged for turn in turns_of(episodes))
+            if not (calls_have or self.environments.has_teacher_text(calls_may_have=False)):
+                raise UserError(
+                    f"The teacher of {self.config.method} would read nothing that the student does not. Give it a text "
+                    'in env.privileged or in a call\'s extra_body={"privileged": ...}, or set method=grpo.'
+                )
 
     def _with_old_and_reference_logp(self, episodes: Sequence[Episode]) -> list[Episode]:
         turns, programs = self.method.turns_to_score(turns_of(episodes), self.config), self.programs
