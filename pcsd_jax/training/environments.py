@@ -17,6 +17,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from pcsd_jax.configs import base
+from pcsd_jax.envs.dataset.environment import TRAINED_ON
+from pcsd_jax.envs.dataset.tasks import whole_text
+from pcsd_jax.envs.overlap import without_held_out
 from pcsd_jax.envs.protocol import Task, load_environment
 from pcsd_jax.envs.skills import SkillLibrary, skills_for
 from pcsd_jax.episodes import Episode, summarise
@@ -60,6 +63,7 @@ class Part:
         self.library = SkillLibrary.load(skills_dir) if skills_dir else None
         self.skills_for = functools.cache(lambda task: skills_for(task, self.library))
         self.tasks = functools.cache(self._tasks)
+        self.others: Sequence[Part] = ()  # the mixture's other parts
 
     @functools.cached_property
     def dialogue(self) -> Dialogue:
@@ -103,9 +107,19 @@ class Part:
             raise UserError(f"{self.config.env.name} has no {split} tasks. Check env.data_dir.")
         if self.name:
             tasks = [dataclasses.replace(task, id=self.prefix + task.id, source=self.name) for task in tasks]
+        if split == "train" and self.others and any(map(self._question, tasks)):
+            tasks = without_held_out(tasks, [x for part in self.others for x in part._held_out()], self._question)
         if any(task.prompt for task in tasks):
             return self.dialogue.usable_tasks(tasks, self.config.rollout.too_long)
         return tasks
+
+    def _held_out(self) -> list[str]:
+        tasks = [task for split in self.validated_splits for task in self.tasks(split) if task.type != TRAINED_ON]
+        return list(filter(None, map(self._question, tasks)))
+
+    def _question(self, task: Task) -> str:
+        """A game has none, since its goal may recur in other games."""
+        return task.text if self.makes_calls else whole_text(task.prompt)
 
 
 class Environments:
@@ -121,6 +135,8 @@ class Environments:
         self.config = config
         self.parts = {name: Part(name, own, lambda: self.chat) for name, own in part_configs(config).items()}
         parts = self.parts.values()
+        for part in parts:
+            part.others = [other for other in parts if other is not part]
         if earlier := earlier or identity.first_trained(config, run):
             for part in parts:
                 part.split_as_in(*earlier)

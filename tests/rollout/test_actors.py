@@ -11,8 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pcsd_jax.envs.protocol import Observation, Task
-from pcsd_jax.episodes import EpisodeFailed
+from pcsd_jax.envs.protocol import EpisodeFailed, Observation, Task
 from pcsd_jax.errors import Stopped, UserError
 from pcsd_jax.rollout.actors import Actors, GameRestarted
 from pcsd_jax.rollout.game_server import Move

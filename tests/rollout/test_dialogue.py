@@ -11,8 +11,8 @@ from chat_models import FORGETFUL_TEMPLATE, THINKING_TEMPLATE, TOOL_TEMPLATE, ch
 
 from pcsd_jax.configs import base
 from pcsd_jax.envs.alfworld import AlfWorld
-from pcsd_jax.envs.protocol import Observation, Task
-from pcsd_jax.episodes import EpisodeFailed, Turn
+from pcsd_jax.envs.protocol import EpisodeFailed, Observation, Task
+from pcsd_jax.episodes import Turn
 from pcsd_jax.errors import UserError
 from pcsd_jax.model.chat import Chat
 from pcsd_jax.model.folder import find_folder
