@@ -96,6 +96,7 @@ check-tools:
 # gem-llm pins an old nltk and Python, and works without either pin.
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/python -m pip install torch==2.13.0 gcsfs peft trl==1.20.0 wandb reasoning-gym==0.1.23 ipykernel nbclient openai
+	$(BIN)/python -m pip install openai-agents langgraph langchain-openai smolagents
 	$(BIN)/python -m pip install --no-deps --ignore-requires-python gem-llm==0.1.0
 	touch $@
 

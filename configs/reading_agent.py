@@ -31,7 +31,9 @@ def solve(row: dict, endpoint: Endpoint, teaches_query: bool = True) -> dict:
 
         def ask(text: str, privileged: str | None = None) -> str:
             reply = client.chat.completions.create(
-                model=endpoint.model, messages=[{"role": "user", "content": text}], extra_body={"privileged": privileged}
+                model=endpoint.model,
+                messages=[{"role": "user", "content": text}],
+                extra_body={"privileged": privileged},
             )
             return reply.choices[0].message.content or ""
 

@@ -10,7 +10,7 @@ import queue
 import secrets
 import threading
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pcsd_jax.envs.agent import server

@@ -146,7 +146,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         pass
 
     def _refuse(self, status: int, code: str, message: str) -> None:
-        self._send(status, {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": code}})
+        self._send(
+            status, {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": code}}
+        )
 
     def _send(self, status: int, answer: Fields | list[Fields]) -> None:
         kind, text = "application/json", json.dumps(answer)

@@ -24,7 +24,16 @@ from typing import Any
 import psutil
 
 from pcsd_jax.envs.event_loop import await_in_background
-from pcsd_jax.envs.protocol import Game, Move, Observation, Reply, Task, load_environment, plain_observation, plain_scores
+from pcsd_jax.envs.protocol import (
+    Game,
+    Move,
+    Observation,
+    Reply,
+    Task,
+    load_environment,
+    plain_observation,
+    plain_scores,
+)
 from pcsd_jax.errors import UserError
 from pcsd_jax.files import printable
 from pcsd_jax.user_code import receive_objects

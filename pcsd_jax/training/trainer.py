@@ -171,7 +171,11 @@ class Trainer:
 
     def _check_calls_teach(self, episodes: Sequence[Episode]) -> None:
         """The set-up makes this check for other environments, whose texts are known before they are played."""
-        if self.player.has_agents and self.method.reads_skills and not (self.config.teacher_path or self.snapshot.update):
+        if (
+            self.player.has_agents
+            and self.method.reads_skills
+            and not (self.config.teacher_path or self.snapshot.update)
+        ):
             calls_have = any(turn.privileged for turn in turns_of(episodes))
             if not (calls_have or self.environments.has_teacher_text(calls_may_have=False)):
                 raise UserError(

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+from chat_models import write_chat_model
 from tiny import ROOT, reproducible
 
 from pcsd_jax.errors import UserError
@@ -222,3 +223,18 @@ def test_slurms_tasks_use_every_gpu_or_are_refused():
     assert "local_device_ids" not in place_in_pod(slurm(4, 2) | {"JAX_LOCAL_DEVICE_IDS": "0,1,2,3"})
     with pytest.raises(UserError, match=r"only 2 of its 8 GPUs.*ntasks-per-node=1"):
         place_in_pod(slurm(4, 2))
+
+
+@pytest.mark.slow
+def test_two_hosts_train_an_agent_as_one_does(tmp_path):
+    model, rows = write_chat_model(tmp_path / "model"), tmp_path / "rows.csv"
+    rows.write_text("question,answer\n" + "".join(f"{n}+{n}?,{2 * n}\n" for n in range(10)))
+    fields = f"""model.path={model} env.train_data={rows} env.agent={ROOT}/tests/agent_stage.py:three_calls env.actors=1
+        rollout.tasks=3 rollout.group_size=4 rollout.slots=2 rollout.max_prompt_tokens=160 rollout.max_response_tokens=6
+        train.updates=1 train.micro_tokens=256 train.length_step=64 eval.episodes=3 eval.temperature=1"""
+    command = [ROOT / "launch/train.py", "--config=agent", *(f"--config.{field}" for field in fields.split())]
+    leader, other = finish(start_pod([[*command, f"--workdir={tmp_path / 'pod'}"]] * 2))
+    assert (leader.returncode, other.returncode) == (0, 0), leader.stderr + other.stderr
+    run_alone([*command, f"--workdir={tmp_path / 'alone'}"])
+    assert read_metrics(Workdir(tmp_path / "pod"))[-1]["train/turns"] == 3
+    assert_same_metrics(tmp_path / "pod", tmp_path / "alone")
