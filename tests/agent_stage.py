@@ -80,7 +80,7 @@ class Stage:
             sampler = ScriptedSampler(self.dialogue.chat, script)
             sampler.slots = len(functions)
         tasks = [Task(f"t{n}", "row", "goal", data={"code": cloudpickle.dumps(x)}) for n, x in enumerate(functions)]
-        jobs = [Job(task, n, (n,), is_spare=True) for n, task in enumerate(tasks)]
+        jobs = [Job(task, n, (0, n), is_spare=True) for n, task in enumerate(tasks)]
         config = override(resolved(self.config), fields)
         return Player(config, {"": self.dialogue}, sampler, self.actors, has_agents=True).play({}, jobs, 1.0)[0]
 

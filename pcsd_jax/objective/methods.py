@@ -115,7 +115,7 @@ class Method:
     loss: Loss = distilled_loss
     # (gap, mask, config) → `tokens.weight`. It also gets the Tokens if it has a parameter named `tokens`.
     weighting: Callable[..., Array] | None = persistent_gate
-    # (episode, its group, its task's skills or a call's own text) → the teacher's text. None means that there is no teacher.
+    # (episode, its group, its task's skills or a call's own text) → the teacher's text. None means no teacher.
     context: Callable[[Episode, Group, str], str] | None = skills_context
     student_sees_skills: bool = False
 

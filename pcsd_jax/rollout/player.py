@@ -23,7 +23,7 @@ from pcsd_jax.mixtures import part_configs
 from pcsd_jax.model.logprobs import Variables
 from pcsd_jax.rollout.actors import Actors, GameRestarted
 from pcsd_jax.rollout.dialogue import Dialogue
-from pcsd_jax.rollout.task_source import Job
+from pcsd_jax.rollout.task_source import VALIDATION, Job
 from pcsd_jax.sampling.sampler import Request, Response, Sampler, Stream
 
 _IDLE_SECONDS = 0.01  # The longest wait for any actor. On a pod, the other hosts wait with this one.
@@ -61,6 +61,11 @@ class Player:
         episodes = [ended[index] for index in range(len(jobs))]
         if not (jobs and jobs[0].is_spare):
             _check_failures(episodes)
+        if (
+            jobs and jobs[0].seed[0] == VALIDATION
+        ):  # A part's failures take the lowest score of those that did not fail.
+            for source in dict.fromkeys(job.task.source for job in jobs):
+                _check_failures([episode for episode in episodes if episode.task.source == source])
         return _with_failures_lost(episodes), busiest | {"restarted_episodes": sum(restarts)}
 
 

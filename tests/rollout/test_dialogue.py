@@ -284,3 +284,14 @@ def test_the_fingerprint_follows_the_environments_texts(tmp_path):
     variants = [{}, {"system_prompt": "A"}, {"system_prompt": "B"}, {"tools": [{"name": "f"}]}]
     environments = [types.SimpleNamespace(template=tmp_path / "prompt.txt", **members) for members in variants]
     assert len({load_prompt_format(base.get_config(), environment).fingerprint for environment in environments}) == 4
+
+
+@pytest.mark.parametrize("kind", ["rebuilt", "chat"])
+def test_a_tasks_tools_and_system_prompt_stay_in_later_turns(make, kind):
+    dialogue = make(TOOL_TEMPLATE, env__dialogue=kind)
+    task = task_of(("system", "One digit."), ("user", "Add."), tools=({"name": "plus"},))
+    now, reply = Observation("Add.", "3", ()), dialogue.chat.reply_ids("Called.")
+    first = Turn("", dialogue.task_prompt(task, [], now, "")[0], reply, np.zeros(len(reply)), "Called.", "", True)
+    later = dialogue.chat.text(dialogue.task_prompt(task, [first], now, "")[0])
+    assert "plus" in later and "One digit." in later and ("<tool_response>" in later) == (kind == "chat")
+    assert "plus" not in dialogue.chat.text(dialogue.prompt([], now)[0])

@@ -10,6 +10,7 @@ import pytest
 from tiny import ROOT, reproducible, tiny_config, tiny_spec, write_model
 
 import pcsd_jax as pcsd
+from pcsd_jax.envs.protocol import EpisodeFailed
 from pcsd_jax.episodes import Episode
 from pcsd_jax.mixtures import part_configs
 from pcsd_jax.settings import fixed_fields, override, resolved, restore_config
@@ -156,3 +157,16 @@ def test_alfworld_and_webshop_train_together_resume_exactly_and_get_a_table_each
     assert "Heat" in results[0]["summary"] and "Heat" not in results[2]["summary"]
     assert len(list((tmp_path / "whole/evaluations").glob("*.json"))) == len(splits)
     assert all(f"{split}, without skills" in warnings.text for split in splits)
+
+
+def test_validation_stops_if_most_of_one_part_fails(tiny_model):
+    config = corridor_and_coins(tiny_model)
+    coins = config.parts.coins.env.name
+
+    class Away(type(coins)):
+        def open(self, task):
+            raise EpisodeFailed("The judge is away.")
+
+    config.parts.coins.env.name = Away()
+    with pcsd.Trainer(config, jax.devices()[:1]) as trainer, pytest.raises(pcsd.UserError, match=r"8 of 8.*is away"):
+        trainer.validate()
