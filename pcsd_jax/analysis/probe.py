@@ -21,7 +21,7 @@ from pcsd_jax.learning.samples import Sample, minibatches, padded_columns, sampl
 from pcsd_jax.learning.step import Learner, token_values, tokens_of
 from pcsd_jax.mixtures import part_weights
 from pcsd_jax.model.logprobs import Variables
-from pcsd_jax.objective.controls import other_contexts
+from pcsd_jax.objective.controls import contexts_by_turn, other_contexts
 from pcsd_jax.objective.losses import Loss, Sum, Tokens, base_loss
 from pcsd_jax.objective.methods import checked_credit, placed_context
 from pcsd_jax.rollout.task_source import ROW_ORDER, Job, training_jobs
@@ -81,12 +81,15 @@ def _play_with_contexts(
     if not trainer.method.has_teacher:
         return "no teacher", {}
     config, environments, groups = trainer.config, trainer.environments, groups_of(scored)
-    own = [placed_context(environments.skills_for(group[0].task), config) for group in groups]
+    own = contexts_by_turn(groups, trainer.next_update())
     # Any other context than the task's own text may tell how an episode ended, which no player can know.
-    for group, context in zip(groups, own, strict=True):
-        if any(TEACHER not in turn.views or turn.views[TEACHER].context != context for turn in turns_of(group)):
-            return "after the episode", {}
-    others = other_contexts(own, spare=[placed_context(text, config) for text in environments.skill_texts()])
+    for episode in scored:
+        for turn, contexts in zip(episode.turns, own, strict=False):
+            read = turn.views[TEACHER].context if TEACHER in turn.views else None
+            if turn.privileged != "" and read != contexts[episode.group]:
+                return "after the episode", {}
+    spare = [placed_context(text, config) for text in environments.skill_texts()]
+    others = [other_contexts(contexts, spare) for contexts in own]
 
     plan, chat, student = trainer.experiment.plan, environments.chat, trainer.programs.sampler.shape
 
@@ -94,13 +97,16 @@ def _play_with_contexts(
         copies = 2 if context.earlier_reply else 1  # The student's last message is then sent twice.
         return sum(map(len, chat.in_context(chat.prompt("?"), context))) + copies * student.max_prompt + _SPARE_TOKENS
 
-    max_prompt = max(map(longest_prompt, own + others))
+    max_prompt = max(map(longest_prompt, set().union(*own, *others)))
     plan = dataclasses.replace(plan, spec=plan.teacher_spec or plan.spec)
     sampler = plan.sampler(plan.model(chat.size), chat.end_ids, max_prompt, student.max_response)
 
-    def play(contexts: Sequence[Context]) -> list[Episode]:
+    def play(contexts: Sequence[Sequence[Context]]) -> list[Episode]:
         def in_context(request: Request) -> Request:
-            prompt = chat.in_context(request.prompt, contexts[jobs[request.tag].group])
+            job = jobs[request.tag]
+            turn, *is_helper = request.seed[len(job.seed) :]
+            context = Context() if is_helper else contexts[min(turn, len(contexts) - 1)][job.group]
+            prompt = chat.in_context(request.prompt, context)
             return dataclasses.replace(request, prompt=np.concatenate(prompt))
 
         player = dataclasses.replace(trainer.player, sampler=_Rewriting(sampler, in_context))  # type: ignore[arg-type]
@@ -109,8 +115,8 @@ def _play_with_contexts(
 
     log.info("Playing them as the teacher.")
     taught = play(own)
-    if all(context.is_empty for context in others):
-        return "nothing" if own[0].is_empty else "the same for every task", {TEACHER: taught, MISMATCHED: taught}
+    if all(context.is_empty for contexts in others for context in contexts):
+        return "nothing" if all(x[0].is_empty for x in own) else "the same for every task", {TEACHER: taught, MISMATCHED: taught}
     log.info("Playing them with another task's context.")
     return "by task", {TEACHER: taught, MISMATCHED: play(others)}
 

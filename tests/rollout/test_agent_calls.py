@@ -8,8 +8,9 @@ import sys
 import threading
 
 import pytest
-from agent_stage import TOOLS, Stage, ask, post, send, tagged, user
+from agent_stage import Stage
 from chat_models import THINKING_TEMPLATE, ScriptedSampler, chatml, write_chat_model
+from plain_agents import TOOLS, ask, post, send, tagged, user
 from transformers import AutoTokenizer
 
 from pcsd_jax.envs.agent import AgentEnvironment, environment

@@ -7,8 +7,9 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from agent_stage import TOOLS, Stage, ask, tagged, user
+from agent_stage import Stage
 from chat_models import write_chat_model
+from plain_agents import TOOLS, ask, tagged, user
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pcsd_jax as pcsd

@@ -5,8 +5,8 @@ import copy
 import jax
 import numpy as np
 import pytest
-from agent_stage import ask, three_calls, user
 from chat_models import write_chat_model
+from plain_agents import ask, three_calls, user
 from tiny import ROOT, launch, reproducible, tiny_config
 
 import pcsd_jax as pcsd
