@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from pcsd_jax.envs.messages import MAX_CHARACTERS, Fields, Message, as_string, filled, read_messages, read_tools
+from pcsd_jax.envs.messages import MAX_CHARACTERS, Fields, Message, as_string, read_messages, read_tools
 from pcsd_jax.envs.protocol import Call, Move, PromptTooLong, valid_unicode
 from pcsd_jax.envs.tool_calls import split_tool_calls
 from pcsd_jax.errors import UserError
@@ -38,7 +38,8 @@ def read_request(path: str, body: bytes) -> ChatRequest:
     if path != "/v1/chat/completions":
         raise UserError(f"{path:.60} is not served. Use chat completions, as with OpenAIChatCompletionsModel.")
     try:
-        fields = filled(json.loads(body)) if len(body) <= MAX_BYTES else {}
+        given = json.loads(body) if len(body) <= MAX_BYTES else {}
+        fields = {name: value for name, value in given.items() if value is not None}
         form = fields.get("response_format", {}).get("type", "text")
     except (AttributeError, RecursionError, ValueError) as error:
         raise UserError("The request is not a JSON object in OpenAI's form. Send one.") from error

@@ -32,7 +32,7 @@ def pcsd_config(config: ConfigDict) -> PCSDConfig:
 
 
 def persistent_gate(gap: Array, mask: Array, config: ConfigDict) -> Array:
-    """PCSD's weights, which `weighting.py` defines."""
+    """PCSD's weighting, `pcsd_weights` in weighting.py."""
     return pcsd_weights(gap, mask, pcsd_config(config))
 
 
@@ -115,7 +115,7 @@ class Method:
     loss: Loss = distilled_loss
     # (gap, mask, config) → `tokens.weight`. It also gets the Tokens if it has a parameter named `tokens`.
     weighting: Callable[..., Array] | None = persistent_gate
-    # (episode, its group, its task's skills or a call's own text) → the teacher's text. None means no teacher.
+    # (episode, its group, its skills or a call's own text) → the teacher's text. With context=None there is no teacher.
     context: Callable[[Episode, Group, str], str] | None = skills_context
     student_sees_skills: bool = False
 

@@ -175,7 +175,7 @@ class Dialogue:
             )
 
     def task_prompt(self, task: Task, turns: Sequence[Turn], now: Observation, skills: str) -> tuple[np.ndarray, bool]:
-        """Does what `prompt` does, but with the task's own prompt, system prompt and tools if it has them."""
+        """Returns the next prompt's ids, and whether anything was cut. What a task or a call gives comes first."""
         if now.call:
             return self._called(now.call, turns, skills)
         if task.prompt and not turns:

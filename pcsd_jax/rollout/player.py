@@ -27,8 +27,8 @@ from pcsd_jax.rollout.task_source import VALIDATION, Job
 from pcsd_jax.sampling.sampler import Request, Response, Sampler, Stream
 
 _IDLE_SECONDS = 0.01  # The longest wait for any actor. On a pod, the other hosts wait with this one.
-_HOPELESS = 256  # A long evaluation stops early once this many episodes, and most of those begun, have failed.
-_ROUNDS = 4  # Agents are awaited in batches of this fraction of the live episodes, so that their waits overlap.
+_FAILURES_TO_GIVE_UP = 256  # Play stops early once this many episodes, and most of those begun, have failed.
+_ROUNDS = 4  # Agents are awaited only once one in this many live episodes waits, so that their waits overlap.
 
 Skills = Callable[[Task], str]
 
@@ -66,7 +66,7 @@ class Player:
         ):  # A part's failures take the lowest score of those that did not fail.
             for source in dict.fromkeys(job.task.source for job in jobs):
                 _check_failures([episode for episode in episodes if episode.task.source == source])
-        return _with_failures_lost(episodes), busiest | {"restarted_episodes": sum(restarts)}
+        return _count_failures_as_losses(episodes), busiest | {"restarted_episodes": sum(restarts)}
 
 
 class _Rollout:
@@ -77,14 +77,14 @@ class _Rollout:
         self.waiting_seconds, self.restarts = 0.0, 0
         self._configs, self._dialogues, self._actors = part_configs(player.config), player.dialogues, player.actors
         self._stream, self._jobs, self._skills, self._stop = stream, jobs, skills, player.stop
-        self._live: dict[int, Generator[None, Any, Episode]] = {}
+        self._live: dict[int, Generator[bool | None, Any, Episode]] = {}
         self._groups = collections.defaultdict[int, list[int]](list)
         for index, job in jobs.items():
             self._groups[job.group].append(index)
         self._scoring: dict[tuple[str, int], list[int]] = {}  # the episodes of each group that an actor is scoring
         self._failed, self._has_agents = 0, player.has_agents
 
-        # Spare episodes keep the slots full while others wait for their actors. But a spare chat would take over the
+        # Extra episodes keep the slots full while others wait for their actors. But an extra chat would take over the
         # slot whose cache another chat needs for its next turn.
         has_chats = any(dialogue.extends_prompts for dialogue in player.dialogues.values())
         self._most_live = player.sampler.slots * (1 if has_chats else 2)
@@ -111,13 +111,13 @@ class _Rollout:
                 # No batch depends on a group's scores, so they can be taken whenever they arrive.
                 for name in self._actors.arrived(list(self._scoring), 0) if self._scoring else ():
                     self._take_scores(name)
-                if self._failed >= max(_HOPELESS, (len(self.ended) + len(self._live)) // 2 + 1):
+                if self._failed >= max(_FAILURES_TO_GIVE_UP, (len(self.ended) + len(self._live)) // 2 + 1):
                     _check_failures(list(self.ended.values()))
                 progress.update(len(self.ended) - progress.n)
         while self._scoring and not self._stop.requested:
             self._take_scores(next(iter(self._scoring)))
 
-    def _episode(self, index: int, job: Job) -> Generator[None, Any, Episode]:
+    def _episode(self, index: int, job: Job) -> Generator[bool | None, Any, Episode]:
         """Plays one episode. Each `yield` waits for what the line before it asked of the game or the sampler."""
         config, dialogue = self._configs[job.task.source], self._dialogues[job.task.source]
         skills = self._skills(job.task) if self._skills else ""
@@ -131,7 +131,7 @@ class _Rollout:
                 if seen.call is None:
                     raise
                 self._actors.act(index, Move("", is_last=is_last, refusal=error))
-                result: Observation = yield
+                result: Observation = yield True  # It waits for its game again, and not for the sampler.
             else:
                 seed = (*job.seed, len(turns)) if call.is_trained else (*job.seed, len(turns), number)
                 most, stop = config.rollout.max_response_tokens, functools.partial(dialogue.stop_length, also=call.stop)
@@ -184,7 +184,7 @@ class _Rollout:
         next(self._live[index])
 
     def _due(self, stepping: list[int]) -> list[int]:
-        """With one thread every actor is awaited, so that no batch depends on how fast an actor was."""
+        """Returns the episodes whose observations to take now. Timing has a say only if rollout.threads is above 1."""
         if self._actors.threads == 1:
             return [] if self._has_agents and _ROUNDS * len(stepping) < len(self._live) else stepping
         is_sampling = len(self._live) > len(stepping)
@@ -193,8 +193,7 @@ class _Rollout:
     def _observe(self, index: int) -> bool:
         """Gives the episode its game's next observation. Returns False if it must wait for another."""
         try:
-            self._live[index].send(self._timed(self._actors.result, index, lambda: self._stop.requested))
-            return True
+            return not self._live[index].send(self._timed(self._actors.result, index, lambda: self._stop.requested))
         except GameRestarted:
             self._begin(index)
             self.restarts += 1
@@ -253,7 +252,7 @@ def _check_failures(episodes: Sequence[Episode]) -> None:
         raise UserError(f"Most episodes failed: {len(failed)} of {len(episodes)}. {_causes(failed)}")
 
 
-def _with_failures_lost(episodes: list[Episode]) -> list[Episode]:
+def _count_failures_as_losses(episodes: list[Episode]) -> list[Episode]:
     """Names the failed episodes, and gives them the worst outcome, so that a failure can never raise a mean."""
     failed = [episode for episode in episodes if episode.failure]
     if not failed:

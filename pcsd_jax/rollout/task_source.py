@@ -31,7 +31,7 @@ class Job:
     task: Task
     group: int
     seed: tuple[int, ...]  # With the turn and the position, it decides each token's randomness.
-    is_spare: bool = False  # A refill may play a single task, so its failure does not stop the run.
+    is_spare: bool = False  # This is true in a replacement group, whose failure does not stop the run.
 
 
 def training_tasks(
@@ -185,14 +185,17 @@ Play = Callable[[Sequence[Job]], tuple[list[Episode], Metrics]]
 
 class Played(NamedTuple):
     episodes: list[Episode]  # those to train on
-    metrics: Metrics  # Those of `play` describe the first draw, since refilling favours middling tasks.
+    metrics: Metrics  # Success and reward describe the first draw only, because refilling would bias them.
     task_state: str | None  # of the task source, if there is one
 
 
 def play_update(
     play: Play, tasks: Sequence[Task], source: CheckedSource | None, state: str | None, config: ConfigDict, update: int
 ) -> Played:
-    """A group that is still uniform after the last round stays, so every update has `rollout.tasks` groups."""
+    """Draws the update's tasks, and plays a group of each.
+
+    A group whose rewards are all equal is replaced by one of a new task, up to `rollout.refill_rounds` times.
+    """
     rollout, drawn, observed = config.rollout, list[Task](), Metrics()
 
     def draw(refill_round: int, replaced: Sequence[Task] = ()) -> tuple[list[list[Episode]], Metrics]:

@@ -18,7 +18,6 @@ from ml_collections import ConfigDict
 
 from pcsd_jax.configs import base
 from pcsd_jax.envs.dataset.environment import TRAINED_ON
-from pcsd_jax.envs.dataset.tasks import whole_text
 from pcsd_jax.envs.overlap import without_held_out
 from pcsd_jax.envs.protocol import Task, load_environment
 from pcsd_jax.envs.skills import SkillLibrary, skills_for
@@ -119,7 +118,9 @@ class Part:
 
     def _question(self, task: Task) -> str:
         """A game has none, since its goal may recur in other games."""
-        return task.text if self.makes_calls else whole_text(task.prompt)
+        if isinstance(task.prompt, str):
+            return task.text if self.makes_calls else task.prompt
+        return "\n".join(message[1] for message in task.prompt)
 
 
 class Environments:

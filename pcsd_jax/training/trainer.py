@@ -70,7 +70,7 @@ class Trainer:
 
         self.stopwatch = Stopwatch()
         self.token_reports: dict[Turn, TokenReport] = {}  # the gaps and weights that the last step used
-        self._update = self.next_update()
+        self._update = self.next_update()  # the next update's number, and what a method may use in it
         self._played: tuple[Metrics, str | None] = {}, self.snapshot.task_state  # `play` leaves these for `step`
 
     def play(self) -> list[Episode]:
@@ -86,7 +86,7 @@ class Trainer:
         """Gives each turn its advantage, and the log-probs of the old policy, the reference and the teacher."""
         with self.stopwatch.phase("scoring"):
             self._check_calls_teach(episodes)
-            scored = with_advantages(_finished(episodes), self.experiment.advantage, self.config)
+            scored = with_advantages(_without_failures(episodes), self.experiment.advantage, self.config)
             scored = self._with_old_and_reference_logp(scored)
             # The method chooses the teacher's contexts only now, so that it can go by the other scores.
             if contexts := methods.teacher_views(self.method, scored, self._update):
@@ -97,17 +97,18 @@ class Trainer:
 
     def step(self, episodes: Sequence[Episode]) -> Metrics:
         """Takes one optimiser step for each mini-batch of the scored turns, and returns the update's metrics."""
-        episodes, before, number = _finished(episodes), self.snapshot, self._update.number
+        episodes, before, number = _without_failures(episodes), self.snapshot, self._update.number
         turns = turns_of(episodes)
         if not turns or not all(isinstance(turn, ScoredTurn) for turn in turns):
             raise UserError("A step needs scored episodes. Give it those of trainer.score(trainer.play()).")
         with self.stopwatch.phase("scoring"):
-            credit = methods.checked_credit(self.method, episodes, self._update)  # PCSD has no use for this.
+            # A method may change the advantages here. PCSD does not.
+            credit = methods.checked_credit(self.method, episodes, self._update)
             method_state = encode_state(credit.state, self.config.method) if before.method_state else None
 
         with self.stopwatch.phase("optimising"):
             samples = {sample_of(turn, credit): turn for turn in turns}
-            # The step donates the old state's memory to the new one, so `before` cannot be read after this.
+            # The step donates the old state's memory to the new one, so `before.state` is gone after this.
             state, steps = self.programs.learner.optimise(before.state, list(samples), number, self.teacher_weights())
             average = before.average and moved_average(before.average, state.trained, self.config.teacher_decay)
 
@@ -195,6 +196,6 @@ class Trainer:
         return [episode.map_turns(scored) for episode in episodes]
 
 
-def _finished(episodes: Sequence[Episode]) -> list[Episode]:
+def _without_failures(episodes: Sequence[Episode]) -> list[Episode]:
     """An episode that failed is neither in its group's baseline nor in the loss."""
     return [episode for episode in episodes if not episode.failure]
