@@ -116,7 +116,10 @@ def _play_with_contexts(
     log.info("Playing them as the teacher.")
     taught = play(own)
     if all(context.is_empty for contexts in others for context in contexts):
-        return "nothing" if all(x[0].is_empty for x in own) else "the same for every task", {TEACHER: taught, MISMATCHED: taught}
+        return "nothing" if all(x[0].is_empty for x in own) else "the same for every task", {
+            TEACHER: taught,
+            MISMATCHED: taught,
+        }
     log.info("Playing them with another task's context.")
     return "by task", {TEACHER: taught, MISMATCHED: play(others)}
 

@@ -59,7 +59,9 @@ def attention_errors(model: LanguageModel, rows: int) -> Iterator[tuple[str, flo
     is_real = (pages.owner < pages.owned.size).repeat(tokens // len(pages.owner))[:, None, None]
 
     @functools.partial(jax.jit, static_argnums=0)
-    def results(compute: Compute, pages: Pages, qkv: tuple[Any, Any, Any], prefix: Any, d_output: Any) -> dict[str, jax.Array]:
+    def results(
+        compute: Compute, pages: Pages, qkv: tuple[Any, Any, Any], prefix: Any, d_output: Any
+    ) -> dict[str, jax.Array]:
         output, backward = jax.vjp(lambda q, k, v: is_real * attend(compute, pages, 0, q, k, v, None)[0], *qkv)
         gradients = zip(("queries", "keys", "values"), backward(d_output), strict=True)
         return {

@@ -241,7 +241,10 @@ def test_observations_arrive_with_plain_types_and_valid_text(tmp_path):
         start(actors, "a")
         actors.act("a", Move("numpy"))
         seen = actors.result("a")
-        assert json.dumps(dataclasses.astuple(seen)) == '["", "a", ["b", "c"], true, true, true, 0.5, {"n": 2.0}, 0.0]'
+        assert (
+            json.dumps(dataclasses.astuple(seen))
+            == '["", "a", ["b", "c"], true, true, true, 0.5, {"n": 2.0}, 0.0, null, []]'
+        )
         actors.act("a", Move("surrogates"))
         assert actors.result("a") == Observation("😀", "caf\ufffd", ("\ufffd",))
 

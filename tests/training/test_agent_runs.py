@@ -151,7 +151,7 @@ def test_evaluate_probe_and_the_viewer_work_on_an_agent(model, tmp_path):
     assert [turn.privileged is None for turn in pcsd.load_episodes(tmp_path / "run")[0].turns] == [True, False, False]
     (result,) = pcsd.evaluate(str(tmp_path / "run"))
     assert result["split"] == "valid" and result["turns"]["response_tokens"] > 0
-    viewed = launch("view", f"--workdir={tmp_path / 'run'}")
+    viewed = launch("view", tmp_path / "run")
     assert viewed.returncode == 0, viewed.stderr
     assert "own " in next(tmp_path.glob("run/**/*.html")).read_text()
     assert probe(config, tasks=2, devices=jax.devices()[:1]).reading == "by task"
