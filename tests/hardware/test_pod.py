@@ -229,9 +229,9 @@ def test_slurms_tasks_use_every_gpu_or_are_refused():
 def test_two_hosts_train_an_agent_as_one_does(tmp_path):
     model, rows = write_chat_model(tmp_path / "model"), tmp_path / "rows.csv"
     rows.write_text("question,answer\n" + "".join(f"{n}+{n}?,{2 * n}\n" for n in range(10)))
-    fields = f"""model.path={model} env.train_data={rows} env.agent={ROOT}/tests/plain_agents.py:three_calls env.actors=1
+    fields = f"""model.path={model} env.train_data={rows} env.agent={ROOT}/tests/plain_agents.py:three_calls
         rollout.tasks=3 rollout.group_size=4 rollout.slots=2 rollout.max_prompt_tokens=160 rollout.max_response_tokens=6
-        train.updates=1 train.micro_tokens=256 train.length_step=64 eval.episodes=3 eval.temperature=1"""
+        train.updates=1 train.micro_tokens=256 train.length_step=64 eval.episodes=3 eval.temperature=1 env.actors=1"""
     command = [ROOT / "launch/train.py", "--config=agent", *(f"--config.{field}" for field in fields.split())]
     leader, other = finish(start_pod([[*command, f"--workdir={tmp_path / 'pod'}"]] * 2))
     assert (leader.returncode, other.returncode) == (0, 0), leader.stderr + other.stderr
