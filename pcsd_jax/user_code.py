@@ -295,7 +295,7 @@ def _contents(value: Any, parts: Callable[..., str]) -> str:
     holds_settings = is_users or callable(value) or dataclasses.is_dataclass(value)
     if holds_settings and hasattr(value, "__dict__") and not isinstance(value, type):
         return parts(kind, getattr(value, "__wrapped__", None), vars(value))
-    if hasattr(value, "tobytes"):  # An array's repr leaves out most of its numbers.
+    if hasattr(value, "tobytes") and not isinstance(value, type):  # An array's repr leaves out most of its numbers.
         return hashlib.sha256(value.tobytes()).hexdigest()
     return re.sub(r" at 0x\w+", "", repr(value))
 

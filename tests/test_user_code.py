@@ -185,9 +185,9 @@ def test_an_object_that_lives_in_a_file_is_named_by_its_path(home):
 
 CELL = """
 LIMIT, TABLE, UNUSED = 1, np.arange(5000), 1
-CHECKER = make_checker(7)
+CHECKER, memoryview_class = make_checker(7), memoryview
 def helper(x): return x in {"a", "b", "c"} or x > LIMIT
-def gate(gap, mask, config, scale=2): return scale * helper(gap) + TABLE[0] + CHECKER()
+def gate(gap, mask, config, scale=2): return scale * helper(gap) + TABLE[0] + CHECKER(memoryview_class)
 class Factors:
     def __init__(self): self.size = 3
     def __call__(self, group, update): return self.size + 4
