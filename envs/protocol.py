@@ -139,6 +139,7 @@ class Environment(Protocol):
         validated_splits: Sequence[str]                the splits that training validates on, if not just the first
         fingerprint(split: str) -> str                 a digest of the split's games; a resume refuses another
         no_success_note: str                           is logged once, when an episode first has a score but no `won`
+        question_of(task: Task) -> str                 keeps a mixture's other parts from training on what it holds out
         split_as_in(options: Mapping, is_old: bool)    is called with a stored run's options, to keep its held-out tasks
 
     So is `score_group(task, replies: list[Reply]) -> list[Observation]`, which may be async. It gets the last reply of

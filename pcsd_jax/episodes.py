@@ -12,7 +12,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from pcsd_jax.envs.protocol import EpisodeFailed as EpisodeFailed
 from pcsd_jax.envs.protocol import Task
 
 TEACHER = "teacher"  # The name of the view that the loss reads as `tokens.teacher_logp`.

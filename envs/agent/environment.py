@@ -28,7 +28,7 @@ _BLOCKED = (
     "The async agent has blocked the event loop that all episodes share, as a call with a plain client does. Await "
     "an async client, such as AsyncOpenAI, or make the agent a plain function."
 )
-_FROM_THE_DATA = ("validation_splits", "validated_splits", "type_labels", "fingerprint", "split_as_in")
+_FROM_THE_DATA = ("validation_splits", "validated_splits", "type_labels", "fingerprint", "split_as_in", "question_of")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +51,9 @@ class AgentEnvironment:
         if not agent or not callable(function := import_object(agent)):
             raise UserError(f"env.agent is {agent!r}. Name a function of (row, endpoint), as file.py:name.")
         self._function = function
-        is_read = isinstance(train_data, Dataset)
-        self._data = train_data if is_read else Dataset(train_data, None, valid_data, None, privileged)
+        if not isinstance(train_data, Dataset):
+            train_data = Dataset(train_data, reward=None, valid_data=valid_data, prompt=None, privileged=privileged)
+        self._data = train_data
         vars(self).update({name: getattr(self._data, name) for name in _FROM_THE_DATA})
         self._server: server.Server | None = None  # Only a process that plays needs one.
         self._starting = threading.Lock()

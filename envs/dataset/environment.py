@@ -109,8 +109,8 @@ class Dataset:
             held_out = self._as_in_run("train")._held_out
             return [task for task in tasks if task.id not in held_out]
         splits = [split for split in self.validation_splits if not self._is_old and not self.is_training_data(split)]
-        questions = [self._question(task) for split in splits for task in self._read(split)]
-        return without_held_out(tasks, questions, self._question) if questions else tasks
+        questions = [self.question_of(task) for split in splits for task in self._read(split)]
+        return without_held_out(tasks, questions, self.question_of) if questions else tasks
 
     def _validation_tasks(self, split: str) -> list[Task]:
         origin = "train" if self._holds_out else split
@@ -131,8 +131,8 @@ class Dataset:
         """Returns the ids of the rows whose questions the run trained on."""
         run, ours = self._run, self._as_in_run(split)
         try:
-            keys = {question_key(run._question(task)) for task in run.tasks("train")}
-            return {task.id for task in ours._read(split) if question_key(run._question(task, ours._maker)) in keys}
+            keys = {question_key(run.question_of(task)) for task in run.tasks("train")}
+            return {task.id for task in ours._read(split) if question_key(run.question_of(task, ours._maker)) in keys}
         except UserError as error:  # A run can be evaluated on a machine that lacks its training data.
             log.warning("The validation rows cannot be compared with the run's training rows: %s", error)
             return set()
@@ -148,7 +148,7 @@ class Dataset:
     def _held_out(self) -> set[str]:
         """The ids of the held-out rows. Those with one question stay on one side, whatever the order of the rows."""
         tasks = self._read("train")
-        keys = [task.text if self._is_old else question_key(self._question(task)) for task in tasks]
+        keys = [task.text if self._is_old else question_key(self.question_of(task)) for task in tasks]
         if len(distinct := set(keys)) < 2:
             raise UserError("All rows of env.train_data have one prompt, so none can be held out. Set env.valid_data.")
         count = min(max(len(distinct) // 10, 1), MOST_HELD_OUT)
@@ -157,7 +157,7 @@ class Dataset:
         log.info("env.valid_data is empty, so %d of the %d rows are held out.", len(held_out), len(tasks))
         return held_out
 
-    def _question(self, task: Task, maker: TaskMaker | None = None) -> str:
+    def question_of(self, task: Task, maker: TaskMaker | None = None) -> str:
         """`maker` is the one that made the task, if that is not ours."""
         return (_system_prompt(task) if self._asks_in_system_prompt else "") + (maker or self._maker).question(task)
 

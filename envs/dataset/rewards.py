@@ -13,8 +13,7 @@ from typing import Any
 
 from pcsd_jax.envs.dataset.tasks import is_blank
 from pcsd_jax.envs.prompts import ends_in_reasoning
-from pcsd_jax.envs.protocol import Observation, Reply, Task
-from pcsd_jax.episodes import EpisodeFailed
+from pcsd_jax.envs.protocol import EpisodeFailed, Observation, Reply, Task
 from pcsd_jax.errors import UserError
 from pcsd_jax.files import printable
 from pcsd_jax.user_code import import_object, split_paths

@@ -106,7 +106,7 @@ class Part:
             raise UserError(f"{self.config.env.name} has no {split} tasks. Check env.data_dir.")
         if self.name:
             tasks = [dataclasses.replace(task, id=self.prefix + task.id, source=self.name) for task in tasks]
-        if split == "train" and self.others and any(map(self._question, tasks)):
+        if split == "train" and self.others and hasattr(self.environment, "question_of"):
             tasks = without_held_out(tasks, [x for part in self.others for x in part._held_out()], self._question)
         if any(task.prompt for task in tasks):
             return self.dialogue.usable_tasks(tasks, self.config.rollout.too_long)
@@ -118,9 +118,7 @@ class Part:
 
     def _question(self, task: Task) -> str:
         """A game has none, since its goal may recur in other games."""
-        if isinstance(task.prompt, str):
-            return task.text if self.makes_calls else task.prompt
-        return "\n".join(message[1] for message in task.prompt)
+        return self.environment.question_of(task) if hasattr(self.environment, "question_of") else ""
 
 
 class Environments:

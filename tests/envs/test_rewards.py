@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from pcsd_jax.envs.dataset import Dataset
-from pcsd_jax.envs.protocol import Reply
-from pcsd_jax.episodes import EpisodeFailed
+from pcsd_jax.envs.protocol import EpisodeFailed, Reply
 from pcsd_jax.errors import UserError
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Who?"}]

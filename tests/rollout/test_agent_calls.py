@@ -317,3 +317,13 @@ def test_a_result_that_is_no_reward_and_a_blocked_event_loop_stop_the_run(monkey
             game.reset()
         game.close()
         assert raised.type is UserError
+
+
+@pytest.mark.slow
+def test_an_agent_that_hangs_fails_alone(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("pcsd_jax.rollout.actors.PAUSES", (0.0,))
+    stage = Stage(model, tmp_path, timeout=3)
+    with stage.actors:
+        agents = [lambda x: ask(x, "?") and threading.Event().wait(), lambda x: bool(ask(x, "?") and ask(x, "?"))]
+        hung, other = stage.play(agents)
+    assert "env.timeout" in hung.failure and other.won and len(other.turns) == 2

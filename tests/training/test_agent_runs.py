@@ -1,6 +1,7 @@
 """Agents through the library's entry points, on a tiny model."""
 
 import copy
+import json
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from tiny import ROOT, launch, reproducible, tiny_config
 
 import pcsd_jax as pcsd
 from pcsd_jax.analysis.probe import probe
+from pcsd_jax.configs import reading_agent
 from pcsd_jax.episodes import groups_of, turns_of
 from pcsd_jax.objective import controls
 from pcsd_jax.objective.builtin import METHODS
@@ -166,12 +168,12 @@ def test_an_agent_trains_in_a_mixture_with_a_game(model):
 
 
 def test_no_part_trains_on_a_question_that_another_validates_on(model):
-    plain = pcsd.load_config("dataset", SIZES | {"model.path": str(model), "env.prompt": "{question}"})
+    plain = pcsd.load_config("dataset", SIZES | {"model.path": str(model), "env.prompt": "Add {question}"})
     plain.env.update(train_data=ROWS[:8], valid_data=ROWS[8:], reward=lambda completions: [0] * len(completions))
     agent = config_of(model, rows=ROWS[2:])
     agent.env.valid_data = ROWS[:2]
     environments = Environments(pcsd.settings.resolved(pcsd.mix({"plain": plain, "agent": agent})))
-    assert [task.text for task in environments.tasks("train")] == [row["question"] for row in ROWS[2:8]] * 2
+    assert [task.data["question"] for task in environments.tasks("train")] == [row["question"] for row in ROWS[2:8]] * 2
 
 
 @pytest.mark.slow
@@ -186,3 +188,21 @@ def test_the_readmes_agent_trains(model, tmp_path, monkeypatch):
     exec(example, {"__name__": "example"})
     episodes = pcsd.load_episodes("runs/agent", update=1)
     assert episodes and all([bool(turn.views) for turn in x.turns] == [False, True] for x in episodes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "agent, first_text", [("solve", "question"), ("solve_with_the_answer_on_both_calls", "answer")]
+)
+def test_the_reading_example_searches_and_then_answers(model, tmp_path, agent, first_text):
+    def article(n):
+        question = {"id": n, "question": f"Who owns box{n}?", "answers": [{"text": f"Kid{n}", "answer_start": 0}]}
+        return {"paragraphs": [{"context": f"Kid{n} owns box{n}.", "qas": [question]}]}
+
+    (tmp_path / "xquad.en.json").write_text(json.dumps({"data": list(map(article, range(8)))}))
+    fields = {"model.path": str(model), "env.data_dir": str(tmp_path), "env.agent": f"{reading_agent.__name__}:{agent}"}
+    episodes, metrics, _ = one_update(pcsd.load_config("reading_agent", SIZES | fields))
+    assert "train/env/found" in metrics and reading_agent.search_in(str(tmp_path))("the box5") == "Kid5 owns box5."
+    for episode in episodes:
+        read = [turn.views["teacher"].context.earlier_reply for turn in episode.turns]
+        assert read == [episode.task.data[first_text], episode.task.data["answer"]]
