@@ -180,10 +180,10 @@ class Dialogue:
             return self._called(now.call, turns, skills)
         if task.prompt and not turns:
             return self._own_prompt(task, skills), False
-        own = {"system_prompt": _own_system_prompt(task.prompt), "tools": task.tools}
-        dialogue = copy.copy(self) if any(own.values()) else self
-        if dialogue is not self:
-            dialogue.prompt_format = dataclasses.replace(self.prompt_format, **{k: x for k, x in own.items() if x})
+        dialogue, system, usual = self, _own_system_prompt(task.prompt), self.prompt_format
+        if system or task.tools:
+            dialogue, system = copy.copy(self), system or usual.system_prompt
+            dialogue.prompt_format = dataclasses.replace(usual, system_prompt=system, tools=task.tools or usual.tools)
         return dialogue.prompt(turns, now, skills)
 
     def prompt(self, turns: Sequence[Turn], now: Observation, skills: str = "") -> tuple[np.ndarray, bool]:

@@ -77,7 +77,7 @@ class _Rollout:
         self.waiting_seconds, self.restarts = 0.0, 0
         self._configs, self._dialogues, self._actors = part_configs(player.config), player.dialogues, player.actors
         self._stream, self._jobs, self._skills, self._stop = stream, jobs, skills, player.stop
-        self._live: dict[int, Generator[bool | None, Any, Episode]] = {}
+        self._live: dict[int, Generator[Any, Any, Episode]] = {}
         self._groups = collections.defaultdict[int, list[int]](list)
         for index, job in jobs.items():
             self._groups[job.group].append(index)
@@ -117,7 +117,7 @@ class _Rollout:
         while self._scoring and not self._stop.requested:
             self._take_scores(next(iter(self._scoring)))
 
-    def _episode(self, index: int, job: Job) -> Generator[bool | None, Any, Episode]:
+    def _episode(self, index: int, job: Job) -> Generator[Any, Any, Episode]:
         """Plays one episode. Each `yield` waits for what the line before it asked of the game or the sampler."""
         config, dialogue = self._configs[job.task.source], self._dialogues[job.task.source]
         skills = self._skills(job.task) if self._skills else ""
