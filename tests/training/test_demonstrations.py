@@ -359,7 +359,7 @@ def test_a_released_runs_episodes_are_read_as_they_were_sampled(chat, tmp_path):
         assert [[row.prompt_ids.tolist(), row.response_ids.tolist()] for row in data.rows] == expected
 
     assert_holds(read_path(RELEASED_RUN, own_chat, sft__episodes="all"), saved)
-    with pytest.raises(UserError, match="no saved episodes that sft.episodes=won takes"):
+    with pytest.raises(UserError, match=r"no saved episodes that sft\.episodes=won takes"):
         read_path(RELEASED_RUN, own_chat)
     with pytest.raises(UserError, match="episode 1 was played with another tokenizer"):
         read_path(file, chat, sft__episodes="all")
