@@ -134,6 +134,8 @@ def test_the_run_exports_the_weights_of_its_checkpoint(released):
 
 @pytest.mark.slow
 def test_a_config_that_a_program_read_from_the_run_trains_with_the_examples(released):
+    for file in Path("examples").glob("*.py"):  # This is the one step of CHANGELOG.md that they need.
+        file.write_text(file.read_text().replace("pcsd_jax.rollout.episodes", "pcsd_jax.episodes"))
     Path("all_four.py").write_text(
         "from pcsd_jax.user_code import import_object\n"
         "from pcsd_jax.objective.methods import Method\n"

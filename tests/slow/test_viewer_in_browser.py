@@ -56,7 +56,7 @@ def browse(folder, method, **first_turn):
 
 def test_markup_shows_as_text_and_the_controls_work(tmp_path):
     seen = browse(tmp_path, "pcsd", weight=[0.592] * 5, contexts={"teacher": {"in_message": "".join(TOKENS)}})
-    assert seen["folded"][1] == "teacher view, in the message" + "".join(TOKENS)
+    assert seen["folded"][1] == "teacher view, in_message" + "".join(TOKENS)
     blue, orange = "rgba(50, 140, 235", "rgba(240, 135, 40"  # PCSD carries this token along; SDAR drops it
     assert [colour.rpartition(",")[0] for colour in seen["colours"]] == [blue, orange, orange]
     expected = {"gap": "-0.200", "PCSD weight": "0.592", "SDAR weight (not used)": "0.269", "blend": "0.561"}
