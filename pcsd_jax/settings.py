@@ -145,10 +145,6 @@ def find_file(name: str, folder: Path, kind: str) -> Path:
     return file
 
 
-def is_bundled_file(file: Path) -> bool:
-    return file.resolve().is_relative_to(BUNDLED.resolve())
-
-
 def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     """`name` is a Python file with a `get_config()`, or a bundled config such as "alfworld"."""
     file = find_file(name, BUNDLED, "config")

@@ -1,4 +1,4 @@
-"""Decides whether two things belong to the same experiment: a run and its resume, its evaluations, or a pod's hosts.
+"""Decides whether two things belong to the same experiment: a run and its resume, or a run and its evaluations.
 
 An experiment is its fixed config fields and its fingerprints. Those are hashes of what the config only names: the
 tasks, the skills, the prompts, the model and the user's code.
@@ -35,7 +35,7 @@ from pcsd_jax.settings import (
     resolved,
     restore_config,
 )
-from pcsd_jax.user_code import is_in_memory, sibling_modules, source_file
+from pcsd_jax.user_code import IN_MEMORY, is_in_memory, sibling_modules, source_file
 
 PACKAGES = ("jax", "flax", "optax", "orbax-checkpoint", "transformers", "numpy", "alfworld", "textworld")
 # The fixed fields of the first release. Never add to these: a later field enters the name of the default folder only
@@ -101,7 +101,7 @@ def check_unchanged(workdir: Workdir, config: ConfigDict, fingerprints: Mapping[
         return
     before, now, changes = fixed_fields(workdir.config()), fixed_fields(config), []
     for name in differing_keys([before, now]):
-        is_code = "<memory " in f"{before.get(name)}" and "<memory " in f"{now.get(name)}"
+        is_code = IN_MEMORY in str(before.get(name)) and IN_MEMORY in str(now.get(name))
         change = "its code or a value that it uses" if is_code else f"{before.get(name)!r} → {now.get(name)!r}"
         changes.append(f"config.{name}: {change}")
     for name in differing_fingerprints(stored_fingerprints(workdir), {**fingerprints, **code_fingerprints(config)}):

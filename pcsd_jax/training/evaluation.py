@@ -77,9 +77,8 @@ def evaluate(
             episodes = _without_undefined_wins(episodes, agent, run) if run else episodes
             result: Result = {"update": agent.update, "split": name, "skills": shown, "repeats": repeats}
             fingerprints = agent.environments.split_fingerprints(name, shown) | _playing_code(agent.config)
-            result |= {"fingerprints": fingerprints, "truncation": truncation.changes()} | _outcome(
-                agent, name, episodes
-            )
+            result |= {"fingerprints": fingerprints, "truncation": truncation.changes()}
+            result |= _outcome(agent, name, episodes)
             result["changes"] = _changes_from_run(config, agent, run, result) if run else []
             log.info("\n%s", format_result(result))
             _save(result, episodes, agent, _folder_for(result, config, agent, run))
