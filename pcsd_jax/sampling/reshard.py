@@ -3,12 +3,13 @@
 Adapters stay apart from the weights, because merging them in bfloat16 would round most of a small change away.
 """
 
-import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
@@ -20,14 +21,17 @@ from pcsd_jax.sampling.draw import VOCAB_BLOCK
 Path = tuple[str, ...]
 
 
-def reshard(layout: Layout, host_devices: int, dtype: Any, variables: Variables) -> Variables:
-    """Makes the copy on all hosts at once, from variables that are laid out for training.
+def reshard(layout: Layout, host_devices: int, dtype: Any, variables: Variables, layer: Array) -> Variables:
+    """Copies variables that are laid out for training, on all hosts at once. Of a stack it copies only `layer`.
 
     Each host gets the same parts, so along a split axis the result repeats once for each host.
     """
     specs = flatten_dict(layout.specs(variables))
 
-    def own_part(path: Path, spec: tuple, stored: Array) -> Array:
+    def own_part(path: Path, stored: Array, layer: Array) -> Array:
+        spec = tuple(specs[path])
+        if path[1] == STACK:
+            stored, spec = stored[layer], spec[1:]
         weight = stored.astype(dtype)
         if AXIS in spec:
             weight = lax.all_gather(weight, AXIS, axis=spec.index(AXIS), tiled=True)
@@ -39,27 +43,31 @@ def reshard(layout: Layout, host_devices: int, dtype: Any, variables: Variables)
         start = lax.axis_index(AXIS) % host_devices * size
         return lax.dynamic_slice_in_dim(jnp.pad(weight, padding), start, size, axis)
 
-    def on_each_device(variables: Variables) -> Variables:
-        parts: dict[Path, Array] = {}
-        for path, stored in flatten_dict(variables).items():
-            # Without the barrier and the loop, a TPU would gather all weights first, and hold the whole model.
-            parts, stored = lax.optimization_barrier((parts, stored))
-            spec = tuple(specs[path])
-            if path[1] == STACK:
-                layers = lax.map(functools.partial(own_part, path, spec[1:]), stored)
-                parts |= flatten_dict(unstacked(unflatten_dict({path: layers})))
-            else:
-                parts[path] = own_part(path, spec, stored)
-        return unflatten_dict(parts)
+    def on_each_device(variables: Variables, layer: Array) -> Variables:
+        return unflatten_dict({path: own_part(path, x, layer) for path, x in flatten_dict(variables).items()})
 
-    mapped = jax.shard_map(
-        on_each_device,
-        mesh=layout.mesh,
-        in_specs=(unflatten_dict(specs),),
-        out_specs=split_specs(resharded_shapes(variables, dtype, host_devices), AXIS),
-        check_vma=False,
-    )
-    return mapped(variables)
+    inputs, outputs = (unflatten_dict(specs), SAME), split_specs(variables, AXIS)
+    mapped = jax.shard_map(on_each_device, mesh=layout.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+    return mapped(variables, layer)
+
+
+def stacks_and_rest(variables: Variables) -> tuple[Variables, Variables]:
+    leaves = flatten_dict(variables)
+    stacks = {path: x for path, x in leaves.items() if path[1] == STACK}
+    return unflatten_dict(stacks), unflatten_dict({path: x for path, x in leaves.items() if path not in stacks})
+
+
+def layer_by_layer(copy: Callable[[Variables, Any], Variables], variables: Variables) -> Variables:
+    """Makes the whole copy with one call of a `reshard` for each layer, and one for the other weights.
+
+    A single program would take far longer to compile, and might gather the whole model at once.
+    """
+    stacks, rest = stacks_and_rest(variables)
+    parts = flatten_dict(copy(rest, np.int32(0)))
+    for layer in range(len(jax.tree.leaves(stacks)[0])):
+        for (collection, _, *names), part in flatten_dict(copy(stacks, np.int32(layer))).items():
+            parts[collection, f"{STACK}_{layer}", *names] = part
+    return unflatten_dict(parts)
 
 
 def resharded_shapes(variables: Variables, dtype: Any, devices: int) -> Variables:

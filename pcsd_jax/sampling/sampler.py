@@ -35,7 +35,7 @@ from pcsd_jax.model.weights import param_shapes, random_adapters
 from pcsd_jax.sampling import cache as caches
 from pcsd_jax.sampling.cache import Cache, Kernel, LayerCache, Rows, empty_cache
 from pcsd_jax.sampling.draw import NO_TRUNCATION, Truncation, draw
-from pcsd_jax.sampling.reshard import reshard, resharded_shapes, split_specs
+from pcsd_jax.sampling.reshard import layer_by_layer, reshard, resharded_shapes, split_specs, stacks_and_rest
 from pcsd_jax.sampling.scheduler import Scheduler
 from pcsd_jax.sampling.work import Copy, Decode, Prefill, Request, Response, Sampled, SamplerShape, Work
 
@@ -72,8 +72,8 @@ class Sampler:
         def on_each_device(work: Callable, inputs: tuple, outputs: Any) -> Callable:
             return jax.shard_map(work, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
-        def reshard_weights(variables: Variables) -> Variables:
-            return reshard(layout, devices, compute.dtype, variables)
+        def reshard_weights(variables: Variables, layer: Array) -> Variables:
+            return reshard(layout, devices, compute.dtype, variables, layer)
 
         def new_cache() -> Cache:
             return empty_cache(model.spec, self.hosts * self.slots, shape.capacity, compute.dtype)
@@ -103,7 +103,7 @@ class Sampler:
 
         All hosts must call this together, because they make the copy and run the programs together.
         """
-        stream = Stream(self, self.reshard(variables), temperature)
+        stream = Stream(self, layer_by_layer(self.reshard, variables), temperature)
         try:
             yield stream
             stream.wait_for_other_hosts()
@@ -120,7 +120,7 @@ class Sampler:
         def array(*sizes: int, dtype: Any = jnp.int32) -> Any:
             return jax.ShapeDtypeStruct(sizes, dtype)
 
-        weights = jax.eval_shape(self.reshard.function, variables)
+        weights = layer_by_layer(self.reshard.function.eval_shape, variables)
         weights = jax.tree.map(on_mesh, weights, split_specs(weights, ALL_DEVICES))
         cache = on_mesh(jax.eval_shape(self.new_cache.function), BY_DEVICE)
         temperature, calls = on_mesh(array(dtype=jnp.float32), SAME), []
@@ -135,7 +135,7 @@ class Sampler:
         by_slot = on_mesh(array(devices * shape.slots), BY_DEVICE)
         return [
             *calls,
-            Call("reshard", self.reshard, (variables,), has_layers=False),
+            *(Call("reshard", self.reshard, (x, array()), has_layers=False) for x in stacks_and_rest(variables)),
             Call("copy", self.copy, (cache, Copy(by_slot, by_slot, by_slot)), has_layers=False),
             Call("new cache", self.new_cache, (), has_layers=False),
         ]

@@ -17,7 +17,7 @@ from pcsd_jax.model.layers import Compute
 from pcsd_jax.model.logprobs import LanguageModel
 from pcsd_jax.model.weights import random_adapters
 from pcsd_jax.sampling.draw import draw
-from pcsd_jax.sampling.reshard import reshard
+from pcsd_jax.sampling.reshard import layer_by_layer, reshard
 from pcsd_jax.sampling.sampler import Request, Sampler, SamplerShape, sampler_bytes
 
 # Neither the vocabulary nor the MLP divides by three devices, and each of them gets some of the known ids.
@@ -160,7 +160,7 @@ def test_devices_in_a_rings_order_sample_the_same(monkeypatch):
 def test_every_host_gets_the_weights_split_over_its_own_devices():
     """Four devices stand for two hosts of two."""
     layout = Layout(jax.devices()[:4], "fsdp")
-    resharded = jax.jit(functools.partial(reshard, layout, 2, jnp.float32))(VARIABLES)
+    resharded = layer_by_layer(jax.jit(functools.partial(reshard, layout, 2, jnp.float32)), VARIABLES)
     parts = [
         np.asarray(x.data) for x in resharded["params"]["layers_1"]["mlp"]["down_proj"]["weight"].addressable_shards
     ]
@@ -175,7 +175,7 @@ def test_the_predicted_bytes_are_those_on_a_device():
     def on_one_device(tree):
         return sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(tree))
 
-    assert predicted.weights == on_one_device(ours.reshard(VARIABLES))
+    assert predicted.weights == on_one_device(layer_by_layer(ours.reshard, VARIABLES))
     assert 1 <= predicted.slot * ours.shape.slots / on_one_device(ours.new_cache()) < 1.1
     assert [predicted.slots_within(predicted.total(5) + 1, wanted) for wanted in (3, 9)] == [3, 5]
     assert predicted.slots_within(0, 9) == 0
