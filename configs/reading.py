@@ -28,6 +28,6 @@ def get_config() -> ConfigDict:
     config.teacher_place = "earlier_turn"
     config.pcsd.coef = 1.0
     config.train.update(updates=15, learning_rate=3e-5)
-    config.train.update(micro_tokens=1536, length_step=64)  # An update is so small that the usual sizes would pad it.
+    config.train.update(micro_tokens=1152, length_step=64)  # An update is so small that the usual sizes would pad it.
     config.eval.episodes = 64
     return config
