@@ -13,9 +13,10 @@ import numpy as np
 from measuring import SMALL_MODEL, flag_parser, run_script
 
 from pcsd_jax import Trainer, load_config
-from pcsd_jax.analysis.gaps import describe_gaps, padded, spike_correlations, spike_table, summarise_spikes, weigher
+from pcsd_jax.analysis.gaps import describe_gaps, spike_correlations, spike_table, summarise_spikes, weigher
 from pcsd_jax.analysis.tables import as_json
 from pcsd_jax.episodes import turns_of
+from pcsd_jax.learning.samples import padded
 from pcsd_jax.rollout.task_source import training_jobs
 from pcsd_jax.runs.folder import Workdir
 from pcsd_jax.settings import parse_overrides

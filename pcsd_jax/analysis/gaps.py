@@ -6,7 +6,6 @@ log-prob, and ΔW is the change in the mean weight.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,15 +30,6 @@ SpikeSummary = dict[str, dict[str, Estimate]]  # By weighting, and then by share
 Change = tuple[np.ndarray, np.ndarray]  # ΔQ and ΔW, both [turns]
 Changes = dict[str, dict[str, Change]]  # By worse teacher, and then by weighting.
 Fits = dict[str, dict[str, dict[str, Estimate]]]  # Likewise, and then by the name of a statistic.
-
-
-def padded(rows: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
-    """Rows of any lengths as values and a mask, both [rows, longest]."""
-    lengths = np.array([len(row) for row in rows])
-    mask = np.arange(lengths.max()) < lengths[:, None]
-    values = np.zeros(mask.shape, np.float32)
-    values[mask] = np.concatenate(rows)
-    return values, mask
 
 
 def weigher(config: ConfigDict, weightings: Mapping[str, Callable] = WEIGHTINGS) -> Weigh:

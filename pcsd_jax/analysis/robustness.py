@@ -14,6 +14,7 @@ from pcsd_jax.analysis.tables import Table, as_json, cell, markdown_text, mean_i
 from pcsd_jax.episodes import TEACHER, Context, Episode, groups_of
 from pcsd_jax.errors import UserError
 from pcsd_jax.hardware import pod
+from pcsd_jax.learning.samples import padded
 from pcsd_jax.learning.scoring import Teacher
 from pcsd_jax.objective.controls import other_contexts
 from pcsd_jax.objective.methods import placed_context
@@ -36,7 +37,7 @@ def write_analyses(
     """Writes robustness.md and .json and two figures, for seeds of one setting. Returns the Markdown."""
     config = _shared_config(runs, overrides or {})
     saved = [read_turns(run, update) for run in runs]
-    by_run = [gaps.padded([turn.gap for turn in turns]) for turns in saved]
+    by_run = [padded([turn.gap for turn in turns]) for turns in saved]
     method, name = load_method(config), Path(config.method).name
     weightings = dict(gaps.WEIGHTINGS)
     if method.weighting and not method.weighting_reads_tokens and method.weighting not in weightings.values():
@@ -110,7 +111,7 @@ class Rescorer:
 
     def changes(self, saved: Saved) -> gaps.Changes:
         own, worse = _saved_contexts(saved) if self.experiment.method.views else self._skill_contexts(saved)
-        (gap, mask), own_logp = gaps.padded([turn.gap for turn in saved]), self._logp(own)
+        (gap, mask), own_logp = padded([turn.gap for turn in saved]), self._logp(own)
         return {name: gaps.weight_changes(gap, self._logp(x) - own_logp, mask, self.weigh) for name, x in worse.items()}
 
     def _skill_contexts(self, saved: Saved) -> tuple[Contexts, dict[str, Contexts]]:
@@ -131,7 +132,7 @@ class Rescorer:
     def _logp(self, contexts: Contexts) -> np.ndarray:
         """The teacher's log-probs of the turns, as [turns, longest response]."""
         views = self.teacher.score(self.weights, {turn: {TEACHER: context} for turn, context in contexts.items()})
-        return gaps.padded([views[turn][TEACHER].logp for turn in contexts])[0]
+        return padded([views[turn][TEACHER].logp for turn in contexts])[0]
 
 
 def _saved_contexts(saved: Saved) -> tuple[Contexts, dict[str, Contexts]]:

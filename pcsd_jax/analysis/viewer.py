@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from pcsd_jax.analysis.gaps import padded
 from pcsd_jax.analysis.stored_runs import updates_to_read
+from pcsd_jax.learning.samples import padded
 from pcsd_jax.objective.methods import pcsd_config, token_gate
 from pcsd_jax.runs.episode_log import read_records
 from pcsd_jax.runs.folder import Workdir

@@ -60,6 +60,15 @@ def sample_of(turn: ScoredTurn, credit: Credit) -> Sample:
     return Sample(turn.prompt_ids, turn.response_ids, columns, hidden, turn.response_cut)
 
 
+def padded(rows: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """Rows of any lengths as values and a mask, both [rows, longest]."""
+    lengths = np.array([len(row) for row in rows])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    values = np.zeros(mask.shape, np.float32)
+    values[mask] = np.concatenate(rows)
+    return values, mask
+
+
 def padded_columns(samples: Sequence[Sample], shapes: Mapping[str, ShapeDtypeStruct], rows: int) -> dict:
     """Returns each column as one array [rows, its padded length], with zeros in the padding."""
     arrays = {name: np.zeros((rows, *x.shape), x.dtype) for name, x in shapes.items()}

@@ -3,9 +3,10 @@ import pytest
 from viewer_run import write_run
 
 from pcsd_jax.analysis import robustness
-from pcsd_jax.analysis.gaps import describe_gaps, padded, spike_correlations, summarise_changes
+from pcsd_jax.analysis.gaps import describe_gaps, spike_correlations, summarise_changes
 from pcsd_jax.analysis.tables import as_json
 from pcsd_jax.errors import UserError
+from pcsd_jax.learning.samples import padded
 from pcsd_jax.runs.folder import Workdir
 
 
