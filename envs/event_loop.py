@@ -26,8 +26,3 @@ def await_in_background(awaitable: Awaitable) -> concurrent.futures.Future:
             _loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(100_000))
             threading.Thread(target=_loop.run_forever, daemon=True).start()
     return asyncio.run_coroutine_threadsafe(wait(), _loop)
-
-
-def is_blocked(seconds: float) -> bool:
-    """Whether the loop gets to nothing else for so long."""
-    return not concurrent.futures.wait([await_in_background(asyncio.sleep(0))], seconds).done

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pcsd_jax.envs.protocol import valid_unicode
+
 _TAGGED = re.compile(r"<tool_call>(?:(?!<tool_call>).)*?</tool_call>", re.DOTALL)
 _FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*", re.DOTALL)
@@ -25,7 +27,9 @@ def parse_tool_call(reply: str, tools: Sequence[Mapping[str, Any]]) -> tuple[str
     function = _FUNCTION.fullmatch(text.strip())
     match _xml_call(function[1], function[2], tools) if function else _value(text):
         case {"name": str(name), "arguments": dict(arguments)} | {"name": str(name), "parameters": dict(arguments)}:
-            return json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False), True
+            if name:
+                # JSON can spell half a character, which no client could send back.
+                return valid_unicode(json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)), True
     return "", False
 
 

@@ -1,13 +1,16 @@
 """Makes a game of a function: `reset` starts it and waits for its first call, and each move answers one call."""
 
+import collections
 import concurrent.futures
 import copy
 import ctypes
 import dataclasses
 import inspect
+import math
 import os
 import queue
 import secrets
+import sysconfig
 import threading
 import traceback
 from collections.abc import Callable, Sequence
@@ -16,17 +19,16 @@ from typing import Any, NamedTuple
 from pcsd_jax.envs.agent import server
 from pcsd_jax.envs.dataset.environment import Dataset, Names
 from pcsd_jax.envs.dataset.rewards import is_win, reward_and_extras
-from pcsd_jax.envs.event_loop import await_in_background, is_blocked
+from pcsd_jax.envs.event_loop import await_in_background
 from pcsd_jax.envs.messages import Message
 from pcsd_jax.envs.protocol import EpisodeFailed, Move, Observation, PromptTooLong, Task
 from pcsd_jax.errors import UserError
 from pcsd_jax.user_code import import_object
 
 MOST_REFUSALS = 100  # An agent that goes on after so many would never end.
-BLOCKED_SECONDS = 60.0
-_BLOCKED = (
-    "The async agent has blocked the event loop that all episodes share, as a call with a plain client does. Await "
-    "an async client, such as AsyncOpenAI, or make the agent a plain function."
+_NO_CALL = (
+    "Give a client of its own endpoint.base_url and endpoint.api_key, and ask for endpoint.model. Episodes are threads "
+    "of one process, so keep the key out of globals and os.environ."
 )
 _FROM_THE_DATA = ("validation_splits", "validated_splits", "type_labels", "fingerprint", "split_as_in", "question_of")
 
@@ -43,6 +45,7 @@ class AgentEnvironment:
     """configs/agent.py describes the arguments. A subclass can give a Dataset of its own as `train_data`."""
 
     makes_calls, replayable = True, False
+    timeout: float | None = None  # The actor sets how long an agent may take until its next call.
     sample_actions = ("A reply.",)
     no_success_note = "The agent's reward went outside 0 to 1, so this run has no success. Return `won` with it."
 
@@ -67,7 +70,7 @@ class AgentEnvironment:
     def open(self, task: Task) -> "_Game":
         with self._starting:
             self._server = self._server or server.Server()
-        return _Game(self._function, task, self._server)
+        return _Game(self._function, task, self._server, self.timeout)
 
 
 class _Asked(NamedTuple):
@@ -79,15 +82,16 @@ class _Asked(NamedTuple):
 class _Game:
     """The agent and each of its connections have a thread. They hand their events to the game's, in one queue."""
 
-    def __init__(self, function: Callable, task: Task, listener: server.Server) -> None:
-        self._function, self._task, self._server = function, task, listener
+    def __init__(self, function: Callable, task: Task, listener: server.Server, timeout: float | None) -> None:
+        self._function, self._task, self._server, self._timeout = function, task, listener, timeout
         self._endpoint = Endpoint(listener.url, secrets.token_urlsafe(24))
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._events = queue.SimpleQueue[_Asked | Observation | UserError]()
         self._coroutine: concurrent.futures.Future | None = None
-        self._is_async = False
+        self._is_given_up = False
         self._closed = concurrent.futures.Future[None]()
-        self._answers: dict[bytes, concurrent.futures.Future] = {}  # by the request's body
+        self._answers = collections.defaultdict[bytes, list[concurrent.futures.Future]](list)  # by the request's body
+        self._retries = collections.Counter[tuple]()
         self._chats: list[tuple[tuple, list[tuple]]] = []  # each turn's tools, and its messages with the reply
         self._calls = self._extending = 0
         self._refusals: list[str] = []
@@ -117,14 +121,14 @@ class _Game:
         self._server.episodes.pop(self._endpoint.api_key, None)
         if self._coroutine:
             self._coroutine.cancel()
-        elif len(self._refusals) >= MOST_REFUSALS and self._thread.is_alive():  # Python can stop a thread only so.
+        elif self._is_given_up and self._thread.is_alive():  # Python can stop a thread only so.
             ident = ctypes.c_ulong(self._thread.ident or 0)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
         self._closed.set_result(None)
 
     def _next(self, is_over: bool) -> Observation:
         """Waits for the agent's next call that can be answered, or for its result."""
-        while isinstance(event := self._events.get(), _Asked):
+        while isinstance(event := self._next_event(), _Asked):
             try:
                 if is_over:
                     raise UserError("The episode has had its env.max_turns calls. Catch this, and return a reward.")
@@ -139,16 +143,23 @@ class _Game:
         if isinstance(event, UserError):
             raise event
         if not self._chats:
-            advice = "Give its client endpoint.base_url and endpoint.api_key, and ask for endpoint.model."
-            raise EpisodeFailed(f"The agent made no call that could be trained on. {[advice, *self._refusals][-1]}")
+            raise EpisodeFailed(f"The agent made no call that could be trained on. {[_NO_CALL, *self._refusals][-1]}")
         metrics = {"extending_calls": self._extending / len(self._chats), **event.metrics}
         return dataclasses.replace(event, metrics=metrics, notes=tuple(self._refusals))
+
+    def _next_event(self) -> _Asked | Observation | UserError:
+        try:
+            return self._events.get(timeout=self._timeout)
+        except queue.Empty:
+            self._is_given_up = True
+            return EpisodeFailed("The agent neither called nor returned within env.timeout. Fix it, or raise that.")
 
     def _refuse(self, answer: concurrent.futures.Future, error: UserError) -> None:
         # The run logs each distinct text once, so this one leaves out the prompt's length.
         cause = "Its prompt is over rollout.max_prompt_tokens." if isinstance(error, PromptTooLong) else error
         self._refusals.append(f"An agent's call was refused. {cause}")
         if len(self._refusals) >= MOST_REFUSALS:
+            self._is_given_up = True
             raise EpisodeFailed(f"The agent went on calling after {MOST_REFUSALS} refusals. The last was: {error}")
         answer.set_exception(error)
 
@@ -158,13 +169,14 @@ class _Game:
         found = [(len(x), n) for n, (own, x) in enumerate(self._chats) if own == tools and x == messages[: len(x)]]
         return max(found)[::-1] if found else None
 
-    def _ask(self, path: str, body: bytes, is_retry: bool) -> Any:
+    def _ask(self, path: str, body: bytes, retry: str) -> Any:
         """A client that gave up waiting and tries again gets the first try's answer."""
-        if self._is_async and is_blocked(BLOCKED_SECONDS):
-            self._events.put(UserError(_BLOCKED))
-        answer = self._answers.get(body) if is_retry else None
-        if answer is None:
-            answer = self._answers[body] = concurrent.futures.Future()
+        answers = self._answers[body]
+        if retry and answers:  # Equal calls side by side cannot be told apart, so their retries take turns.
+            self._retries[body, len(answers), retry] += 1
+            answer = answers[-self._retries[body, len(answers), retry] % len(answers)]
+        else:
+            answers.append(answer := concurrent.futures.Future())
             self._events.put(_Asked(path, body, answer))
         concurrent.futures.wait([answer, self._closed], return_when=concurrent.futures.FIRST_COMPLETED)
         if not answer.done():
@@ -175,15 +187,10 @@ class _Game:
         try:
             result = self._function(copy.deepcopy(self._task.data), self._endpoint)
             if inspect.isawaitable(result):
-                self._is_async = True  # Its first call may come before the next line has ended.
                 self._coroutine = await_in_background(result)
                 result = self._coroutine.result()
         except BaseException as error:
-            name = getattr(self._function, "__name__", "")
-            frames = [x for x in traceback.extract_tb(error.__traceback__) if x.name == name]
-            place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-            failure = EpisodeFailed(f"The agent raised {type(error).__name__}{place}: {error}")
-            self._events.put(error if type(error) is UserError else failure)
+            self._events.put(error if type(error) is UserError else _failure(error))
         else:
             self._events.put(self._outcome(result))
 
@@ -191,13 +198,24 @@ class _Game:
         try:
             score, metrics = reward_and_extras(result, "reward")
         except (KeyError, TypeError, ValueError):
-            return UserError(
+            return EpisodeFailed(
                 f"The agent returned {result!r:.200} for {self._task.id}. Make it return a finite number, a dict "
                 'with a "reward", or None.'
             )
+        metrics = {name: x for name, x in metrics.items() if math.isfinite(x)}
         won = None if score is None else bool(metrics["won"]) if "won" in metrics else is_win(score, None)
         metrics.pop("won", None)
         return Observation(self._task.text, "", (), done=True, won=won, score=score, metrics=metrics)
+
+
+def _failure(error: BaseException) -> EpisodeFailed:
+    """Names the error, and the deepest line that led to it outside the libraries."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    libraries = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), __file__
+    own = [x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(libraries)]
+    place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+    return EpisodeFailed(f"The agent raised {type(error).__name__}{place}: {error}")
 
 
 def _compared(messages: Sequence[Message]) -> list[tuple]:

@@ -20,8 +20,8 @@ MAX_BYTES = 6 * MAX_CHARACTERS  # JSON may spell a character with six.
 _UNSUPPORTED = ("logit_bias", "logprobs", "functions", "audio")
 _IGNORED = ("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "seed")
 
-# This answers one episode's requests. It takes the path, the body, and whether the client is trying again.
-Answer = Callable[[str, bytes, bool], Fields | list[Fields]]
+# This answers one episode's requests. It takes the path, the body, and the number of a retry or "".
+Answer = Callable[[str, bytes, str], Fields | list[Fields]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +54,11 @@ def read_request(path: str, body: bytes) -> ChatRequest:
     stop, most = fields.get("stop", []), fields.get("max_completion_tokens", fields.get("max_tokens"))
     if not (most is None or (isinstance(most, int) and most > 0)):
         raise UserError(f"max_tokens is {most!r:.40}. Make it a whole number above 0.")
-    if not (messages := read_messages(fields.get("messages", []))):
+    sent = fields.get("messages", [])
+    for message in sent if isinstance(sent, list) else ():
+        if isinstance(message, dict) and message.get("content", "") is None:  # A tool may return None.
+            message["content"] = ""
+    if not (messages := read_messages(sent)):
         raise UserError("The request has no messages. Give it at least one.")
     privileged = fields.get("privileged")
     call = Call(
@@ -135,7 +139,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self._send(200, {"object": "list", "data": models})
         else:
             try:
-                self._send(200, answer(path, body, self.headers.get("x-stainless-retry-count", "0") != "0"))
+                self._send(200, answer(path, body, self.headers.get("x-stainless-retry-count", "").lstrip("0")))
             except PromptTooLong as error:  # Some clients know this case by its code, and others by these words.
                 self._refuse(400, "context_length_exceeded", f"This model's maximum context length is passed. {error}")
             except UserError as error:

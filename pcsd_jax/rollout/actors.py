@@ -17,6 +17,8 @@ from collections.abc import Callable, Hashable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, Self, TypeVar
 
+import psutil
+
 from pcsd_jax.envs.protocol import EpisodeFailed, Move, Observation, Reply, Task
 from pcsd_jax.errors import Stopped, UserError
 from pcsd_jax.files import printable
@@ -76,6 +78,7 @@ class _Actor:
         self.clock = self.last_heard = 0.0
         self.running: dict[Key, float] = {}  # when each request that it is working on began
         self.unsent = bytearray()
+        self.workers: list[psutil.Process] = []  # `process` only supervises. Once loaded, this has the one that plays.
 
         (its_requests, requests), (replies, its_replies), (its_lifeline, lifeline) = os.pipe(), os.pipe(), os.pipe()
         os.set_blocking(requests, False)
@@ -109,6 +112,11 @@ class _Actor:
         since = min(self.running.values(), default=self.last_heard)
         limit = timeout if self.is_loaded else max(timeout, _MIN_LOAD_SECONDS)
         return self.unanswered > 0 and self.clock - since > limit
+
+    def cpu_seconds(self) -> float:
+        with contextlib.suppress(psutil.Error):  # The crash shows when its replies are read.
+            return sum(sum(worker.cpu_times()[:2]) for worker in self.workers)
+        return 0.0
 
     def hang_up(self) -> None:
         """A healthy actor closes its games and exits. Its supervisor kills any other."""
@@ -188,6 +196,22 @@ class Actors:
         self._paused.pop(game, None)
         self._close(game)
 
+    def idle_before_all(self, names: Sequence[Hashable], seconds: float) -> bool:
+        """Waits for all these games. Says whether `seconds` passed first, in which the actors hardly computed."""
+        end, before = time.monotonic() + seconds, sum(actor.cpu_seconds() for actor in self._actors)
+        while len(self.arrived(names, 0)) < len(names):
+            if (left := end - time.monotonic()) <= 0:
+                used = sum(actor.cpu_seconds() for actor in self._actors) - before
+                return used < seconds / 5 and all(actor.is_loaded for actor in self._actors)
+            self._listen(left)
+        return False
+
+    def note(self, text: str) -> None:
+        """Logs each distinct text once."""
+        if text not in self._noted:
+            self._noted.add(text)
+            log.warning("%s", printable(text, 1000))
+
     def close(self) -> None:
         for actor in self._actors:
             actor.hang_up()
@@ -202,7 +226,7 @@ class Actors:
 
     def _launch(self, failures: int) -> _Actor:
         actor = _Actor(self.threads, failures)
-        actor.send(_LOADING, "load", self._factories, objects_for_actors(), (0, *PAUSES)[failures])
+        actor.send(_LOADING, "load", self._factories, objects_for_actors(), (0, *PAUSES)[failures], self._timeout)
         return actor
 
     def _open(self, game: _Game) -> None:
@@ -264,7 +288,7 @@ class Actors:
             if kind == "error":
                 self._replace(actor, f"raised {value}")
             else:
-                actor.is_loaded = True
+                actor.is_loaded, actor.workers = True, psutil.Process(actor.process.pid).children()
                 self._not_replayable = {name for name, (is_replayable, _) in value.items() if not is_replayable}
                 self._scoring_groups = {name for name, (_, scores_groups) in value.items() if scores_groups}
         elif game := actor.games.get(key[0]):
@@ -284,9 +308,8 @@ class Actors:
     def _take(self, game: _Game, place: int, seen: Observation) -> None:
         if place == len(game.results):
             game.results.append(seen)
-            for note in set(getattr(seen, "notes", ())) - self._noted:  # A group's scores are a list, and have none.
-                self._noted.add(note)
-                log.warning("%s", printable(note, 1000))
+            for note in getattr(seen, "notes", ()):  # A group's scores are a list, and have none.
+                self.note(note)
         elif game.requests[0][0] == "start" and _differ(seen, game.results[place]):
             self._warn(f"The task {game.task.id!r}", "went differently when it was replayed, so it starts again")
             self._close(game)

@@ -81,11 +81,14 @@ class GameServer:
         self._in_background: set[concurrent.futures.Future] = set()
         self._may_run, self._may_send = threading.Semaphore(threads), threading.Lock()
 
-    def load(self, factories: Factories, objects: bytes, pause: float) -> dict[str, tuple[bool, bool]]:
+    def load(self, factories: Factories, objects: bytes, pause: float, timeout: float) -> dict[str, tuple[bool, bool]]:
         """Says of each environment whether its games can be replayed, and whether it scores groups."""
         time.sleep(pause)
         receive_objects(objects)
         self._environments.update({name: load_environment(*factory) for name, factory in factories.items()})
+        for environment in self._environments.values():
+            if getattr(environment, "makes_calls", False):  # An agent that hangs then fails before its actor is killed.
+                environment.timeout = 0.9 * timeout
         return {
             name: (bool(getattr(environment, "replayable", True)), hasattr(environment, "score_group"))
             for name, environment in self._environments.items()

@@ -29,6 +29,11 @@ from pcsd_jax.sampling.sampler import Request, Response, Sampler, Stream
 _IDLE_SECONDS = 0.01  # The longest wait for any actor. On a pod, the other hosts wait with this one.
 _FAILURES_TO_GIVE_UP = 256  # Play stops early once this many episodes, and most of those begun, have failed.
 _ROUNDS = 4  # Agents are awaited only once one in this many live episodes waits, so that their waits overlap.
+_PATIENCE, _WHILE = 10, 0.2  # In one play, agents that wait may hold up the others so often, for so many seconds.
+_OUT_OF_ORDER = (
+    "Some agents keep the others waiting, so each episode goes on as soon as it can. Results may then differ by "
+    "rounding from run to run. Async agents share a loop, so give one's blocking calls to asyncio.to_thread."
+)
 
 Skills = Callable[[Task], str]
 
@@ -82,7 +87,7 @@ class _Rollout:
         for index, job in jobs.items():
             self._groups[job.group].append(index)
         self._scoring: dict[tuple[str, int], list[int]] = {}  # the episodes of each group that an actor is scoring
-        self._failed, self._has_agents = 0, player.has_agents
+        self._failed, self._has_agents, self._patience = 0, player.has_agents, _PATIENCE
 
         # Extra episodes keep the slots full while others wait for their actors. But an extra chat would take over the
         # slot whose cache another chat needs for its next turn.
@@ -184,11 +189,27 @@ class _Rollout:
         next(self._live[index])
 
     def _due(self, stepping: list[int]) -> list[int]:
-        """Returns the episodes whose observations to take now. Timing has a say only if rollout.threads is above 1."""
-        if self._actors.threads == 1:
-            return [] if self._has_agents and _ROUNDS * len(stepping) < len(self._live) else stepping
+        """Returns the episodes whose observations to take now.
+
+        Timing has no say, so that a run repeats exactly, unless rollout.threads is above 1 or agents wait for long.
+        """
         is_sampling = len(self._live) > len(stepping)
+        if self._actors.threads == 1 and self._patience:
+            if self._has_agents and _ROUNDS * len(stepping) < len(self._live):
+                return []
+            if not self._has_agents or self._all_arrive(stepping, is_sampling):
+                return stepping
         return self._timed(self._actors.arrived, stepping, 0 if is_sampling else _IDLE_SECONDS)
+
+    def _all_arrive(self, stepping: list[int], is_sampling: bool) -> bool:
+        """Waits for all these episodes, but gives up once they have kept others waiting for too long."""
+        while len(ready := self._actors.arrived(stepping, 0)) < len(stepping) and not self._stop.requested:
+            if self._timed(self._actors.idle_before_all, stepping, _WHILE) and (ready or is_sampling):
+                self._patience -= 1
+            if not self._patience:
+                self._actors.note(_OUT_OF_ORDER)
+                return False
+        return True
 
     def _observe(self, index: int) -> bool:
         """Gives the episode its game's next observation. Returns False if it must wait for another."""

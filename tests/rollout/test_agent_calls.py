@@ -4,8 +4,11 @@ import asyncio
 import concurrent.futures
 import dataclasses
 import json
+import math
+import re
 import sys
 import threading
+import time
 
 import pytest
 from agent_stage import Stage
@@ -13,10 +16,8 @@ from chat_models import THINKING_TEMPLATE, ScriptedSampler, chatml, write_chat_m
 from plain_agents import TOOLS, ask, post, send, tagged, user
 from transformers import AutoTokenizer
 
-from pcsd_jax.envs.agent import AgentEnvironment, environment
+from pcsd_jax.envs.agent import AgentEnvironment
 from pcsd_jax.envs.conformance import check_environment
-from pcsd_jax.envs.protocol import Task
-from pcsd_jax.errors import UserError
 from pcsd_jax.user_code import name_object
 
 
@@ -62,6 +63,7 @@ def test_no_text_of_a_request_becomes_a_control_token(stage):
 
 
 XML = "<tool_call>\n<function=add>\n<parameter=a>\n3\n</parameter>\n</function>\n</tool_call>"
+NAMELESS = '<tool_call>{"name": "", "arguments": {}}</tool_call>'
 BROKEN = '<tool_call>{"name": "add"</tool_call>'
 
 
@@ -72,6 +74,8 @@ BROKEN = '<tool_call>{"name": "add"</tool_call>'
         (f"Both.\n{tagged(a=1)}\n{XML}", "Both.", [{"a": 1}, {"a": 3}]),
         ('{"name": "add", "parameters": {"a": 1}}', None, [{"a": 1}]),
         (BROKEN, BROKEN, []),
+        (BROKEN + NAMELESS, BROKEN + NAMELESS, []),
+        (tagged(a="\ud83d"), None, [{"a": "\ufffd"}]),
         (f"{BROKEN}<tool_call>{XML}", f"{BROKEN}<tool_call>", [{"a": 3}]),
     ],
 )
@@ -210,6 +214,14 @@ def test_a_retry_is_no_second_turn_but_a_repeat_is(stage):
     assert ids[0] == ids[1] == ids[2] != ids[3] and len(turns) == 2
 
 
+def test_equal_calls_that_are_all_retried_each_get_one_of_the_replies(stage):
+    def agent(endpoint):
+        return [post(endpoint, "?", headers={"x-stainless-retry-count": count})["id"] for count in "000111222"]
+
+    ids, turns = stage.run(agent)
+    assert len(turns) == len({*ids}) == 3 and {*ids[:3]} == {*ids[3:6]} == {*ids[6:]}
+
+
 def test_calls_side_by_side_each_get_their_own_reply_and_a_helpers_is_no_turn(stage):
     def agent(endpoint):
         with concurrent.futures.ThreadPoolExecutor(5) as pool:
@@ -254,6 +266,29 @@ def test_each_kind_of_result_and_failure_concerns_only_its_episode(stage):
     assert "KeyError at " in raised.failure and "SystemExit" in exited.failure and "made no call" in silent.failure
 
 
+def test_a_result_that_is_no_reward_fails_its_episode_and_a_nan_beside_one_is_left_out(stage):
+    results = "", [], -math.inf, {"score": 1}, {"reward": 0, "won": math.nan, "seconds": math.inf}
+    *failed, lost = stage.play([lambda endpoint, x=x: ask(endpoint, "?") and x for x in results])
+    assert all("finite number" in episode.failure for episode in failed)
+    assert lost.won is False and lost.metrics == {"extending_calls": 0}
+
+
+def test_a_failure_names_the_agents_own_deepest_line_even_in_a_task_group(stage):
+    async def tool():
+        return json.loads("{")
+
+    async def agent(endpoint):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(tool())
+
+    assert re.search(f"JSONDecodeError at .*:{tool.__code__.co_firstlineno + 1}: ", stage.play([agent])[0].failure)
+
+
+def test_null_content_is_empty(stage):
+    sent = [user("?"), {"role": "assistant", "content": None}, {"role": "tool", "content": None, "tool_call_id": "x"}]
+    assert stage.run(lambda endpoint: post(endpoint, sent)["status"])[0] == 200
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 def test_agents_that_wait_overlap_although_their_replies_end_at_different_times(stage, is_async):
     """No agent gets past a barrier unless three others wait at the same time."""
@@ -285,6 +320,43 @@ def test_agents_that_wait_overlap_although_their_replies_end_at_different_times(
     assert [x.failure for x in stage.play(agents, sampler=sampler, **{"env.max_turns": 2})] == [""] * 16
 
 
+def test_agents_that_wait_for_one_another_go_on_out_of_order(stage, monkeypatch):
+    """A lock round the calls, a plain client on the shared loop, and a tool that outlasts another's whole episode."""
+    monkeypatch.setattr("pcsd_jax.rollout.player._PATIENCE", 1)
+
+    def locked(endpoint):
+        with vars(sys).setdefault("test_lock", threading.Lock()):
+            return bool(ask(endpoint, "?"))
+
+    async def blocking(endpoint):
+        return bool(ask(endpoint, "?"))
+
+    def slow(endpoint):
+        return ask(endpoint, "?") and vars(sys).setdefault("test_ended", threading.Event()).wait(30)
+
+    def quick(endpoint):
+        [ask(endpoint, "?") for _ in range(4)]
+        vars(sys).setdefault("test_ended", threading.Event()).set()
+        return 1
+
+    for agents in ([locked] * 3, [blocking] * 3, [slow, quick]):
+        assert [episode.reward for episode in stage.play(agents)] == [1] * len(agents)
+
+
+def test_an_agent_that_computes_is_awaited_in_order(stage, monkeypatch):
+    monkeypatch.setattr("pcsd_jax.rollout.player._PATIENCE", 3)
+    prompts = []
+
+    def busy(endpoint):
+        end = time.thread_time() + 1
+        while time.thread_time() < end:
+            pass
+        return bool(ask(endpoint, "#1"))
+
+    stage.play([busy, lambda x: bool(ask(x, "#2"))], lambda prompt: prompts.append(prompt.split("#")[1][0]) or "Yes.")
+    assert prompts == ["1", "2"]
+
+
 def test_more_async_agents_wait_in_threads_than_the_default_pool_holds(stage):
     async def agent(endpoint):
         return bool(await asyncio.to_thread(ask, endpoint, "?"))
@@ -306,24 +378,14 @@ def test_an_agent_conforms_and_no_proxy_catches_its_calls(monkeypatch):
     assert proxy_bypass_environment("127.0.0.1:80") and proxy_bypass_environment("example")
 
 
-def test_a_result_that_is_no_reward_and_a_blocked_event_loop_stop_the_run(monkeypatch):
-    async def blocks(row, endpoint):
-        return post(endpoint, "?")["status"]
+def test_an_agent_that_hangs_fails_at_its_first_try_and_no_other_starts_again(model, tmp_path):
+    def healthy(endpoint):
+        with open(tmp_path / "starts", "a") as starts:
+            starts.write("x")
+        return bool(ask(endpoint, "?") and ask(endpoint, "?"))
 
-    monkeypatch.setattr(environment, "BLOCKED_SECONDS", 0.05)
-    for function, words in ((lambda row, endpoint: "Paris", "finite number"), (blocks, "AsyncOpenAI")):
-        game = environment_of(function, monkeypatch).open(Task("t", "row"))
-        with pytest.raises(UserError, match=words) as raised:
-            game.reset()
-        game.close()
-        assert raised.type is UserError
-
-
-@pytest.mark.slow
-def test_an_agent_that_hangs_fails_alone(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("pcsd_jax.rollout.actors.PAUSES", (0.0,))
-    stage = Stage(model, tmp_path, timeout=3)
+    stage = Stage(model, tmp_path, timeout=4)
     with stage.actors:
-        agents = [lambda x: ask(x, "?") and threading.Event().wait(), lambda x: bool(ask(x, "?") and ask(x, "?"))]
-        hung, other = stage.play(agents)
+        hung, other = stage.play([lambda x: ask(x, "?") and threading.Event().wait(), healthy])
     assert "env.timeout" in hung.failure and other.won and len(other.turns) == 2
+    assert (tmp_path / "starts").read_text() == "x"
