@@ -35,11 +35,11 @@ test-tpu: $(VENV)/.installed-libtpu
 PYTHON313 ?= python3.13
 test-versions: test-colab test-newest
 
-# As in the notebook: installed on top of the packages of Colab's TPU image, keeping its JAX.
+# As in the notebook: installed on top of the old JAX of Colab's TPU image, which pip must replace.
 test-colab:
 	$(PYTHON313) -m venv --clear .venv-colab
-	.venv-colab/bin/python -m pip install jax==0.11.2 flax==0.11.2 optax==0.2.8 orbax-checkpoint==0.12.8
-	$(MAKE) test PYTHON=$(PYTHON313) VENV=.venv-colab PINS=jax==0.11.2
+	.venv-colab/bin/python -m pip install jax==0.7.2 flax optax orbax-checkpoint
+	$(MAKE) test PYTHON=$(PYTHON313) VENV=.venv-colab
 
 test-newest:
 	$(PYTHON313) -m venv --clear .venv-newest

@@ -149,7 +149,7 @@ def run(config: ConfigDict, turns: int, skills_tokens: int) -> dict:
         "measured_seconds": measured,
         "update": whole.describe(),
         "update_seconds": {name: x * tokens_in(whole) / tokens_in(part) for name, x in measured.items()},
-        "model_flops_per_second": model_flops(plan, scored) / measured["total"],
+        "model_flops_per_second": model_flops(plan, scored, scored) / measured["total"],
         "peak_gib": (plan.local.devices[0].memory_stats() or {}).get("peak_bytes_in_use", 0) / GIB,
         "grad_norm": report.metrics["grad_norm"],
     }

@@ -40,6 +40,7 @@ def run_ours(fields: dict[str, Any], scratch: Path) -> dict[str, Any]:
         "phases": {phase: np.mean([row[f"time/{phase}"] for row in rows[1:]]) for phase in PHASES},
         "compile_seconds": sum(row["time/compile"] for row in rows),
         "reply_tokens": np.mean([row["train/response_tokens"] for row in rows[1:]]),
+        "idle_rows": np.mean([row.get("steps/idle_rows", 0) for row in rows[1:]]),
         "peak_bytes": peak_host_bytes(),
     }
 

@@ -122,7 +122,7 @@ def fields() -> list[Field]:
         Field("log.episodes_every", 10, "Updates between saved episodes. The first and last update's are saved too.", NOT_NEGATIVE, free_on_resume=True),
         Field("log.groups", 2, "Groups of episodes that are saved each time.", NOT_NEGATIVE, free_on_resume=True),
         Field("log.loggers", (), "Further metric loggers: `wandb`, or import paths.", NAMES, free_on_resume=True),
-        Field("log.profile_update", 0, "The update that JAX's profiler records. 0 records none.", NOT_NEGATIVE, free_on_resume=True),
+        Field("log.profile_update", 0, "The update that JAX's profiler records, up to 2 million kernels of each phase. 0 records none.", NOT_NEGATIVE, free_on_resume=True),
     ]  # fmt: skip
 
 

@@ -45,7 +45,6 @@ class AgentEnvironment:
     """configs/agent.py describes the arguments. A subclass can give a Dataset of its own as `train_data`."""
 
     makes_calls, replayable = True, False
-    timeout: float | None = None  # The actor sets how long an agent may take until its next call.
     sample_actions = ("A reply.",)
     no_success_note = "The agent's reward went outside 0 to 1, so this run has no success. Return `won` with it."
 
@@ -70,7 +69,7 @@ class AgentEnvironment:
     def open(self, task: Task) -> "_Game":
         with self._starting:
             self._server = self._server or server.Server()
-        return _Game(self._function, task, self._server, self.timeout)
+        return _Game(self._function, task, self._server)
 
 
 class _Asked(NamedTuple):
@@ -82,13 +81,12 @@ class _Asked(NamedTuple):
 class _Game:
     """The agent and each of its connections have a thread. They hand their events to the game's, in one queue."""
 
-    def __init__(self, function: Callable, task: Task, listener: server.Server, timeout: float | None) -> None:
-        self._function, self._task, self._server, self._timeout = function, task, listener, timeout
+    def __init__(self, function: Callable, task: Task, listener: server.Server) -> None:
+        self._function, self._task, self._server = function, task, listener
         self._endpoint = Endpoint(listener.url, secrets.token_urlsafe(24))
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._events = queue.SimpleQueue[_Asked | Observation | UserError]()
         self._coroutine: concurrent.futures.Future | None = None
-        self._is_given_up = False
         self._closed = concurrent.futures.Future[None]()
         self._answers = collections.defaultdict[bytes, list[concurrent.futures.Future]](list)  # by the request's body
         self._retries = collections.Counter[tuple]()
@@ -121,14 +119,14 @@ class _Game:
         self._server.episodes.pop(self._endpoint.api_key, None)
         if self._coroutine:
             self._coroutine.cancel()
-        elif self._is_given_up and self._thread.is_alive():  # Python can stop a thread only so.
+        elif len(self._refusals) >= MOST_REFUSALS and self._thread.is_alive():  # Python can stop a thread only so.
             ident = ctypes.c_ulong(self._thread.ident or 0)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
         self._closed.set_result(None)
 
     def _next(self, is_over: bool) -> Observation:
         """Waits for the agent's next call that can be answered, or for its result."""
-        while isinstance(event := self._next_event(), _Asked):
+        while isinstance(event := self._events.get(), _Asked):
             try:
                 if is_over:
                     raise UserError("The episode has had its env.max_turns calls. Catch this, and return a reward.")
@@ -147,19 +145,11 @@ class _Game:
         metrics = {"extending_calls": self._extending / len(self._chats), **event.metrics}
         return dataclasses.replace(event, metrics=metrics, notes=tuple(self._refusals))
 
-    def _next_event(self) -> _Asked | Observation | UserError:
-        try:
-            return self._events.get(timeout=self._timeout)
-        except queue.Empty:
-            self._is_given_up = True
-            return EpisodeFailed("The agent neither called nor returned within env.timeout. Fix it, or raise that.")
-
     def _refuse(self, answer: concurrent.futures.Future, error: UserError) -> None:
         # The run logs each distinct text once, so this one leaves out the prompt's length.
         cause = "Its prompt is over rollout.max_prompt_tokens." if isinstance(error, PromptTooLong) else error
         self._refusals.append(f"An agent's call was refused. {cause}")
         if len(self._refusals) >= MOST_REFUSALS:
-            self._is_given_up = True
             raise EpisodeFailed(f"The agent went on calling after {MOST_REFUSALS} refusals. The last was: {error}")
         answer.set_exception(error)
 

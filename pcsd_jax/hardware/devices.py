@@ -105,18 +105,15 @@ PEAKS = {
 
 
 @functools.cache
-def compiler_options(platform: str) -> dict[str, Any]:
-    """Returns XLA's options for programs with large matmuls. They change only the speed, and only on a CPU."""
-    if platform != "cpu":
-        return {}
-    # Without this analysis, the optimiser's step copies both of Adam's moments.
-    options: dict[str, Any] = {"xla_cpu_copy_insertion_use_region_analysis": True}
+def compiler_options(platform: str) -> dict[str, str]:
+    """Returns XLA's options for programs with large matmuls. Eigen runs those faster on a Xeon, but not on an EPYC."""
     info = Path("/proc/cpuinfo")
-    if info.exists() and "GenuineIntel" in info.read_text():  # Eigen multiplies faster on a Xeon, but not on an EPYC.
-        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE"
+    if platform != "cpu" or not info.exists() or "GenuineIntel" not in info.read_text():
+        return {}
+    options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
     try:
         jax.jit(lambda: 0).lower().compile(dict(options))
-    except jax.errors.JaxRuntimeError:  # This JAX no longer has one of them.
+    except jax.errors.JaxRuntimeError:  # This JAX no longer has the option, which changes only the speed.
         return {}
     return options
 

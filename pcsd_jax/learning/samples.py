@@ -28,6 +28,7 @@ class Sample(Row):
     columns: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     teacher_hidden: np.ndarray | None = None  # [response, width] for a method with a `divergence`
     is_cut: bool = False  # whether the response reached the limit of tokens
+    entropy: np.ndarray | None = None  # [response] the sampler's, which is logged if the step skips the row
 
 
 # To give losses a new value for each token, add it here and as a field of `losses.Tokens`.
@@ -57,7 +58,7 @@ def sample_of(turn: ScoredTurn, credit: Credit) -> Sample:
     columns["advantage"] = np.atleast_1d(np.float32(credit.advantages.get(turn, turn.advantage)))  # type: ignore[arg-type]
     columns["has_teacher"] = np.array([TEACHER in turn.views])
     hidden = turn.views[TEACHER].hidden if TEACHER in turn.views else None
-    return Sample(turn.prompt_ids, turn.response_ids, columns, hidden, turn.response_cut)
+    return Sample(turn.prompt_ids, turn.response_ids, columns, hidden, turn.response_cut, turn.entropy)
 
 
 def padded(rows: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -137,7 +138,8 @@ def idle_values(sample: Sample, method: Method, config: ConfigDict) -> dict[str,
     ones = np.ones(len(sample.response_ids), np.float32)
     factor, count = mean_terms(ones, method.mean, config)
     names = [*(f"loss/{name}" for name in base_loss.terms), "loss/total", "policy/clip_share"]
-    return dict.fromkeys(names, 0 * ones) | {"factor": factor, "count": count}
+    entropy = {} if sample.entropy is None else {"policy/entropy": sample.entropy}
+    return dict.fromkeys(names, 0 * ones) | {"factor": factor, "count": count} | entropy
 
 
 class StepMetrics(NamedTuple):

@@ -108,11 +108,11 @@ class TrainStep:
 
     def mean_gradient(self, sums: Sums, specs: Variables) -> tuple[Variables, Array]:
         """Returns the gradient of the mean over all devices' tokens, and its norm. `specs` says what is sharded."""
-        count = _total_count(sums)
+        share = 1 / _total_count(sums)  # After a division, XLA would keep a second copy of the gradient on a CPU.
 
         def mean(grad: Array, spec: Any) -> Array:
             # A shard's gradient is already summed over the devices, by the backward pass of its gather.
-            return (lax.psum(grad, AXIS) if spec == SAME else grad) / count
+            return (lax.psum(grad, AXIS) if spec == SAME else grad) * share
 
         def own_share_of_squares(grad: Array, spec: Any) -> Array:
             return jnp.sum(grad * grad) / (lax.axis_size(AXIS) if spec == SAME else 1)

@@ -36,8 +36,8 @@ def episode_advantage(group: Group, config: ConfigDict) -> list[np.ndarray]:
 
 def centred_advantage(group: Group, config: ConfigDict) -> list[np.ndarray]:
     """R − mean R, as in Dr. GRPO."""
-    mean = np.mean([episode.reward for episode in group])
-    return [np.full(len(episode.turns), episode.reward - mean) for episode in group]
+    values = _standardise(np.array([episode.reward for episode in group]), ddof=0, scale=False)
+    return [np.full(len(episode.turns), value) for episode, value in zip(group, values, strict=True)]
 
 
 def turn_advantage(group: Group, config: ConfigDict, scale: bool = True) -> list[np.ndarray]:
@@ -71,7 +71,7 @@ def _penalties(group: Group, config: ConfigDict) -> np.ndarray:
 
 
 def _standardise(x: np.ndarray, ddof: int, scale: bool = True) -> np.ndarray:
-    if len(x) < 2:
+    if len(set(x)) < 2:  # The mean of equal numbers may differ from them by rounding.
         return np.zeros(len(x))
     return (x - x.mean()) / (x.std(ddof=ddof) + 1e-6 if scale else 1)
 

@@ -139,7 +139,7 @@ class Actors:
         self.processes, self.threads = processes, threads
         self._factories, self._timeout = factories, timeout
         # An actor says which parts these are before it plays any game.
-        self._not_replayable, self._scoring_groups = set[str](), set[str]()
+        self._not_replayable, self._scoring_groups, self._agents = set[str](), set[str](), set[str]()
         self._games: dict[Hashable, _Game] = {}
         self._paused: dict[_Game, float] = {}  # when each is tried again
         self._numbers = itertools.count()
@@ -226,7 +226,7 @@ class Actors:
 
     def _launch(self, failures: int) -> _Actor:
         actor = _Actor(self.threads, failures)
-        actor.send(_LOADING, "load", self._factories, objects_for_actors(), (0, *PAUSES)[failures], self._timeout)
+        actor.send(_LOADING, "load", self._factories, objects_for_actors(), (0, *PAUSES)[failures])
         return actor
 
     def _open(self, game: _Game) -> None:
@@ -289,8 +289,7 @@ class Actors:
                 self._replace(actor, f"raised {value}")
             else:
                 actor.is_loaded, actor.workers = True, psutil.Process(actor.process.pid).children()
-                self._not_replayable = {name for name, (is_replayable, _) in value.items() if not is_replayable}
-                self._scoring_groups = {name for name, (_, scores_groups) in value.items() if scores_groups}
+                self._not_replayable, self._scoring_groups, self._agents = value
         elif game := actor.games.get(key[0]):
             actor.failures = 0
             if kind == "result":
@@ -347,12 +346,14 @@ class Actors:
         self._actors[self._actors.index(actor)] = self._launch(failures)
         for game in actor.games.values():
             game.actor = None
-            if game is culprit:
+            if game is culprit and game.task.source in self._agents and actor.is_stuck(self._timeout):
+                game.news = EpisodeFailed(f"The agent {cause}.")  # It would get the same replies, and hang again.
+            elif game is culprit:
                 self._try_again(game, cause)
-                continue
-            if game.task.source in self._not_replayable:
-                game.restart()
-            self._open(game)
+            else:
+                if game.task.source in self._not_replayable:
+                    game.restart()
+                self._open(game)
 
     def _warn(self, subject: str, cause: str) -> None:
         """A bug fails in every open game, and hundreds of tracebacks would bury it. So each shows once a minute."""

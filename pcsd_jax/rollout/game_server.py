@@ -81,18 +81,16 @@ class GameServer:
         self._in_background: set[concurrent.futures.Future] = set()
         self._may_run, self._may_send = threading.Semaphore(threads), threading.Lock()
 
-    def load(self, factories: Factories, objects: bytes, pause: float, timeout: float) -> dict[str, tuple[bool, bool]]:
-        """Says of each environment whether its games can be replayed, and whether it scores groups."""
+    def load(self, factories: Factories, objects: bytes, pause: float) -> tuple[set[str], set[str], set[str]]:
+        """Names the environments whose games cannot be replayed, those that score groups, and those of agents."""
         time.sleep(pause)
         receive_objects(objects)
-        self._environments.update({name: load_environment(*factory) for name, factory in factories.items()})
-        for environment in self._environments.values():
-            if getattr(environment, "makes_calls", False):  # An agent that hangs then fails before its actor is killed.
-                environment.timeout = 0.9 * timeout
-        return {
-            name: (bool(getattr(environment, "replayable", True)), hasattr(environment, "score_group"))
-            for name, environment in self._environments.items()
-        }
+        self._environments = loaded = {name: load_environment(*factory) for name, factory in factories.items()}
+        return (
+            {name for name, x in loaded.items() if not getattr(x, "replayable", True)},
+            {name for name, x in loaded.items() if hasattr(x, "score_group")},
+            {name for name, x in loaded.items() if getattr(x, "makes_calls", False)},
+        )
 
     def start(self, number: int, task: Task) -> Observation:
         game = self._environments[task.source].open(as_listed(task))

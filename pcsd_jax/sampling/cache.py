@@ -176,8 +176,9 @@ def xla_attention(q: Array, cache: LayerCache, rows: Rows, span: int = CACHE_BLO
         return sums.add(jnp.where(block * span + jnp.arange(span) <= position, scores, MASKED), values)
 
     longest = jnp.max(jnp.where(rows.used, rows.start + tokens, 0))
+    blocks = -(-longest // span) if cache.keys.shape[2] > span else 1  # A GPU asks the host about a varying number.
     with jax.named_scope("cache_blocks"):
-        _, total, mixed = lax.fori_loop(0, -(-longest // span), one_block, RunningSoftmax.start(q))
+        _, total, mixed = lax.fori_loop(0, blocks, one_block, RunningSoftmax.start(q))
     total = jnp.maximum(total, 1)  # It is less only if no row is used.
     output = (mixed / total).astype(q.dtype).reshape(count, kv_heads, tokens, -1, size)
     return output.swapaxes(1, 2).reshape(count, tokens, heads, size)

@@ -65,7 +65,9 @@ def layer_by_layer(copy: Callable[[Variables, Any], Variables], variables: Varia
     stacks, rest = stacks_and_rest(variables)
     parts = flatten_dict(copy(rest, np.int32(0)))
     for layer in range(len(jax.tree.leaves(stacks)[0])):
-        for (collection, _, *names), part in flatten_dict(copy(stacks, np.int32(layer))).items():
+        # CPU devices can hang in their collectives if dozens of programs are queued.
+        copied = jax.block_until_ready(copy(stacks, np.int32(layer)))
+        for (collection, _, *names), part in flatten_dict(copied).items():
             parts[collection, f"{STACK}_{layer}", *names] = part
     return unflatten_dict(parts)
 

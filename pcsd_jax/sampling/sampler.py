@@ -63,7 +63,7 @@ class Sampler:
         compute = dataclasses.replace(model.compute, sharded=False, unrolled=True, remat=None, split=devices > 1)
         model = dataclasses.replace(model, compute=compute)
         shape = dataclasses.replace(shape, recurrent=model.spec.is_recurrent)
-        self.model, self.shape, self.local = model, shape, local
+        self.model, self.shape, self.layout, self.local = model, shape, layout, local
         self.slots = shape.slots * devices  # on this host
         self.mesh = mesh = Mesh(np.array(layout.devices).reshape(-1, devices), ALL_DEVICES)
         self.hosts = len(layout.devices) // devices
@@ -133,9 +133,10 @@ class Sampler:
             chunks = on_mesh(Prefill(by_chunk, by_chunk, by_chunk, array(by_chunk.size, shape.chunk)), BY_DEVICE)
             calls.append(Call("prefill", self.prefill, (weights, cache, chunks)))
         by_slot = on_mesh(array(devices * shape.slots), BY_DEVICE)
+        layer = placed(array(), self.layout.same)
         return [
             *calls,
-            *(Call("reshard", self.reshard, (x, array()), has_layers=False) for x in stacks_and_rest(variables)),
+            *(Call("reshard", self.reshard, (x, layer), has_layers=False) for x in stacks_and_rest(variables)),
             Call("copy", self.copy, (cache, Copy(by_slot, by_slot, by_slot)), has_layers=False),
             Call("new cache", self.new_cache, (), has_layers=False),
         ]

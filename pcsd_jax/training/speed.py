@@ -10,6 +10,7 @@ from pcsd_jax.episodes import ScoredTurn
 from pcsd_jax.hardware.compiling import COMPILE_CLOCK
 from pcsd_jax.hardware.devices import PEAKS
 from pcsd_jax.model.spec import ModelSpec
+from pcsd_jax.objective.methods import Method
 from pcsd_jax.training.plan import GIB, Plan, parameter_count
 
 
@@ -34,12 +35,14 @@ class Stopwatch:
         return {**metrics, **{f"time/{name}": metrics.get(f"time/{name}", 0) + x for name, x in seconds.items()}}
 
 
-def speed_metrics(plan: Plan, turns: Sequence[ScoredTurn], timed: Mapping[str, float]) -> dict[str, float]:
+def speed_metrics(
+    plan: Plan, method: Method, turns: Sequence[ScoredTurn], timed: Mapping[str, float]
+) -> dict[str, float]:
     """`timed` holds the update's `time/…` metrics."""
     seconds = timed["time/rollout"] + timed["time/scoring"] + timed["time/optimising"]
     metrics = {
         "speed/tokens_per_second": sum(turn.length for turn in turns) / seconds,
-        "speed/flops_per_second": model_flops(plan, turns) / seconds,
+        "speed/flops_per_second": model_flops(plan, turns, method.turns_to_score(turns, plan.config)) / seconds,
         "speed/peak_memory_gib": _peak_memory(plan) / GIB,
     }
     if peak := PEAKS.get(plan.layout.devices[0].device_kind):
@@ -47,21 +50,21 @@ def speed_metrics(plan: Plan, turns: Sequence[ScoredTurn], timed: Mapping[str, f
     return metrics
 
 
-def model_flops(plan: Plan, turns: Sequence[ScoredTurn]) -> float:
+def model_flops(plan: Plan, turns: Sequence[ScoredTurn], trained: Sequence[ScoredTurn]) -> float:
     """Counts as MFU usually does: 2 × parameters for each token of a forward pass, and three times that to train.
 
     Attention, padding and recomputation are not counted. A token counts in each row that has it, even if rows share it.
-    The head counts only for responses.
+    The head counts only for responses. All `turns` were sampled, and those in `trained` were not skipped.
     """
 
     def forward_pass(spec: ModelSpec, rows: Sequence[ScoredTurn]) -> float:
         return forward_flops(spec, sum(x.length for x in rows), sum(len(x.response_ids) for x in rows))
 
-    sampling, reference = 1, int(turns[0].ref_logp is not None)
+    reference = int(any(turn.ref_logp is not None for turn in trained))
     old_logp = int(plan.config.train.old_logp == "recompute")
     step = plan.config.train.epochs * (2 if plan.config.model.lora_rank else 3)  # Frozen weights need no gradient.
     teacher = forward_pass(plan.teacher_spec or plan.spec, [turn for turn in turns for _ in turn.views])
-    return (sampling + reference + old_logp + step) * forward_pass(plan.spec, turns) + teacher
+    return forward_pass(plan.spec, turns) + (reference + old_logp + step) * forward_pass(plan.spec, trained) + teacher
 
 
 def forward_flops(spec: ModelSpec, tokens: float, scored: float, pairs: float = 0) -> float:

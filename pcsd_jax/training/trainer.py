@@ -115,7 +115,7 @@ class Trainer:
         play_metrics, task_state = self._played
         method_metrics = {f"method/{name}": value for name, value in credit.metrics.items()}
         metrics = self.stopwatch.read({"update": number} | play_metrics | method_metrics | steps.metrics)
-        metrics |= speed_metrics(self.experiment.plan, turns, {"time/rollout": 0.0} | metrics)
+        metrics |= speed_metrics(self.experiment.plan, self.method, turns, {"time/rollout": 0.0} | metrics)
         self.snapshot = Snapshot(number, state, average, method_state, metrics, task_state)
         self.token_reports = {samples[sample]: report for sample, report in steps.tokens.items()}
         self._update, self._played = self.next_update(), ({}, task_state)

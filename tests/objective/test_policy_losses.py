@@ -164,6 +164,12 @@ def test_dr_grpo_centres_rewards_and_does_not_scale_them():
     assert [x.tolist() for x in ADVANTAGES["dr_grpo"](group, None)] == [[3, 3], [-3]]
 
 
+@pytest.mark.parametrize("name", ADVANTAGES)
+def test_equal_rewards_give_no_advantage_although_their_mean_is_rounded(name):
+    group = [Episode(Task("", ""), 0, turns=[turn()], reward=0.1) for _ in range(6)]
+    assert np.mean([0.1] * 6) != 0.1 and not np.any(ADVANTAGES[name](group, tiny_config("none")))
+
+
 def test_a_sampler_correction_that_would_do_nothing_is_refused():
     with pytest.raises(UserError, match="old_logp to recompute"):
         check_config(tiny_config("none", loss__sampler_cap=2.0))

@@ -378,14 +378,25 @@ def test_an_agent_conforms_and_no_proxy_catches_its_calls(monkeypatch):
     assert proxy_bypass_environment("127.0.0.1:80") and proxy_bypass_environment("example")
 
 
-def test_an_agent_that_hangs_fails_at_its_first_try_and_no_other_starts_again(model, tmp_path):
-    def healthy(endpoint):
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_agent_that_hangs_fails_at_its_first_try_and_leaves_nothing_blocked(model, tmp_path, monkeypatch, is_async):
+    monkeypatch.setattr("pcsd_jax.rollout.player._PATIENCE", 1)
+
+    def hangs(endpoint):
         with open(tmp_path / "starts", "a") as starts:
             starts.write("x")
-        return bool(ask(endpoint, "?") and ask(endpoint, "?"))
+        with vars(sys).setdefault("test_lock", threading.Lock()):
+            return ask(endpoint, "?") and threading.Event().wait()
 
-    stage = Stage(model, tmp_path, timeout=4)
+    async def blocks_the_loop(endpoint):
+        return hangs(endpoint)
+
+    async def later(endpoint):
+        with vars(sys).setdefault("test_lock", threading.Lock()):
+            return bool(ask(endpoint, "?"))
+
+    stage = Stage(model, tmp_path, timeout=3)
     with stage.actors:
-        hung, other = stage.play([lambda x: ask(x, "?") and threading.Event().wait(), healthy])
-    assert "env.timeout" in hung.failure and other.won and len(other.turns) == 2
-    assert (tmp_path / "starts").read_text() == "x"
+        hung, other = stage.play([blocks_the_loop if is_async else hangs, lambda x: bool(ask(x, "?") and ask(x, "?"))])
+        assert "env.timeout" in hung.failure and other.won and len(other.turns) == 2
+        assert (tmp_path / "starts").read_text() == "x" and stage.play([later])[0].won

@@ -76,3 +76,9 @@ def test_a_chunk_is_written_as_one_window_and_padding_not_at_all():
     expected[2, :, 6:] = np.concatenate(new[:2]).swapaxes(0, 1)
     np.testing.assert_array_equal(write(LayerCache(old, old), rows, new, new).values, expected)
     assert "update_window_dims = [2, 3]" in write.lower(LayerCache(old, old), rows, new, new).as_text()
+
+
+@pytest.mark.parametrize("capacity, waits", [(192, False), (512, True)])
+def test_only_slots_of_several_blocks_are_read_in_a_loop_of_varying_length(capacity, waits):
+    cache, rows = LayerCache(*jnp.zeros((2, 3, 1, capacity, 8))), Rows(None, jnp.arange(3), jnp.ones(3, bool))
+    assert ("while" in str(jax.make_jaxpr(kernels.xla_attention)(jnp.zeros((3, 1, 2, 8)), cache, rows))) == waits

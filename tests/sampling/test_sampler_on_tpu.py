@@ -31,7 +31,8 @@ local = Layout([device for device in layout.devices if device.process_index == 0
 model = LanguageModel(spec, Compute(jnp.bfloat16, "pallas"), spec.vocab)
 sampler = Sampler(model, (0,), SamplerShape(16, 2048, 512), layout, local)
 calls = sampler.calls({"params": layout.sharded_shapes(param_shapes(spec))})
-compiled = next(call for call in calls if call.name == name).compile()
+programs = [call.compile() for call in calls if call.name == name]
+compiled = max(programs, key=lambda program: program.memory_analysis().peak_memory_in_bytes)
 memory = compiled.memory_analysis()
 print(json.dumps({
     "has_kernel": "paged_attention" in compiled.as_text(),
@@ -56,5 +57,5 @@ def test_decoding_uses_the_kernel_and_never_copies_the_cache(topology, size):
 
 
 def test_publishing_7b_never_holds_the_whole_model_on_a_chip():
-    """The whole model is 14.2 GiB. A chip's part is 4.7, and its shard of the float32 weights is 0.9."""
-    assert compile_for("v5e:4x8", "7B", 28, "reshard")["peak_gib"] < 8
+    """The whole model is 14.2 GiB. The largest program copies the two tables, which are 2 GiB when whole."""
+    assert compile_for("v5e:4x8", "7B", 28, "reshard")["peak_gib"] < 5

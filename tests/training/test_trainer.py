@@ -124,6 +124,17 @@ def test_under_the_policy_term_alone_only_turns_with_an_advantage_are_scored_and
     assert metrics["steps/idle_rows"] > 0 and not trainer.frozen
 
 
+def test_skipped_rows_count_in_the_entropy_and_not_in_the_flops(tiny_model, episodes):
+    def metrics(every_row):
+        fields = {"loss__kl_coef": 0.0, "loss__entropy_coef": 0.0, "train__every_row": every_row}
+        with opened(tiny_model, method="grpo", train__minibatch_rows=99, **fields) as trainer:
+            row = learn(trainer, [dataclasses.replace(x, reward=0) for x in episodes])
+        return row["policy/entropy"], row["speed/flops_per_second"] / row["speed/tokens_per_second"]
+
+    (entropy, flops), (computed_entropy, computed_flops) = metrics(False), metrics(True)
+    assert entropy == pytest.approx(computed_entropy, rel=1e-4) and flops == pytest.approx(computed_flops / 4)
+
+
 def test_the_teacher_keeps_no_more_prefixes_than_the_plan_allows_for(trainer, episodes):
     skills = ["hint " * count for count in range(1, 13)]
     teacher = Teacher(trainer.programs.teacher, trainer.environments.chat, skills, trainer.programs.kept_prefixes)
