@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import inspect
 import io
 import logging
@@ -43,6 +44,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def launch(name: str, argv: Sequence[str] | None = None) -> None:
     """Runs a command, and shows the user's mistakes without a traceback."""
     set_up_console()
+    gc.set_threshold(20_000)  # Importing and tracing make so many objects that collecting them would slow the start.
     add_flags, run = COMMANDS[name]
     parser = argparse.ArgumentParser(
         command_line(name),
