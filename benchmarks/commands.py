@@ -21,16 +21,16 @@ from measuring import flag_parser, run_script
 from pcsd_jax.errors import UserError
 
 LAUNCH = Path(__file__).resolve().parents[1] / "launch"
-LAST_STEPS = {"Compiled in": "ready", "update 0/": "validated", "update 1/": "first update done"}
+MILESTONES = {"Compiled in": "ready", "update 0/": "validated"}
 
 
 def run(command: str, *flags: object) -> dict[str, float]:
-    """Returns the seconds until each of LAST_STEPS was printed, and until the "end"."""
+    """Returns the seconds until each of MILESTONES was printed, and until the "end"."""
     arguments, start, seconds, lines = [sys.executable, LAUNCH / f"{command}.py", *map(str, flags)], time.time(), {}, []
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         for line in process.stdout or ():
             lines.append(line)
-            seconds |= {name: time.time() - start for text, name in LAST_STEPS.items() if line.startswith(text)}
+            seconds |= {name: time.time() - start for text, name in MILESTONES.items() if line.startswith(text)}
     if process.returncode:
         raise UserError(f"{command} failed:\n{''.join(lines[-10:])}")
     return seconds | {"end": time.time() - start}
@@ -40,8 +40,9 @@ def time_the_start(scratch: Path, overrides: list[str]) -> None:
     for cache in ("empty", "warm"):
         workdir = scratch / cache
         seconds = run("train", "--config=reading", "--config.train.updates=1", f"--workdir={workdir}", *overrides)
+        del seconds["end"]
         rows = map(json.loads, (workdir / "metrics.jsonl").read_text("utf-8").splitlines())
-        seconds["of which compiling"] = sum(row["time/compile"] for row in rows)
+        seconds["all compiling"] = sum(row["time/compile"] for row in rows)
         print(f"train, {cache} cache: {', '.join(f'{name} {x:.1f} s' for name, x in seconds.items())}", flush=True)
     print(f"export of 135M parameters: {run('export', f'--workdir={workdir}', f'--out={scratch}/135M')['end']:.1f} s")
 
@@ -76,7 +77,7 @@ def time_the_others(scratch: Path) -> None:
 
     commands: dict[tuple[str, str], Callable[[int], list]] = {
         ("evaluate", "128 episodes"): evaluate,
-        ("view", "128 episodes"): lambda scale: [*(scratch / f"evaluated{scale}").glob("episodes/evaluation-*")],
+        ("view", "128 episodes"): lambda scale: [*(scratch / f"evaluated{scale}").glob("episodes/evaluation-*.gz")],
         ("report", "3 runs"): report,
         ("probe", "16 tasks"): lambda scale: ["--config=quickstart", f"--tasks={16 * scale}"],
         ("sft", "1,000 chats"): sft,
