@@ -70,7 +70,7 @@ def clocks() -> tuple[float, float, float]:
     return time.perf_counter(), time.process_time(), actors
 
 
-def main(model: str = reading.get_config().model.path, reply_tokens: str = "16", repeats: str = "3") -> None:
+def main(model: str = reading.get_config().model.path, reply_tokens: str = "16", repeats: str = "1") -> None:
     with contextlib.ExitStack() as stack:
         trainers = {name: stack.enter_context(pcsd.Trainer(x)) for name, x in configs(model, int(reply_tokens)).items()}
         replies = [[[turn.response for turn in x.turns] for x in trainer.play()] for trainer in trainers.values()]
