@@ -220,6 +220,8 @@ def test_sweeps_that_share_a_bucket_train_each_run_once(bucket, monkeypatch):
         monkeypatch.setattr(sweep_runner, name, lambda *args, **options: None)
     sweep = Sweep([f"{ROOT}/tests/corridor/config.py"], {"a": {}, "b": {"method": "grpo"}}, seeds=2)
     copies = [plan(sweep, RUN, {})[0] for _ in range(starting.parties)]
+    # Threads stand for processes here, and in Python 3.11 two of them must not parse source code at once.
+    monkeypatch.setattr(sweep_runner.identity, "code_fingerprints", lambda config: copies[0][0].code)
 
     def work(runs):
         starting.wait()
