@@ -27,7 +27,7 @@ from pcsd_jax.user_code import import_object
 
 MOST_REFUSALS = 100  # An agent that goes on after so many would never end.
 _NO_CALL = (
-    "Give a client of its own endpoint.base_url and endpoint.api_key, and ask for endpoint.model. Episodes are threads "
+    "Give its client endpoint.base_url and endpoint.api_key, and ask for endpoint.model. Episodes are threads "
     "of one process, so keep the key out of globals and os.environ."
 )
 _FROM_THE_DATA = ("validation_splits", "validated_splits", "type_labels", "fingerprint", "split_as_in", "question_of")

@@ -108,7 +108,8 @@ class TrainStep:
 
     def mean_gradient(self, sums: Sums, specs: Variables) -> tuple[Variables, Array]:
         """Returns the gradient of the mean over all devices' tokens, and its norm. `specs` says what is sharded."""
-        share = 1 / _total_count(sums)  # After a division, XLA would keep a second copy of the gradient on a CPU.
+        # Dividing the gradient by the count would make XLA keep a second copy of it on a CPU. Multiplying does not.
+        share = 1 / _total_count(sums)
 
         def mean(grad: Array, spec: Any) -> Array:
             # A shard's gradient is already summed over the devices, by the backward pass of its gather.

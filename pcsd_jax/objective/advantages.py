@@ -28,16 +28,15 @@ def with_advantages(episodes: Sequence[Episode], advantage: Advantage, config: C
     return [x.map_turns(lambda turn: dataclasses.replace(turn, advantage=by_turn[turn])) for x in episodes]
 
 
-def episode_advantage(group: Group, config: ConfigDict) -> list[np.ndarray]:
+def episode_advantage(group: Group, config: ConfigDict, scale: bool = True) -> list[np.ndarray]:
     """(R − mean R) / (std R + 1e-6) over the episodes, the same for all of an episode's turns."""
-    values = _standardise(np.array([episode.reward for episode in group]), ddof=0)
+    values = _standardise(np.array([episode.reward for episode in group]), ddof=0, scale=scale)
     return [np.full(len(episode.turns), value) for episode, value in zip(group, values, strict=True)]
 
 
 def centred_advantage(group: Group, config: ConfigDict) -> list[np.ndarray]:
     """R − mean R, as in Dr. GRPO."""
-    values = _standardise(np.array([episode.reward for episode in group]), ddof=0, scale=False)
-    return [np.full(len(episode.turns), value) for episode, value in zip(group, values, strict=True)]
+    return episode_advantage(group, config, scale=False)
 
 
 def turn_advantage(group: Group, config: ConfigDict, scale: bool = True) -> list[np.ndarray]:

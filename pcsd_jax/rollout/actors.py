@@ -78,7 +78,8 @@ class _Actor:
         self.clock = self.last_heard = 0.0
         self.running: dict[Key, float] = {}  # when each request that it is working on began
         self.unsent = bytearray()
-        self.workers: list[psutil.Process] = []  # `process` only supervises. Once loaded, this has the one that plays.
+        # `process` only supervises. Its child plays the games, and is listed here once it has loaded them.
+        self.workers: list[psutil.Process] = []
 
         (its_requests, requests), (replies, its_replies), (its_lifeline, lifeline) = os.pipe(), os.pipe(), os.pipe()
         os.set_blocking(requests, False)

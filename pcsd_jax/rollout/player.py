@@ -29,10 +29,11 @@ from pcsd_jax.sampling.sampler import Request, Response, Sampler, Stream
 _IDLE_SECONDS = 0.01  # The longest wait for any actor. On a pod, the other hosts wait with this one.
 _FAILURES_TO_GIVE_UP = 256  # Play stops early once this many episodes, and most of those begun, have failed.
 _ROUNDS = 4  # Agents are awaited only once one in this many live episodes waits, so that their waits overlap.
-_PATIENCE, _WHILE = 10, 0.2  # In one play, agents that wait may hold up the others so often, for so many seconds.
+_WAIT_SECONDS = 0.2  # The player waits for agents in steps of this length.
+_PATIENCE = 10  # After this many steps in which idle agents held up other episodes, a play gives up its fixed order.
 _OUT_OF_ORDER = (
     "Some agents keep the others waiting, so each episode goes on as soon as it can. Results may then differ by "
-    "rounding from run to run. Async agents share a loop, so give one's blocking calls to asyncio.to_thread."
+    "rounding from run to run. In an async agent, run blocking calls with asyncio.to_thread."
 )
 
 Skills = Callable[[Task], str]
@@ -204,7 +205,7 @@ class _Rollout:
     def _all_arrive(self, stepping: list[int], is_sampling: bool) -> bool:
         """Waits for all these episodes, but gives up once they have kept others waiting for too long."""
         while len(ready := self._actors.arrived(stepping, 0)) < len(stepping) and not self._stop.requested:
-            if self._timed(self._actors.idle_before_all, stepping, _WHILE) and (ready or is_sampling):
+            if self._timed(self._actors.idle_before_all, stepping, _WAIT_SECONDS) and (ready or is_sampling):
                 self._patience -= 1
             if not self._patience:
                 self._actors.note(_OUT_OF_ORDER)

@@ -176,7 +176,8 @@ def xla_attention(q: Array, cache: LayerCache, rows: Rows, span: int = CACHE_BLO
         return sums.add(jnp.where(block * span + jnp.arange(span) <= position, scores, MASKED), values)
 
     longest = jnp.max(jnp.where(rows.used, rows.start + tokens, 0))
-    blocks = -(-longest // span) if cache.keys.shape[2] > span else 1  # A GPU asks the host about a varying number.
+    # A GPU waits for the host in a loop whose length depends on the data, so a slot of one block gets a fixed length.
+    blocks = -(-longest // span) if cache.keys.shape[2] > span else 1
     with jax.named_scope("cache_blocks"):
         _, total, mixed = lax.fori_loop(0, blocks, one_block, RunningSoftmax.start(q))
     total = jnp.maximum(total, 1)  # It is less only if no row is used.
